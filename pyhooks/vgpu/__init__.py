@@ -1,0 +1,1 @@
+"""Share AMD GPUs between workloads."""

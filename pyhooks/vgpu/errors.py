@@ -1,0 +1,12 @@
+"""The error that every expected failure derives from."""
+
+from __future__ import annotations
+
+
+class VgpuError(Exception):
+    """What failed, with the offending value, and optionally how to fix it."""
+
+    def __init__(self, problem: str, hint: str | None = None) -> None:
+        super().__init__(f"{problem} ({hint})" if hint else problem)
+        self.problem = problem
+        self.hint = hint

@@ -1,0 +1,1 @@
+"""What GPUs exist: the catalogue of models and the live KFD topology."""

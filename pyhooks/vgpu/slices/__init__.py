@@ -1,0 +1,1 @@
+"""From a request to a booked slice: parsing, placement and the registry."""

@@ -1,0 +1,1 @@
+"""Starting a command in a slice and looking after it."""
