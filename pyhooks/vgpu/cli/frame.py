@@ -1,0 +1,107 @@
+"""What every command line shares: parsing, one error handler, and output that keeps users' text as text."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from vgpu.errors import VgpuError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+class UsageError(VgpuError):
+    """The command line itself is wrong."""
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that raises instead of exiting, so that each program picks its own status."""
+
+    def __init__(
+        self, prog: str, description: str | None = None, examples: str | None = None, **options: Any
+    ) -> None:
+        super().__init__(
+            prog=prog,
+            description=description,
+            epilog=f"examples:\n{examples.strip(chr(10))}" if examples else None,
+            formatter_class=_Formatter,
+            # An abbreviation that works today would break when a flag is added.
+            allow_abbrev=False,
+            **options,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, f"see {self.prog} --help")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    """Finds the width without shutil, which argparse would import on every start."""
+
+    def __init__(self, prog: str) -> None:
+        try:
+            columns = os.get_terminal_size().columns
+        except OSError:
+            columns = 100
+        super().__init__(prog, max_help_position=30, width=min(max(columns, 60), 110) - 2)
+
+
+def add_simulate_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--simulate",
+        metavar="MODEL[:COUNT]",
+        help="use a simulated machine, such as mi300x:2, or a recorded one (default: $VGPU_SIMULATE)",
+    )
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def plain(text: object) -> str:
+    """Text made safe for one line of a terminal: control characters are spelt out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(program: str, text: object) -> None:
+    """One line on stderr. A closed stderr must not stop a supervisor."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"{program}: {plain(text)}\n")
+        sys.stderr.flush()
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def console() -> Console:
+    """A rich console that reads no markup or emoji codes in strings. Style with `rich.text.Text`."""
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def guarded(program: str, action: Callable[[], int], failure_status: int, usage_status: int) -> int:
+    """Run a command, turning expected failures into one line and a status. VGPU_DEBUG shows tracebacks."""
+    try:
+        status = action()
+        if sys.stdout is not None:
+            sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Keep the interpreter's last flush quiet too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (VgpuError, OSError) as error:
+        if os.environ.get("VGPU_DEBUG"):
+            raise
+        say(program, error)
+        return usage_status if isinstance(error, UsageError) else failure_status

@@ -1,0 +1,93 @@
+"""`vgpu`: finds the subcommand's module and runs it.
+
+A subcommand is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`.
+Its docstring and its optional `EXAMPLES` make its help. Only the chosen one is imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded
+
+COMMANDS = {
+    "devices": "list the GPUs and what is free on them",
+    "plan": "show what a request or a Kubernetes manifest would get",
+    "create": "make a standing slice",
+    "resize": "change the memory limit of a slice, also while it runs",
+    "remove": "remove a standing slice",
+    "probe": "show what a HIP program sees here, and whether a limit is live",
+    "doctor": "check this machine, and say how to fix what is wrong",
+    "sim": "manage simulated machines and the ROCm runtime they run",
+    "shim-path": "print the path of the LD_AUDIT library",
+    "completion": "print a completion script for bash, zsh or fish",
+}
+
+_EXAMPLES = """
+  vgpu devices
+  vgpu-run --memory 16G --cores 25 -- python train.py
+  vgpu-run --simulate mi300x --memory 16G --cores 25 -- vgpu probe
+  vgpu resize train --memory 32G
+"""
+
+
+def command_module(name: str) -> ModuleType:
+    return importlib.import_module(f"vgpu.cli.{name.replace('-', '_')}")
+
+
+def command_parser(name: str) -> Parser:
+    module = command_module(name)
+    parser = Parser(f"vgpu {name}", module.__doc__, getattr(module, "EXAMPLES", None))
+    module.add_arguments(parser)
+    add_simulate_argument(parser)
+    return parser
+
+
+def _top_parser() -> Parser:
+    listing = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
+    description = f"Share AMD GPUs between workloads. vgpu-run starts one in a slice.\n\ncommands:\n{listing}"
+    parser = Parser("vgpu", description, _EXAMPLES)
+    parser.usage = "vgpu [--simulate MODEL[:COUNT]] COMMAND [--help] ..."
+    parser.add_argument("--version", action="store_true", help="print the version")
+    add_simulate_argument(parser)
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _unknown(name: str) -> UsageError:
+    import difflib
+
+    if name == "run":
+        return UsageError("there is no command 'run'", "use vgpu-run")
+    close = difflib.get_close_matches(name, COMMANDS, n=1)
+    hint = f"did you mean {close[0]}?" if close else "see vgpu --help"
+    return UsageError(f"there is no command {name!r}", hint)
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    parser = _top_parser()
+    top = parser.parse_args(argv)
+    if top.version:
+        from importlib.metadata import version
+
+        print(f"vgpu {version('vgpu')}")
+        return 0
+    if not top.words:
+        parser.print_help(sys.stderr)
+        return 2
+    name, *rest = top.words
+    if name not in COMMANDS:
+        raise _unknown(name)
+    arguments = command_parser(name).parse_args(rest)
+    arguments.simulate = arguments.simulate or top.simulate
+    status: int = command_module(name).run(arguments)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    return guarded("vgpu", lambda: _dispatch(words), failure_status=1, usage_status=2)
