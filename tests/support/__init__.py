@@ -1,0 +1,1 @@
+"""What the tests share: the C client and its Python face, test machines, and compilers."""
