@@ -1,1 +1,54 @@
 """What the tests share: the C client and its Python face, test machines, and compilers."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import pytest
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+DEADLINE_SECONDS = 60.0
+
+_T = TypeVar("_T")
+
+
+def lacking(what: str) -> NoReturn:
+    """Skips the test. In CI, which must install everything, fails it."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"needs {what}", pytrace=False)
+    pytest.skip(f"needs {what}")
+
+
+def need_program(name: str) -> str:
+    return shutil.which(name) or lacking(f"the program {name}")
+
+
+def need_module(name: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        lacking(f"the Python package {name}")
+
+
+def need_root() -> None:
+    if os.geteuid() != 0:
+        lacking("root")
+
+
+def need_prefix(name: str) -> Path:
+    """A folder that .ci/fetch.py makes, such as `rocm-smi` or `glibc-2.17`."""
+    prefix = CHECKOUT / ".tools" / name
+    return prefix if prefix.is_dir() else lacking(f"{name} (python .ci/fetch.py installs it)")
+
+
+def wait_for(probe: Callable[[], _T], what: str = "the condition", seconds: float = DEADLINE_SECONDS) -> _T:
+    """Polls until `probe` gives a true value, and returns that."""
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.005)
+    return value

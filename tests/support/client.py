@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from support import DEADLINE_SECONDS
+
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 OUT_OF_MEMORY = 2
-DEADLINE_SECONDS = 60.0
 _REGISTERS = 6
 _WORD_MASK = (1 << 64) - 1
 

@@ -1,0 +1,24 @@
+"""Unpacks the conda-forge packages that the slow tests run against into .tools/."""
+
+import asyncio
+from pathlib import Path
+
+from rattler import VirtualPackage, install, solve
+
+TOOLS = Path(__file__).resolve().parents[1] / ".tools"
+PREFIXES = {
+    "rocm-6.0.2": "hip-runtime-amd=6.0.2",
+    "rocm-smi": "rocm-smi=7.0.2",
+    **{f"glibc-{version}": f"sysroot_linux-64={version}" for version in ("2.17", "2.28", "2.34", "2.39")},
+}
+
+
+async def main() -> None:
+    for name, package in PREFIXES.items():
+        print(f"fetching {package}", flush=True)
+        records = await solve(["conda-forge"], [package], virtual_packages=VirtualPackage.detect())
+        await install(records, TOOLS / name, show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
