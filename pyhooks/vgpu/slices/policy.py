@@ -1,0 +1,76 @@
+"""The admin's rules for a machine, and the defaults where there are none."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from vgpu.hardware.topology import Gpu
+from vgpu.slices.units import MIB, Share
+from vgpu_shim import OVERDRAFT_BYTES
+
+ADMIN_FILE = "/etc/vgpu/admin.toml"
+
+
+class UserCaps(NamedTuple):
+    """The most that one user's slices may hold together. None is no cap."""
+
+    memory_bytes: int | None = None
+    cores_percent: int | None = None  # of one GPU, so 200 is two
+    slices: int | None = None
+
+
+class Policy(NamedTuple):
+    held_back: int | Share | None = None  # bytes or a share of each GPU; None for the default
+    shared_cores_percent: int = 100
+    excluded_gpus: frozenset[str] = frozenset()  # indices, ids and PCI addresses, in lower case
+    default_caps: UserCaps = UserCaps()
+    caps_by_uid: Mapping[int, UserCaps] = MappingProxyType({})
+
+    def bookable_bytes(self, gpu: Gpu) -> int:
+        """A GPU's memory less what is held back for overdrafts and a desktop, in whole MiB."""
+        total_bytes = gpu.memory_bytes or 0
+        if self.held_back is None:
+            # Overdrafts are rare: leave room for one at its bound, and on a large GPU for two.
+            held_bytes = min(max(total_bytes // 32, OVERDRAFT_BYTES), 2 * OVERDRAFT_BYTES, total_bytes // 8)
+        else:
+            held_bytes = (
+                self.held_back.of(total_bytes) if isinstance(self.held_back, Share) else self.held_back
+            )
+        return max(0, total_bytes - held_bytes) // MIB * MIB
+
+    def excludes(self, gpu: Gpu) -> bool:
+        """A card's id or PCI address also excludes its partitions."""
+        name = gpu.id.lower()
+        return not self.excluded_gpus.isdisjoint(
+            (str(gpu.index), name, name.partition("-p")[0], gpu.pci_address)
+        )
+
+    def caps_for(self, uid: int) -> UserCaps:
+        return self.caps_by_uid.get(uid, self.default_caps)
+
+
+def load_policy(environ: Mapping[str, str]) -> Policy:
+    """Read $VGPU_ADMIN_FILE, which must exist, else the machine's admin file if there is one."""
+    path = environ.get("VGPU_ADMIN_FILE")
+    if not path:
+        path = ADMIN_FILE
+        try:
+            os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return Policy()
+        except OSError:
+            pass  # a file that may be there but cannot be read is reported below
+    from vgpu.slices.policy_file import read_admin_file  # TOML is slow to import
+
+    return read_admin_file(path)
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):
+        return f"uid {uid}"

@@ -1,0 +1,50 @@
+"""Shares, sizes and CU sets, and how they are spelt for people. A CU set is an int whose bit k is CU k."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import vgpu_shim
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+class Share(NamedTuple):
+    """A fraction of a GPU: a percentage, or some sixteenths."""
+
+    parts: int
+    whole: int = 100
+
+    def of(self, amount: int) -> int:
+        return amount * self.parts // self.whole
+
+
+WHOLE = Share(100)
+
+
+def format_size(size_bytes: int) -> str:
+    """`16 GiB`, `1.5 GiB`, `512 MiB`. It rounds down, so that a size shown as free can be asked for."""
+    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size_bytes >> shift > 0:
+            whole, hundredths = divmod(size_bytes * 100 >> shift, 100)
+            return f"{whole}.{hundredths:02}".rstrip("0").rstrip(".") + f" {unit}"
+    return format_count(size_bytes, "byte")
+
+
+def format_count(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def mask_of(cus: Iterable[int]) -> int:
+    return sum(1 << cu for cu in set(cus))
+
+
+def cus_of(cu_mask: int) -> frozenset[int]:
+    return frozenset(cu for cu, digit in enumerate(reversed(bin(cu_mask))) if digit == "1")
+
+
+def format_cu_list(cu_mask: int) -> str:
+    """`0-75,100-103`, as HSA_CU_MASK spells it."""
+    return vgpu_shim.format_cu_list(cus_of(cu_mask))
