@@ -302,9 +302,13 @@ class Client:
             socket.send_fds(self._channel, [b"fork\n"], [theirs.fileno()])
         self.receive()
         child = Client(ours, self._output)
-        self._children = [*(other for other in self._children if other._pidfd >= 0), child]
+        self._children.append(child)
         child._greet()
         return child
+
+    def family(self) -> list[Client]:
+        """This client and those forked from it."""
+        return [self, *(member for child in self._children for member in child.family())]
 
     def exec(self) -> None:
         self.ask("exec")

@@ -1,0 +1,108 @@
+"""Options, markers and fixtures of the whole suite. docs/testing.md describes them."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from support import lacking
+from support.toolchain import Toolchain
+
+if TYPE_CHECKING:
+    from support.bench import Bench
+    from vgpu.simulator.runtime import Runtime
+
+MARKERS = {
+    "core": "also runs on the older ROCm releases, where the default model may be an MI210",
+    "slow": "runs only with --all, or in CI",
+    "hardware": "can be judged by a real driver's sysfs, so it also runs with --hardware",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--rocm", metavar="PREFIX", help="test on this ROCm, not on the one that vgpu finds")
+    parser.addoption("--all", action="store_true", help="include the slow tests")
+    parser.addoption("--hardware", action="store_true", help="run what a real GPU can judge, on GPU 0")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if prefix := config.getoption("--rocm"):
+        os.environ["VGPU_ROCM_PATH"] = str(Path(prefix).absolute())
+        _check_runtime()
+    if config.getoption("--hardware") and not os.access("/dev/kfd", os.R_OK | os.W_OK):
+        raise pytest.UsageError("--hardware needs an AMD GPU, and /dev/kfd is absent or not writable")
+
+
+def _check_runtime() -> None:
+    from vgpu.errors import VgpuError
+    from vgpu.simulator.runtime import find_runtime
+
+    try:
+        find_runtime()
+    except VgpuError as error:
+        raise pytest.UsageError(f"--rocm: {error}") from None
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    with_slow = config.getoption("--all") or os.environ.get("CI") == "true"
+
+    def is_wanted(item: pytest.Item) -> bool:
+        if config.getoption("--hardware") and not item.get_closest_marker("hardware"):
+            return False
+        return with_slow or not item.get_closest_marker("slow")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(scope="session")
+def rocm() -> Runtime:
+    from vgpu.errors import VgpuError
+    from vgpu.simulator.runtime import find_runtime
+
+    try:
+        return find_runtime()
+    except VgpuError as error:
+        lacking(f"a ROCm runtime: {error}")
+
+
+@pytest.fixture(scope="session")
+def toolchain(tmp_path_factory: pytest.TempPathFactory) -> Toolchain:
+    base = tmp_path_factory.getbasetemp()
+    return Toolchain((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "built")
+
+
+@pytest.fixture
+def make_bench(
+    request: pytest.FixtureRequest, rocm: Runtime, toolchain: Toolchain
+) -> Iterator[Callable[..., Bench]]:
+    """`make_bench("w7900:2")`, or `make_bench(count=2)` for the default model."""
+    from support.bench import Bench
+
+    benches: list[Bench] = []
+
+    def make(spec: str | None = None, count: int = 1) -> Bench:
+        if spec is None and not request.config.getoption("--hardware"):
+            spec = f"{'mi300x' if rocm.version >= (6,) else 'mi210'}:{count}"
+        # Not in tmp_path, whose parents other users cannot enter.
+        folder = Path(tempfile.mkdtemp(prefix="vgpu-test-"))
+        folder.chmod(0o755)
+        benches.append(Bench(spec, rocm, toolchain, folder))
+        return benches[-1]
+
+    yield make
+    for bench in benches:
+        bench.close()
+
+
+@pytest.fixture
+def bench(make_bench: Callable[..., Bench]) -> Bench:
+    """One MI300X; an MI210 before ROCm 6; the real machine with --hardware."""
+    return make_bench()
