@@ -1,0 +1,88 @@
+"""Where the native libraries are, and a typed face for the code that Python shares with the shim."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .errors import NewerRegionError, ParseError, RegionError, ShimError
+from .grant import (
+    GRANT_NAME,
+    LEDGER_NAME,
+    LINK_NAME,
+    MAX_GPUS,
+    MAX_NESTING,
+    GpuGrant,
+    Grant,
+    Priority,
+    hold,
+    is_held,
+    read_grant,
+    set_limit,
+    write_slice,
+)
+from .ledger import MAX_PROCESSES, GpuUsage, ProcessUsage, Refusal, Usage, Use, read_ledger
+from .parsing import (
+    MIN_LIMIT_BYTES,
+    OVERDRAFT_BYTES,
+    UNLIMITED,
+    Geometry,
+    cu_set_problem,
+    format_cu_list,
+    parse_cu_list,
+    parse_cu_mask,
+    parse_size,
+    repair_cu_set,
+    reserve_bytes,
+    select_visible,
+)
+
+__all__ = [
+    "GRANT_NAME",
+    "LEDGER_NAME",
+    "LINK_NAME",
+    "MAX_GPUS",
+    "MAX_NESTING",
+    "MAX_PROCESSES",
+    "MIN_LIMIT_BYTES",
+    "OVERDRAFT_BYTES",
+    "UNLIMITED",
+    "Geometry",
+    "GpuGrant",
+    "GpuUsage",
+    "Grant",
+    "NewerRegionError",
+    "ParseError",
+    "Priority",
+    "ProcessUsage",
+    "Refusal",
+    "RegionError",
+    "ShimError",
+    "Usage",
+    "Use",
+    "cu_set_problem",
+    "format_cu_list",
+    "hold",
+    "is_held",
+    "parse_cu_list",
+    "parse_cu_mask",
+    "parse_size",
+    "read_grant",
+    "read_ledger",
+    "repair_cu_set",
+    "reserve_bytes",
+    "select_visible",
+    "set_limit",
+    "shim_path",
+    "simulator_path",
+    "write_slice",
+]
+
+
+def shim_path() -> Path:
+    """The LD_AUDIT library."""
+    return Path(__file__).resolve().with_name("libvgpu.abi3.so")
+
+
+def simulator_path() -> Path:
+    """The LD_PRELOAD library that stands in for the kernel driver."""
+    return Path(__file__).resolve().with_name("libvgpusim.abi3.so")

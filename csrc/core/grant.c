@@ -1,0 +1,43 @@
+#include "grant.h"
+
+#include "size.h"
+
+void vgpu_grant_init(struct vgpu_grant *grant, uint64_t ledger_id)
+{
+    __builtin_memset(grant, 0, vgpu_grant_bytes(0));
+    grant->magic = VGPU_GRANT_MAGIC;
+    grant->version = VGPU_GRANT_VERSION;
+    grant->ledger_id = ledger_id;
+    grant->overdraft_bytes = VGPU_OVERDRAFT_BYTES;
+}
+
+int vgpu_grant_write(int fd, const struct vgpu_grant *grant)
+{
+    return vgpu_file_write(fd, grant, vgpu_grant_bytes(grant->gpu_count), 0);
+}
+
+int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant)
+{
+    int result = vgpu_file_read_head(fd, grant, vgpu_grant_bytes(0), offset, VGPU_GRANT_MAGIC, VGPU_GRANT_VERSION);
+    if (result < 0)
+        return result;
+    if (grant->gpu_count > VGPU_MAX_GPUS || grant->priority > VGPU_PRIORITY_LOW || !grant->ledger_id ||
+        grant->name[sizeof grant->name - 1] || grant->problem[sizeof grant->problem - 1] ||
+        grant->visible_devices[sizeof grant->visible_devices - 1])
+        return VGPU_ERROR_DAMAGED;
+    return vgpu_file_read(fd, grant->gpus, grant->gpu_count * sizeof grant->gpus[0], offset + vgpu_grant_bytes(0));
+}
+
+int vgpu_grant_set_limit(int fd, uint32_t gpu_index, uint64_t limit_bytes)
+{
+    if (gpu_index >= VGPU_MAX_GPUS)
+        return -ERR_INVAL;
+    /* A write would be safe from a truncation, where a mapping raises SIGBUS, but the kernel may copy it bytewise and
+     * let a reader see half of each limit. The caller has just read this entry from a file of its own. */
+    struct vgpu_grant *grant = sys_map_file(fd, sizeof *grant, MAP_FOR_READ_WRITE);
+    if (!grant)
+        return -ERR_ACCES;
+    __atomic_store_n(&grant->gpus[gpu_index].limit_bytes, limit_bytes, __ATOMIC_SEQ_CST);
+    sys_unmap(grant, sizeof *grant);
+    return 0;
+}

@@ -1,0 +1,164 @@
+/* Getting into a ledger: the file, a slot, a column. */
+#include "ledger.h"
+#include "ledger_read.h"
+
+int vgpu_ledger_create(int fd, uint64_t id)
+{
+    struct vgpu_ledger_head head = {
+        .magic = VGPU_LEDGER_MAGIC, .version = VGPU_LEDGER_VERSION, .id = id, .created_at_ns = sys_now_ns()};
+    return vgpu_file_write(fd, &head, sizeof head, 0);
+}
+
+static bool is_the_ledger(const struct vgpu_tenant *tenant, int fd)
+{
+    struct sys_stat status;
+    return sys_fstat(fd, &status) == 0 && status.device == tenant->device && status.inode == tenant->inode;
+}
+
+/* A new open file. The locks of another file at the same path would make live processes look dead. */
+static int reopen(const struct vgpu_tenant *tenant)
+{
+    int fd = sys_open(tenant->path, OPEN_READ_WRITE);
+    if (fd < 0 || is_the_ledger(tenant, fd))
+        return fd;
+    sys_close(fd);
+    return VGPU_ERROR_REPLACED;
+}
+
+int vgpu_ledger_descriptor(struct vgpu_tenant *tenant)
+{
+    int fd = __atomic_load_n(&tenant->fd, __ATOMIC_RELAXED);
+    if (is_the_ledger(tenant, fd))
+        return fd;
+    /* The host closed ours, and its number may be the host's by now. */
+    if ((fd = reopen(tenant)) >= 0)
+        __atomic_store_n(&tenant->fd, fd = vgpu_file_move_aside(fd), __ATOMIC_RELAXED);
+    return fd;
+}
+
+int vgpu_ledger_open(struct vgpu_tenant *tenant, const char *path, uint64_t id)
+{
+    int fd = sys_open(path, OPEN_READ_WRITE);
+    if (fd < 0)
+        return fd;
+    struct vgpu_ledger_head head;
+    struct vgpu_ledger *ledger = NULL;
+    int result = vgpu_ledger_read_head(fd, &head);
+    if (result == 0 && head.id != id)
+        result = VGPU_ERROR_REPLACED;
+    if (result == 0 && !(ledger = sys_map_file(fd, sizeof *ledger, MAP_FOR_READ_WRITE)))
+        result = -ERR_NOMEM;
+    if (result < 0) {
+        sys_close(fd);
+        return result;
+    }
+    sys_advise(ledger, sizeof *ledger, ADVISE_DONT_FORK);
+    struct sys_stat status;
+    sys_fstat(fd, &status);
+    *tenant = (struct vgpu_tenant){
+        .ledger = ledger, .path = path, .fd = vgpu_file_move_aside(fd), .device = status.device, .inode = status.inode};
+    return 0;
+}
+
+/* Leaves the lock of a free slot to a mapping that fork does not copy. The lock then ends exactly when the address
+ * space does, as the driver's memory does, whatever the host does to its descriptors. */
+static int lock_slot_by_mapping(const struct vgpu_tenant *tenant)
+{
+    int fd = reopen(tenant);
+    if (fd < 0)
+        return fd;
+    void *anchor = sys_map_file(fd, PAGE_BYTES, MAP_FOR_READ);
+    int result = anchor ? sys_advise(anchor, PAGE_BYTES, ADVISE_DONT_FORK) : -ERR_NOMEM;
+    int slot = 0;
+    if (result == 0)
+        while ((result = vgpu_file_lock(fd, VGPU_LOCK_EXCLUSIVE, VGPU_FIRST_SLOT_LOCK + (uint64_t)slot, 1)) ==
+                   VGPU_ERROR_BUSY &&
+               slot + 1 < VGPU_MAX_SLOTS)
+            slot++;
+    sys_close(fd);
+    return result < 0 ? result : slot;
+}
+
+static int lock_slot_for_process(int fd)
+{
+    for (int slot = 0; slot < VGPU_MAX_SLOTS; slot++) {
+        int result = vgpu_file_lock_for_process(fd, VGPU_FIRST_SLOT_LOCK + (uint64_t)slot);
+        if (result != VGPU_ERROR_BUSY)
+            return result < 0 ? result : slot;
+    }
+    return VGPU_ERROR_BUSY;
+}
+
+static void describe_owner(struct vgpu_slot *slot)
+{
+    struct vgpu_slot owner = {
+        .generation = slot->generation % UINT16_MAX + 1,
+        .pid = (uint32_t)sys_call(NR_GETPID, 0, 0, 0, 0),
+        .pid_namespace_inode = vgpu_namespace_inode("/proc/self/ns/pid"),
+        .joined_at_ns = sys_now_ns(),
+        .uid = (uint32_t)sys_call(NR_GETEUID, 0, 0, 0, 0),
+    };
+    sys_call(NR_PRCTL, 16 /* PR_GET_NAME */, (long)owner.name, 0, 0);
+    *slot = owner;
+}
+
+int vgpu_ledger_join(struct vgpu_tenant *tenant)
+{
+    int fd = vgpu_ledger_descriptor(tenant);
+    if (fd < 0)
+        return fd;
+    int locked = vgpu_file_mapping_keeps_locks(fd) ? lock_slot_by_mapping(tenant) : lock_slot_for_process(fd);
+    if (locked < 0)
+        return locked == VGPU_ERROR_BUSY ? VGPU_ERROR_NO_SLOT : locked;
+
+    struct vgpu_ledger *ledger = tenant->ledger;
+    uint32_t slot = (uint32_t)locked;
+    int result = vgpu_file_back(fd, offsetof(struct vgpu_ledger, slots), (slot + 1) * sizeof(struct vgpu_slot));
+    if (result < 0)
+        return result;
+    /* The last owner's charges would count again now that the slot is locked. */
+    for (size_t i = 0; i < VGPU_MAX_GPUS && __atomic_load_n(&ledger->head.gpu_ids[i], __ATOMIC_ACQUIRE); i++)
+        for (size_t kind = 0; kind < VGPU_COUNTER_KINDS; kind++)
+            __atomic_store_n(&ledger->columns[i].counters[kind][slot], 0, __ATOMIC_SEQ_CST);
+    describe_owner(&ledger->slots[slot]);
+
+    uint32_t count = 0;
+    while (count <= slot && !__atomic_compare_exchange_n(&ledger->head.slot_count, &count, slot + 1, false,
+                                                         __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
+        continue;
+    tenant->slot = slot;
+    tenant->tag = (uint64_t)ledger->slots[slot].generation << VGPU_COUNTER_BITS;
+    return 0;
+}
+
+struct vgpu_column *vgpu_ledger_find(const struct vgpu_tenant *tenant, uint32_t gpu_id)
+{
+    for (size_t i = 0; i < VGPU_MAX_GPUS; i++)
+        if (__atomic_load_n(&tenant->ledger->head.gpu_ids[i], __ATOMIC_ACQUIRE) == gpu_id)
+            return &tenant->ledger->columns[i];
+    return NULL;
+}
+
+int vgpu_ledger_claim(struct vgpu_tenant *tenant, uint32_t gpu_id, struct vgpu_column **column)
+{
+    struct vgpu_ledger *ledger = tenant->ledger;
+    for (size_t i = 0; i < VGPU_MAX_GPUS; i++) {
+        uint32_t found = __atomic_load_n(&ledger->head.gpu_ids[i], __ATOMIC_ACQUIRE);
+        if (!found) {
+            int fd = vgpu_ledger_descriptor(tenant);
+            int result = fd < 0 ? fd : vgpu_file_back(fd, vgpu_column_offset(i), sizeof **column);
+            if (result < 0)
+                return result;
+            if (__atomic_compare_exchange_n(&ledger->head.gpu_ids[i], &found, gpu_id, false, __ATOMIC_SEQ_CST,
+                                            __ATOMIC_SEQ_CST))
+                found = gpu_id;
+        }
+        if (found != gpu_id)
+            continue;
+        *column = &ledger->columns[i];
+        for (size_t kind = 0; kind < VGPU_COUNTER_KINDS; kind++)
+            __atomic_store_n(&(*column)->counters[kind][tenant->slot], tenant->tag, __ATOMIC_SEQ_CST);
+        return 0;
+    }
+    return VGPU_ERROR_NO_COLUMN;
+}

@@ -1,0 +1,63 @@
+#include "ledger_read.h"
+
+int vgpu_ledger_read_head(int fd, struct vgpu_ledger_head *head)
+{
+    int result = vgpu_file_read_head(fd, head, sizeof *head, 0, VGPU_LEDGER_MAGIC, VGPU_LEDGER_VERSION);
+    if (result < 0)
+        return result;
+    if (head->slot_count > VGPU_MAX_SLOTS)
+        return VGPU_ERROR_DAMAGED;
+    /* A process would get SIGBUS from a part that the head announces and the file lacks. */
+    uint64_t needed_bytes = 0;
+    if (head->slot_count)
+        needed_bytes = offsetof(struct vgpu_ledger, slots) + head->slot_count * sizeof(struct vgpu_slot);
+    for (size_t i = 0; i < VGPU_MAX_GPUS; i++)
+        if (head->gpu_ids[i])
+            needed_bytes = vgpu_column_offset(i + 1);
+    struct sys_stat status;
+    if ((result = sys_fstat(fd, &status)) < 0)
+        return result;
+    return status.size_bytes < needed_bytes ? VGPU_ERROR_DAMAGED : 0;
+}
+
+int vgpu_ledger_read_column(int fd, uint32_t index, uint32_t slot_count, struct vgpu_column *column)
+{
+    if (index >= VGPU_MAX_GPUS || slot_count > VGPU_MAX_SLOTS)
+        return -ERR_INVAL;
+    uint64_t offset = vgpu_column_offset(index);
+    for (size_t kind = 0; kind < VGPU_COUNTER_KINDS; kind++, offset += sizeof column->counters[0]) {
+        int result = vgpu_file_read(fd, column->counters[kind], slot_count * sizeof(uint64_t), offset);
+        if (result < 0)
+            return result;
+    }
+    return vgpu_file_read(fd, &column->totals, offsetof(struct vgpu_totals, reserved), offset);
+}
+
+int vgpu_ledger_read_slot(int fd, uint32_t slot, struct vgpu_slot *owner)
+{
+    if (slot >= VGPU_MAX_SLOTS)
+        return -ERR_INVAL;
+    int result = vgpu_file_is_locked(fd, VGPU_FIRST_SLOT_LOCK + (uint64_t)slot, 1);
+    if (result <= 0)
+        return result;
+    result = vgpu_file_read(fd, owner, sizeof *owner, offsetof(struct vgpu_ledger, slots) + slot * sizeof *owner);
+    if (result < 0)
+        return result;
+    owner->name[sizeof owner->name - 1] = '\0';
+    return owner->generation != 0;
+}
+
+bool vgpu_ledger_use(const struct vgpu_column *column, uint32_t slot, const struct vgpu_slot *owner,
+                     struct vgpu_use *use)
+{
+    if (slot >= VGPU_MAX_SLOTS || column->counters[VGPU_USED][slot] >> VGPU_COUNTER_BITS != owner->generation)
+        return false;
+    /* The parts were read at other moments than the whole, so they are cut to fit it. */
+    uint64_t used_bytes = column->counters[VGPU_USED][slot] & VGPU_COUNTER_BYTES;
+    use->managed_bytes = min_u64(column->counters[VGPU_MANAGED][slot] & VGPU_COUNTER_BYTES, used_bytes);
+    used_bytes -= use->managed_bytes;
+    use->runtime_bytes = min_u64(column->counters[VGPU_RUNTIME][slot] & VGPU_COUNTER_BYTES, used_bytes);
+    use->application_bytes = used_bytes - use->runtime_bytes;
+    use->overdraft_bytes = min_u64(column->counters[VGPU_OVERDRAFT][slot] & VGPU_COUNTER_BYTES, use->runtime_bytes);
+    return true;
+}

@@ -1,0 +1,134 @@
+/* The stored formats of a slice: its grant and its ledger. Little-endian, with no implicit padding.
+ *
+ * Shims and readers of different releases share these files. Reserved bytes are written as zero and ignored, so a
+ * field may be added there without a new version, provided that zero means what the older code does.
+ */
+#ifndef VGPU_REGION_H
+#define VGPU_REGION_H
+
+#include "mask.h"
+
+#define VGPU_GRANT_NAME "grant"
+#define VGPU_LEDGER_NAME "ledger"
+#define VGPU_LINK_NAME "vgpu-slice.so"
+
+#define VGPU_GRANT_MAGIC UINT64_C(0x544e524755504756)  /* "VGPUGRNT" */
+#define VGPU_LEDGER_MAGIC UINT64_C(0x5247444c55504756) /* "VGPULDGR" */
+#define VGPU_GRANT_VERSION 1
+#define VGPU_LEDGER_VERSION 1
+
+#define VGPU_MAX_GPUS 128
+#define VGPU_MAX_SLOTS 4096
+#define VGPU_MAX_NESTING 4
+#define VGPU_RECENT_REFUSALS 32
+
+/* Byte-range locks, which the kernel drops when their holder dies. Every process of a slice read-locks the first on
+ * the grant's file. The owner of ledger slot i write-locks VGPU_FIRST_SLOT_LOCK + i on the ledger. */
+#define VGPU_HOLD_LOCK 0
+#define VGPU_FIRST_SLOT_LOCK 1
+
+enum vgpu_priority { VGPU_PRIORITY_UNCHANGED, VGPU_PRIORITY_HIGH, VGPU_PRIORITY_LOW };
+
+enum vgpu_grant_flag {
+    VGPU_GRANT_OVERSUBSCRIBE = 1,
+    VGPU_GRANT_HAS_VISIBLE_DEVICES = 2,
+    /* Recorded from the environment by the first process: gpus[i] is the i-th visible GPU and has no gpu_id. */
+    VGPU_GRANT_FROM_ENVIRONMENT = 4,
+};
+
+struct vgpu_grant_gpu {
+    uint64_t limit_bytes;         /* or VGPU_UNLIMITED. The one field that changes in place, by an atomic store */
+    uint64_t limit_variable_hash; /* of HIP_DEVICE_MEMORY_LIMIT_<i> */
+    uint32_t gpu_id;              /* KFD's */
+    uint32_t reserved[27];
+    struct vgpu_mask cus; /* empty: all of them */
+};
+
+/* The file may end after the last entry of `gpus` that is in use. */
+struct vgpu_grant {
+    uint64_t magic;
+    uint32_t version;
+    uint32_t flags;
+    uint64_t ledger_id;
+    uint32_t gpu_count;
+    uint32_t priority;
+    uint64_t overdraft_bytes;
+    uint64_t other_gpus_limit_bytes; /* from the environment: for visible GPUs beyond gpu_count */
+    uint64_t limit_variable_hash;    /* of HIP_DEVICE_MEMORY_LIMIT as exported; see vgpu_hash */
+    uint64_t mask_variable_hash;     /* of HSA_CU_MASK */
+    uint64_t reserved[24];
+    char name[256];
+    char problem[512]; /* not empty: why GPU use is refused */
+    char visible_devices[3072];
+    struct vgpu_grant_gpu gpus[VGPU_MAX_GPUS];
+};
+
+/* A counter holds bytes in its low bits and its owner's generation above them; 0 has no owner. */
+#define VGPU_COUNTER_BITS 48
+#define VGPU_COUNTER_BYTES ((UINT64_C(1) << VGPU_COUNTER_BITS) - 1)
+
+/* USED is everything. The others are parts of it; what is neither RUNTIME nor MANAGED is the application's. */
+enum vgpu_counter { VGPU_USED, VGPU_RUNTIME, VGPU_MANAGED, VGPU_OVERDRAFT, VGPU_COUNTER_KINDS };
+
+/* Figures that outlive the processes. */
+struct vgpu_totals {
+    uint64_t peak_bytes;
+    uint64_t peak_overdraft_bytes; /* the furthest that an overdraft took the slice past its limit */
+    uint64_t refusal_count;
+    uint64_t reaped_at_ns;
+    uint32_t pci_domain, pci_location; /* as in the KFD topology */
+    uint32_t grant_index;              /* the GPU's place in the slice's own order */
+    uint32_t reserved[1013];
+};
+
+/* One GPU. Counters of a kind lie side by side, because every allocation sums them. */
+struct vgpu_column {
+    uint64_t counters[VGPU_COUNTER_KINDS][VGPU_MAX_SLOTS];
+    struct vgpu_totals totals;
+};
+
+struct vgpu_slot {
+    uint32_t generation; /* 1 to 65535 */
+    uint32_t pid;        /* as the process sees it */
+    uint64_t pid_namespace_inode;
+    uint64_t joined_at_ns;
+    uint32_t uid;
+    uint32_t reserved[5];
+    char name[16];
+};
+
+struct vgpu_refusal {
+    uint64_t at_ns; /* 0 while it is unused or being written */
+    uint64_t request_bytes, used_bytes, limit_bytes;
+    uint32_t gpu_id, pid;
+    uint64_t pid_namespace_inode;
+    uint64_t reserved[2];
+};
+
+struct vgpu_ledger_head {
+    uint64_t magic;
+    uint32_t version;
+    uint32_t slot_count; /* only grows; the slots beyond it have never been used */
+    uint64_t id;         /* the grant's ledger_id; 0 while the first process records the environment */
+    uint64_t created_at_ns;
+    uint64_t refusal_sequence;
+    uint64_t reserved[187];
+    uint32_t gpu_ids[VGPU_MAX_GPUS]; /* of each column; filled from the front */
+    struct vgpu_refusal refusals[VGPU_RECENT_REFUSALS];
+};
+
+/* The file is sparse and grows on demand: a part is backed by storage before it is first touched. */
+struct vgpu_ledger {
+    struct vgpu_ledger_head head;
+    struct vgpu_grant grant; /* only with no slice folder; otherwise zeros */
+    struct vgpu_slot slots[VGPU_MAX_SLOTS];
+    struct vgpu_column columns[VGPU_MAX_GPUS];
+};
+
+_Static_assert(offsetof(struct vgpu_grant, gpus) == 4096, "released layout");
+_Static_assert(sizeof(struct vgpu_grant_gpu) == 256, "released layout");
+_Static_assert(sizeof(struct vgpu_ledger_head) == 4096, "released layout");
+_Static_assert(sizeof(struct vgpu_slot) == 64, "released layout");
+_Static_assert(sizeof(struct vgpu_column) == 132 * KIB, "released layout");
+
+#endif

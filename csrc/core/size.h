@@ -1,0 +1,40 @@
+/* Memory sizes as people write them, and the rules that derive from a limit. */
+#ifndef VGPU_SIZE_H
+#define VGPU_SIZE_H
+
+#include "text.h"
+
+#define VGPU_UNLIMITED UINT64_MAX
+#define VGPU_MAX_SIZE_BYTES (UINT64_C(1) << 44)
+
+/* The least on which the ROCm runtime starts and runs a stream. */
+#define VGPU_MIN_LIMIT_BYTES (16 * MIB)
+
+/* The runtime crashes when its own allocations fail, so those up to this size may pass the limit... */
+#define VGPU_OVERDRAFT_REQUEST_BYTES (8 * MIB)
+/* ...by this much in all, per slice and GPU: eight ROCm 7 processes with 16 streams each need 416 MiB. */
+#define VGPU_OVERDRAFT_BYTES (512 * MIB)
+
+enum vgpu_size_result {
+    VGPU_SIZE_OK,
+    VGPU_SIZE_UNSET,
+    VGPU_SIZE_WHOLE_GPU,
+    VGPU_SIZE_MALFORMED,
+    VGPU_SIZE_TOO_SMALL,
+    VGPU_SIZE_TOO_LARGE,
+};
+
+/* `string` may be NULL. `*bytes` is VGPU_UNLIMITED for the whole GPU, and 0 for anything else but OK. */
+enum vgpu_size_result vgpu_size_parse(const char *string, uint64_t *bytes);
+
+/* For a size that does not parse: what is wrong, and how to put it right. */
+const char *vgpu_size_problem(enum vgpu_size_result result);
+void vgpu_size_hint(const char *string, char *hint, size_t capacity);
+
+/* The part of a limit that only the runtime's own allocations may use. */
+static inline uint64_t vgpu_reserve_bytes(uint64_t limit_bytes)
+{
+    return min_u64(128 * MIB, limit_bytes / 8);
+}
+
+#endif

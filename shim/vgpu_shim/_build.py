@@ -1,0 +1,57 @@
+"""The cffi builders of the three native parts. setup.py hands them to setuptools."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from cffi import FFI
+
+# setuptools runs this in the project's root and wants paths relative to it.
+_CSRC = Path("csrc")
+_WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden"]
+
+
+def _files(pattern: str, *folders: str) -> list[str]:
+    return sorted(str(path) for folder in folders for path in (_CSRC / folder).glob(pattern))
+
+
+def _library(name: str, folders: tuple[str, ...], compile_flags: list[str], link_flags: list[str]) -> FFI:
+    """A plain shared library: the linker discards the Python module that cffi wraps around it."""
+    builder = FFI()
+    builder.set_source(
+        f"vgpu_shim.{name}",
+        "",
+        sources=_files("*.c", *folders),
+        depends=_files("*.[hm]*", *folders),
+        include_dirs=[str(_CSRC / folder) for folder in folders],
+        extra_compile_args=[*_WARNINGS, "-O2", "-ffunction-sections", "-fdata-sections", *compile_flags],
+        extra_link_args=[
+            "-Wl,--gc-sections",
+            f"-Wl,--version-script={_CSRC / 'exports.map'}",
+            *link_flags,
+        ],
+    )
+    return builder
+
+
+binding = FFI()
+binding.cdef(Path("shim/vgpu_shim/_core.cdef").read_text())
+binding.set_source(
+    "vgpu_shim._core",
+    "".join(f'#include "{Path(header).name}"\n' for header in _files("*.h", "core")),
+    sources=_files("*.c", "core"),
+    depends=_files("*.h", "core"),
+    include_dirs=[str(_CSRC / "core")],
+    extra_compile_args=_WARNINGS,
+)
+
+shim = _library(
+    "libvgpu",
+    ("audit", "core"),
+    # With no libc there is nobody to call for a smashed stack or a checked copy.
+    ["-ffreestanding", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"],
+    # Two segments and no RELRO: every mapping and mprotect adds to the start of every process.
+    ["-nostdlib", "-Wl,-z,defs", "-Wl,-z,noseparate-code", "-Wl,-z,norelro", "-Wl,--as-needed"],
+)
+
+simulator = _library("libvgpusim", ("sim",), ["-D_GNU_SOURCE=1", "-pthread"], ["-pthread", "-ldl"])
