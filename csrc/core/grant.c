@@ -16,7 +16,7 @@ int vgpu_grant_write(int fd, const struct vgpu_grant *grant)
     return vgpu_file_write(fd, grant, vgpu_grant_bytes(grant->gpu_count), 0);
 }
 
-int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant)
+static int read_head(int fd, uint64_t offset, struct vgpu_grant *grant)
 {
     int result = vgpu_file_read_head(fd, grant, vgpu_grant_bytes(0), offset, VGPU_GRANT_MAGIC, VGPU_GRANT_VERSION);
     if (result < 0)
@@ -25,6 +25,25 @@ int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant)
         grant->name[sizeof grant->name - 1] || grant->problem[sizeof grant->problem - 1] ||
         grant->visible_devices[sizeof grant->visible_devices - 1])
         return VGPU_ERROR_DAMAGED;
+    return 0;
+}
+
+int vgpu_grant_check(int fd, uint64_t offset, struct vgpu_grant_summary *summary)
+{
+    struct vgpu_grant grant;
+    int result = read_head(fd, offset, &grant);
+    if (result < 0)
+        return result;
+    *summary = (struct vgpu_grant_summary){grant.gpu_count, grant.ledger_id};
+    char last_byte;
+    return vgpu_file_read(fd, &last_byte, 1, offset + vgpu_grant_bytes(grant.gpu_count) - 1);
+}
+
+int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant)
+{
+    int result = read_head(fd, offset, grant);
+    if (result < 0)
+        return result;
     return vgpu_file_read(fd, grant->gpus, grant->gpu_count * sizeof grant->gpus[0], offset + vgpu_grant_bytes(0));
 }
 

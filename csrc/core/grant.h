@@ -9,7 +9,13 @@
 void vgpu_grant_init(struct vgpu_grant *grant, uint64_t ledger_id);
 int vgpu_grant_write(int fd, const struct vgpu_grant *grant);
 
-/* Reads and checks the grant at `offset`: 0 in its own file, or its place in a ledger. */
+struct vgpu_grant_summary {
+    uint32_t gpu_count;
+    uint64_t ledger_id;
+};
+
+/* `offset` is 0 in the grant's own file, or its place in a ledger. After a check, the grant is safe to map. */
+int vgpu_grant_check(int fd, uint64_t offset, struct vgpu_grant_summary *summary);
 int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant);
 
 /* Changes one limit, at once for every process that has the grant mapped. */

@@ -52,6 +52,7 @@ void vgpu_ledger_reap(struct vgpu_tenant *tenant, struct vgpu_column *column);
 /* Records that the slice really holds `used_bytes`, a sum that vgpu_ledger_reserve returned. */
 void vgpu_ledger_note_use(struct vgpu_tenant *tenant, struct vgpu_column *column, uint64_t used_bytes);
 void vgpu_ledger_note_overdraft(struct vgpu_column *column, uint64_t excess_bytes);
-void vgpu_ledger_note_refusal(const struct vgpu_tenant *tenant, struct vgpu_column *column, struct vgpu_refusal refusal);
+void vgpu_ledger_note_refusal(const struct vgpu_tenant *tenant, struct vgpu_column *column,
+                              struct vgpu_refusal refusal);
 
 #endif

@@ -93,7 +93,7 @@ static void describe_owner(struct vgpu_slot *slot)
 {
     struct vgpu_slot owner = {
         .generation = slot->generation % UINT16_MAX + 1,
-        .pid = (uint32_t)sys_call(NR_GETPID, 0, 0, 0, 0),
+        .pid = sys_pid(),
         .pid_namespace_inode = vgpu_namespace_inode("/proc/self/ns/pid"),
         .joined_at_ns = sys_now_ns(),
         .uid = (uint32_t)sys_call(NR_GETEUID, 0, 0, 0, 0),

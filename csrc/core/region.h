@@ -112,7 +112,8 @@ struct vgpu_ledger_head {
     uint64_t id;         /* the grant's ledger_id; 0 while the first process records the environment */
     uint64_t created_at_ns;
     uint64_t refusal_sequence;
-    uint64_t reserved[187];
+    uint32_t recorder_pid; /* of the process whose environment is the grant */
+    uint32_t reserved[373];
     uint32_t gpu_ids[VGPU_MAX_GPUS]; /* of each column; filled from the front */
     struct vgpu_refusal refusals[VGPU_RECENT_REFUSALS];
 };

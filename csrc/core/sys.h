@@ -84,14 +84,16 @@ enum {
 enum { MAP_FOR_READ = 1, MAP_FOR_READ_WRITE = 3 };
 enum { ADVISE_DONT_FORK = 10, ADVISE_WIPE_ON_FORK = 18 };
 
+struct sys_time {
+    uint64_t seconds, nanoseconds;
+};
+
 struct sys_stat {
     uint64_t device, inode, links;
     uint32_t mode, uid, gid, padding;
-    uint64_t special_device, size_bytes, rest[11];
-};
-
-struct sys_time {
-    uint64_t seconds, nanoseconds;
+    uint64_t special_device, size_bytes, block_bytes, blocks;
+    struct sys_time accessed, modified, changed;
+    uint64_t reserved[3];
 };
 
 static inline long sys_call6(long number, long a, long b, long c, long d, long e, long f)
@@ -151,12 +153,24 @@ static inline int sys_advise(void *address, size_t bytes, int advice)
     return (int)sys_call(NR_MADVISE, (long)address, (long)bytes, advice, 0);
 }
 
+enum sys_clock { WALL_CLOCK = 0, SINCE_BOOT_CLOCK = 7 };
+
+static inline uint64_t sys_clock_ns(enum sys_clock clock)
+{
+    struct sys_time now = {0};
+    sys_call(NR_CLOCK_GETTIME, clock, (long)&now, 0, 0);
+    return now.seconds * 1000 * MILLISECOND_NS + now.nanoseconds;
+}
+
 /* Wall time: unlike the monotonic clocks, it is the same in every time namespace. */
 static inline uint64_t sys_now_ns(void)
 {
-    struct sys_time now = {0};
-    sys_call(NR_CLOCK_GETTIME, 0, (long)&now, 0, 0);
-    return now.seconds * 1000 * MILLISECOND_NS + now.nanoseconds;
+    return sys_clock_ns(WALL_CLOCK);
+}
+
+static inline uint32_t sys_pid(void)
+{
+    return (uint32_t)sys_call(NR_GETPID, 0, 0, 0, 0);
 }
 
 static inline void sys_sleep_ns(uint64_t nanoseconds)

@@ -1,0 +1,15 @@
+/* Each of these hooks one kind of library. */
+#ifndef VGPU_HOOKS_H
+#define VGPU_HOOKS_H
+
+#include "library.h"
+
+void hook_hip(struct library *library, struct image *image);
+void hook_hsa(struct library *library, struct image *image);
+void hook_smi(struct library *library, struct image *image);
+
+/* The handlers of two imports. */
+int ioctl_hook(int fd, unsigned long request, void *arguments, SITE_AFTER_3);
+const char *rocr_getenv_hook(const char *name, SITE_AFTER_1);
+
+#endif

@@ -1,0 +1,192 @@
+/* The HSA boundary: which GPUs exist, how large they are, and which allocations a program makes directly. */
+#include "budget.h"
+#include "hooks.h"
+#include "patch.h"
+#include "size.h"
+#include "slices.h"
+
+enum { HSA_SUCCESS = 0, HSA_BREAK = 1, HSA_DEVICE_GPU = 1, HSA_SEGMENT_GLOBAL = 0 };
+
+enum agent_attribute {
+    AGENT_DEVICE = 17,
+    AGENT_CU_COUNT = 0xA002,
+    AGENT_PCI_LOCATION = 0xA006,
+    AGENT_PCI_DOMAIN = 0xA00F,
+    AGENT_COOPERATIVE_CU_COUNT = 0xA014,
+    AGENT_FREE_MEMORY = 0xA015,
+    AGENT_GPU_ID = 0xA112,
+};
+
+/* A pool and a region are the same object, with nearly the same attributes. */
+enum { POOL_SEGMENT = 0, POOL_SIZE = 2, REGION_LARGEST_ALLOCATION = 4, POOL_LARGEST_ALLOCATION = 16 };
+
+typedef int (*visitor)(uint64_t handle, void *data);
+
+static bool agent_info(const struct library *rocr, uint64_t agent, enum agent_attribute attribute, uint32_t *value)
+{
+    int (*get_info)(uint64_t, int, void *) = rocr->helpers[HSA_AGENT_GET_INFO];
+    return get_info && get_info(agent, attribute, value) == HSA_SUCCESS;
+}
+
+static bool is_gpu(const struct library *rocr, uint64_t agent)
+{
+    uint32_t device = 0;
+    return agent_info(rocr, agent, AGENT_DEVICE, &device) && device == HSA_DEVICE_GPU;
+}
+
+/* NULL for a CPU, and for a GPU outside the slice. */
+static struct gpu *gpu_of_agent(const struct library *rocr, uint64_t agent)
+{
+    uint32_t gpu_id = 0, domain = 0, location = 0;
+    if (!process_is_joined() || !is_gpu(rocr, agent))
+        return NULL;
+    if (agent_info(rocr, agent, AGENT_GPU_ID, &gpu_id))
+        return process_gpu(gpu_id);
+    agent_info(rocr, agent, AGENT_PCI_DOMAIN, &domain);
+    return agent_info(rocr, agent, AGENT_PCI_LOCATION, &location) ? process_gpu_at(domain, location) : NULL;
+}
+
+struct agent_filter {
+    const struct library *rocr;
+    visitor visit;
+    void *data;
+};
+
+static int visit_if_in_slice(uint64_t agent, void *data)
+{
+    const struct agent_filter *filter = data;
+    if (is_gpu(filter->rocr, agent) && !gpu_of_agent(filter->rocr, agent))
+        return HSA_SUCCESS;
+    return filter->visit(agent, filter->data);
+}
+
+/* A GPU that refused every allocation would crash the runtime, so it does not exist. */
+static int iterate_agents(visitor visit, void *data, SITE_AFTER_2)
+{
+    if (!visit || !process_is_joined())
+        return call_real(site, (word)visit, (word)data, 0, 0, 0);
+    struct agent_filter filter = {site->library, visit, data};
+    return call_real(site, (word)visit_if_in_slice, (word)&filter, 0, 0, 0);
+}
+
+/* HIP asks each GPU for its CU count as it numbers them, whatever HIP_VISIBLE_DEVICES says. */
+static void note_hip_device(struct library *hip, uint32_t gpu_id)
+{
+    for (uint32_t ordinal = 0; ordinal < hip->device_count; ordinal++)
+        if (hip->device_gpu_ids[ordinal] == gpu_id)
+            return;
+    if (hip->device_count < COUNT_OF(hip->device_gpu_ids))
+        hip->device_gpu_ids[hip->device_count++] = gpu_id;
+}
+
+/* HIP derives occupancy and the bound on cooperative launches from this count. */
+static void report_cu_count(const struct gpu *gpu, struct library *hip, uint32_t *cu_count)
+{
+    if (hip)
+        note_hip_device(hip, gpu->node.gpu_id);
+    if (gpu->is_masked && !process.reports_all_cus)
+        *cu_count = vgpu_mask_count(&gpu->cus);
+}
+
+static void report_free(const struct library *rocr, struct gpu *gpu, struct library *hip, uint64_t *free_bytes)
+{
+    if (hip)
+        hip->asks_hsa_for_free_memory = true;
+    if (budget_limit_bytes(gpu) != VGPU_UNLIMITED)
+        *free_bytes =
+            hip && process.oversubscribes ? budget_room_bytes(gpu) : budget_free_bytes(rocr, gpu, *free_bytes);
+}
+
+static int agent_get_info(uint64_t agent, int attribute, void *value, SITE_AFTER_3)
+{
+    if (attribute != AGENT_CU_COUNT && attribute != AGENT_COOPERATIVE_CU_COUNT && attribute != AGENT_FREE_MEMORY)
+        return call_real(site, agent, (word)attribute, (word)value, 0, 0);
+    struct mark_scope scope = mark_enter(MARK_ASKING_FREE);
+    int status = call_real(site, agent, (word)attribute, (word)value, 0, 0);
+    mark_leave(scope);
+    struct gpu *gpu = status == HSA_SUCCESS ? gpu_of_agent(site->library, agent) : NULL;
+    struct library *hip = library_hip_at(__builtin_return_address(0));
+    if (gpu && attribute == AGENT_FREE_MEMORY)
+        report_free(site->library, gpu, hip, value);
+    else if (gpu)
+        report_cu_count(gpu, hip, value);
+    return status;
+}
+
+struct pool_search {
+    const struct library *rocr;
+    uint64_t pool;
+    struct gpu *gpu;
+};
+
+static int stop_at_pool(uint64_t pool, void *data)
+{
+    return pool == ((struct pool_search *)data)->pool ? HSA_BREAK : HSA_SUCCESS;
+}
+
+static int stop_at_owner(uint64_t agent, void *data)
+{
+    struct pool_search *search = data;
+    int (*iterate_pools)(uint64_t, visitor, void *) = search->rocr->helpers[HSA_ITERATE_POOLS];
+    struct gpu *gpu = gpu_of_agent(search->rocr, agent);
+    if (!gpu || iterate_pools(agent, stop_at_pool, search) != HSA_BREAK)
+        return HSA_SUCCESS;
+    search->gpu = gpu;
+    return HSA_BREAK;
+}
+
+/* HIP keeps the first size that it hears as its largest allocation, which would outlast a resize. So HIP hears the
+ * card's, and its own answers are corrected. */
+static int pool_get_info(uint64_t pool, int attribute, uint64_t *size_bytes, SITE_AFTER_3)
+{
+    int status = call_real(site, pool, (word)attribute, (word)size_bytes, 0, 0);
+    int (*iterate)(visitor, void *) = site->library->helpers[HSA_ITERATE_AGENTS];
+    uint32_t segment = HSA_SEGMENT_GLOBAL;
+    if (status != HSA_SUCCESS || (attribute != POOL_SIZE && (uint64_t)attribute != site->detail) ||
+        library_hip_at(__builtin_return_address(0)) || !iterate || !site->library->helpers[HSA_ITERATE_POOLS] ||
+        call_real(site, pool, POOL_SEGMENT, (word)&segment, 0, 0) != HSA_SUCCESS || segment != HSA_SEGMENT_GLOBAL)
+        return status;
+    struct pool_search search = {site->library, pool, NULL};
+    iterate(stop_at_owner, &search);
+    if (search.gpu)
+        *size_bytes = min_u64(*size_bytes, budget_limit_bytes(search.gpu));
+    return status;
+}
+
+/* HIP comes here for its own needs too; its hooks have marked those calls that are the application's. */
+static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5)
+{
+    if (library_hip_at(__builtin_return_address(0)))
+        return call_real(site, a, b, c, d, e);
+    struct mark_scope scope = budget_begin_call();
+    return budget_end_call(scope, call_real(site, a, b, c, d, e));
+}
+
+/* The driver hooks apply the mask. ROCr would intersect it with the program's stream masks, which count from the
+ * slice's first CU. And a child that lost its list of GPUs gets the slice's back. */
+const char *rocr_getenv_hook(const char *name, SITE_AFTER_1)
+{
+    if (vgpu_equal(name, MASK_VARIABLE))
+        return NULL;
+    const char *value = ((const char *(*)(const char *))site->real)(name);
+    if (!value && slices.count && vgpu_equal(name, VISIBLE_VARIABLE))
+        return slice_visible_devices(&slices.list[0]);
+    return value;
+}
+
+void hook_hsa(struct library *library, struct image *image)
+{
+    const struct hook hooks[] = {
+        {"hsa_iterate_agents", iterate_agents, 0},
+        {"hsa_agent_get_info", agent_get_info, 0},
+        {"hsa_amd_memory_pool_get_info", pool_get_info, POOL_LARGEST_ALLOCATION},
+        {"hsa_region_get_info", pool_get_info, REGION_LARGEST_ALLOCATION},
+        {"hsa_amd_memory_pool_allocate", allocate, 0},
+        {"hsa_amd_vmem_handle_create", allocate, 0},
+        {"hsa_memory_allocate", allocate, 0},
+    };
+    library->helpers[HSA_AGENT_GET_INFO] = image_function(image, "hsa_agent_get_info");
+    library->helpers[HSA_ITERATE_AGENTS] = image_function(image, "hsa_iterate_agents");
+    library->helpers[HSA_ITERATE_POOLS] = image_function(image, "hsa_amd_agent_iterate_memory_pools");
+    patch_exports(library, image, hooks, COUNT_OF(hooks));
+}

@@ -1,0 +1,127 @@
+/* The parts of the KFD and DRM interfaces that the shim reads. The kernel tells requests apart by type and number
+ * alone, and structures only grow at their ends. */
+#ifndef VGPU_KERNEL_H
+#define VGPU_KERNEL_H
+
+#include "library.h"
+
+enum { IOCTL_KFD = 'K', IOCTL_DRM = 'd' };
+
+enum kfd_request {
+    KFD_CREATE_QUEUE = 0x02,
+    KFD_DESTROY_QUEUE = 0x03,
+    KFD_UPDATE_QUEUE = 0x07,
+    KFD_FIRST_EVENT_CALL = 0x08,
+    KFD_LAST_EVENT_CALL = 0x0c,
+    KFD_ACQUIRE_VM = 0x15,
+    KFD_ALLOCATE = 0x16,
+    KFD_FREE = 0x17,
+    KFD_SET_CU_MASK = 0x1a,
+    KFD_IMPORT_DMABUF = 0x1d,
+    KFD_AVAILABLE_MEMORY = 0x23,
+    KFD_EXPORT_DMABUF = 0x24,
+};
+
+#define KFD_DESTROY_QUEUE_REQUEST 0xc0084b03UL
+#define KFD_SET_CU_MASK_REQUEST 0x40104b1aUL
+
+enum { KFD_VRAM = 1, KFD_AQL_QUEUE_MEMORY = 1 << 27 };
+enum { KFD_QUEUE_PM4 = 0, KFD_QUEUE_AQL = 2, KFD_LOWEST_PRIORITY = 0, KFD_HIGHEST_PRIORITY = 15 };
+
+struct kfd_create_queue {
+    uint64_t addresses[4];
+    uint32_t ring_bytes, gpu_id, type, percentage, priority, queue_id;
+};
+
+struct kfd_destroy_queue {
+    uint32_t queue_id, padding;
+};
+
+struct kfd_update_queue {
+    uint64_t ring_address;
+    uint32_t queue_id, ring_bytes, percentage, priority;
+};
+
+struct kfd_set_cu_mask {
+    uint32_t queue_id, bit_count;
+    const uint32_t *words;
+};
+
+struct kfd_acquire_vm {
+    int32_t render_fd;
+    uint32_t gpu_id;
+};
+
+struct kfd_allocate {
+    uint64_t address, bytes, handle, mmap_offset;
+    uint32_t gpu_id, flags;
+};
+
+struct kfd_import_dmabuf {
+    uint64_t address, handle;
+    uint32_t gpu_id;
+    int32_t dmabuf_fd;
+};
+
+struct kfd_export_dmabuf {
+    uint64_t handle;
+    uint32_t flags;
+    int32_t dmabuf_fd;
+};
+
+struct kfd_available_memory {
+    uint64_t bytes;
+    uint32_t gpu_id, padding;
+};
+
+enum drm_request {
+    DRM_GEM_CLOSE = 0x09,
+    DRM_HANDLE_TO_FD = 0x2d,
+    DRM_FD_TO_HANDLE = 0x2e,
+    AMDGPU_GEM_CREATE = 0x40,
+    AMDGPU_USER_QUEUE = 0x56,
+};
+
+enum { AMDGPU_DOMAIN_VRAM = 4, AMDGPU_USER_QUEUE_CREATE = 1, AMDGPU_ENGINE_COMPUTE = 1 };
+
+struct drm_prime {
+    uint32_t handle, flags;
+    int32_t dmabuf_fd;
+};
+
+union amdgpu_gem_create {
+    struct {
+        uint64_t bytes, alignment, domains, flags;
+    } in;
+    uint32_t handle;
+};
+
+struct amdgpu_user_queue {
+    uint32_t operation, queue_id, engine;
+};
+
+/* An ioctl on its way to the driver. */
+struct driver_call {
+    const struct site *site;
+    int fd;
+    unsigned long request;
+    void *arguments;
+};
+
+static inline int driver_send(const struct driver_call *call, unsigned long request, void *arguments)
+{
+    return ((int (*)(int, unsigned long, ...))call->site->real)(call->fd, request, arguments);
+}
+
+static inline int driver_forward(const struct driver_call *call)
+{
+    return driver_send(call, call->request, call->arguments);
+}
+
+/* Never with EAGAIN or EINTR, on which the runtime loops. */
+static inline int driver_refuse(const struct driver_call *call, int error)
+{
+    return library_fail(call->site->library, error);
+}
+
+#endif

@@ -1,0 +1,112 @@
+#include "library.h"
+
+enum { THUNK_BYTES = 16 };
+
+static struct library libraries[MAX_LIBRARIES];
+static size_t library_count;
+
+__attribute__((used)) struct site vgpu_sites[MAX_LIBRARIES * SITES_PER_LIBRARY];
+extern const char vgpu_thunks[] __attribute__((visibility("hidden")));
+
+/* Thunk i serves site i. It jumps, so the handler sees the caller's stack arguments and return address. */
+_Static_assert(COUNT_OF(vgpu_sites) == 1536 && sizeof(struct site) == 32, "the figures in the thunks");
+__asm__(".pushsection .text.vgpu_thunks, \"ax\", @progbits\n"
+        ".balign 16\n"
+        ".globl vgpu_thunks\n"
+        ".hidden vgpu_thunks\n"
+        "vgpu_thunks:\n"
+        ".set .Lsite, 0\n"
+        ".rept 1536\n"
+        "    .byte 0xf3, 0x0f, 0x1e, 0xfa\n" /* endbr64, which old assemblers do not know */
+        "    lea vgpu_sites + 32 * .Lsite(%rip), %r9\n"
+        "    jmp *(%r9)\n"
+        "    .balign 16\n"
+        "    .set .Lsite, .Lsite + 1\n"
+        ".endr\n"
+        ".popsection");
+
+struct library *library_add(const struct loaded_object *object)
+{
+    /* Unused records first: at exit a library is "unloaded" while other threads may still be calling it. */
+    size_t index = library_count;
+    if (index == MAX_LIBRARIES)
+        for (index = 0; index < MAX_LIBRARIES && libraries[index].object;)
+            index++;
+    if (index == MAX_LIBRARIES)
+        return NULL;
+
+    struct library *library = &libraries[index];
+    if (library->symbols.address)
+        sys_unmap(library->symbols.address, library->symbols.bytes);
+    if (library->relocations.address)
+        sys_unmap(library->relocations.address, library->relocations.bytes);
+    *library = (struct library){
+        .object = object,
+        .code_start = object->base,
+        .code_end = (uintptr_t)object->dynamic, /* every linker puts the dynamic section after the code */
+        .sites = &vgpu_sites[index * SITES_PER_LIBRARY],
+    };
+    if (index == library_count)
+        __atomic_store_n(&library_count, index + 1, __ATOMIC_RELEASE);
+    return library;
+}
+
+void library_remove(const struct loaded_object *object)
+{
+    for (size_t i = 0; i < library_count; i++)
+        if (libraries[i].object == object)
+            libraries[i].object = NULL;
+}
+
+void *library_hook(struct library *library, const struct hook *hook, void *real, struct site **site)
+{
+    if (library->site_count == SITES_PER_LIBRARY) {
+        library->has_failed = true;
+        *site = NULL;
+        return real;
+    }
+    *site = &library->sites[library->site_count++];
+    **site = (struct site){hook->handler, real, library, hook->detail};
+    return (void *)(vgpu_thunks + (*site - vgpu_sites) * THUNK_BYTES);
+}
+
+struct library *library_hip_at(const void *address)
+{
+    for (size_t i = 0, count = __atomic_load_n(&library_count, __ATOMIC_ACQUIRE); i < count; i++)
+        if (libraries[i].is_hip && libraries[i].object && (uintptr_t)address >= libraries[i].code_start &&
+            (uintptr_t)address < libraries[i].code_end)
+            return &libraries[i];
+    return NULL;
+}
+
+/* A library that does not import errno does not look at it. */
+static int *errno_of(const struct library *library)
+{
+    return library->errno_location ? ((int *(*)(void)) * library->errno_location)() : NULL;
+}
+
+int library_fail(const struct library *library, int error)
+{
+    int *location = errno_of(library);
+    if (location)
+        *location = error;
+    return -1;
+}
+
+int library_errno(const struct library *library)
+{
+    const int *location = errno_of(library);
+    return location ? *location : ERR_NOENT;
+}
+
+int library_open(const struct library *library, const char *path, int flags)
+{
+    if (!library->open)
+        return sys_open(path, flags);
+    int errno_before = library_errno(library);
+    int fd = ((int (*)(const char *, int, ...))*library->open)(path, flags | OPEN_CLOSE_ON_EXEC);
+    if (fd < 0)
+        fd = -library_errno(library);
+    library_fail(library, errno_before);
+    return fd;
+}

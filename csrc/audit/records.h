@@ -1,0 +1,61 @@
+/* What this process holds of the driver's: a hash table that any thread may use. */
+#ifndef VGPU_RECORDS_H
+#define VGPU_RECORDS_H
+
+#include "mutex.h"
+
+enum { RECORD_SHARDS = 16 };
+
+enum record_space {
+    RECORD_NONE,
+    RECORD_KFD_HANDLE,
+    RECORD_GEM_HANDLE,
+    RECORD_SHARED_BUFFER, /* by the inode of its dma-buf */
+    RECORD_MANAGED,       /* by its address */
+    RECORD_QUEUE,
+};
+
+/* Handles and queue ids are unique only for one descriptor. Other spaces leave `fd` 0. */
+struct record_key {
+    uint64_t id;
+    int32_t fd;
+    uint32_t space;
+};
+
+enum owner { OWNER_APPLICATION, OWNER_RUNTIME, OWNER_MANAGED };
+
+struct charge {
+    uint64_t bytes;
+    uint8_t gpu_index; /* in process.gpus */
+    uint8_t owner;
+    uint8_t overdrawn_depths; /* a bit for each slice */
+};
+
+struct record {
+    struct record_key key;
+    struct charge charge;
+    union {
+        uint64_t shared_inode; /* a handle: if not 0, the charge is in that shared buffer's record */
+        struct {
+            uint32_t handle_count;
+            int32_t exported_fd;
+        }; /* a shared buffer */
+    };
+};
+
+struct record_shard {
+    struct mutex lock;
+    uint32_t count, capacity;
+    struct record *records;
+} __attribute__((aligned(64)));
+
+/* Stores a record. One with the same key goes to `replaced`, whose space is otherwise RECORD_NONE. False if memory
+ * has run out. */
+bool records_put(const struct record *record, struct record *replaced);
+bool records_get(struct record_key key, struct record *record);
+bool records_take(struct record_key key, struct record *record);
+
+/* Removes the records of a space for which `visit` returns true. It must not call back into the table. */
+void records_sweep(enum record_space space, bool (*visit)(const struct record *record));
+
+#endif

@@ -1,0 +1,233 @@
+#include "resolve.h"
+
+#include "log.h"
+#include "process.h"
+#include "size.h"
+#include "slices.h"
+#include "visible.h"
+
+/* Indices into process.gpus, in the order of a ROCR_VISIBLE_DEVICES. */
+struct gpu_list {
+    uint32_t count, indices[MAX_GPU_NODES];
+};
+
+struct resolution {
+    struct environment environment;
+    bool aloud;
+    struct vgpu_text *problem;
+};
+
+static void select_gpus(const char *visible_devices, struct gpu_list *list)
+{
+    uint64_t unique_ids[MAX_GPU_NODES] = {0};
+    for (uint32_t i = 0; i < process.gpu_count; i++)
+        unique_ids[i] = process.gpus[i].node.unique_id;
+    list->count = vgpu_visible_select(visible_devices, unique_ids, process.gpu_count, list->indices);
+}
+
+static void read_gpus(const struct library *library)
+{
+    static struct gpu_node nodes[MAX_GPU_NODES]; /* under process.lock; too large for a small thread's stack */
+    process.gpu_count = topology_read(library, nodes, MAX_GPU_NODES);
+    for (uint32_t i = 0; i < process.gpu_count; i++) {
+        process.gpu_ids[i] = nodes[i].gpu_id;
+        process.gpus[i] = (struct gpu){
+            .node = nodes[i], .cus = vgpu_mask_first(nodes[i].geometry.cu_count), .own_limit_bytes = VGPU_UNLIMITED};
+    }
+}
+
+/* Narrows the GPU's CUs to `wanted`, or to the nearest set that the hardware honours. */
+static void narrow_cus(const struct resolution *resolution, struct gpu *gpu, uint32_t index,
+                       const struct vgpu_mask *wanted)
+{
+    struct vgpu_mask common = vgpu_mask_common(wanted, &gpu->cus), valid = common;
+    enum vgpu_mask_result flaw = vgpu_mask_check(&common, &gpu->node.geometry);
+    vgpu_mask_confine(&valid, &gpu->cus, &gpu->node.geometry);
+    gpu->cus = valid;
+    if (!flaw || !resolution->aloud)
+        return;
+    char cus[256];
+    vgpu_mask_format(&valid, cus, sizeof cus);
+    log_line(LOG_WARNING, MASK_VARIABLE " %s on GPU %lu; using CUs %s",
+             flaw == VGPU_MASK_EMPTY ? "selects no CU of the slice" : vgpu_mask_problem(flaw), (uint64_t)index, cus);
+}
+
+static bool apply_entry(const struct resolution *resolution, size_t depth, struct gpu *gpu, uint32_t index)
+{
+    const struct slice *slice = &slices.list[depth];
+    const struct vgpu_grant_gpu *entry = index < slice->gpu_count ? &slice->grant->gpus[index] : NULL;
+    gpu->shares[depth] = (struct share){
+        .limit_bytes = entry ? &entry->limit_bytes : &slice->grant->other_gpus_limit_bytes, .grant_index = index};
+    if (!entry || !vgpu_mask_count(&entry->cus))
+        return true;
+    struct vgpu_mask all = vgpu_mask_first(gpu->node.geometry.cu_count), real = vgpu_mask_common(&entry->cus, &all);
+    if (!vgpu_mask_count(&real)) {
+        vgpu_text_format(resolution->problem, MASK_VARIABLE " names no CU that GPU %lu has (its CUs are 0-%lu)",
+                         (uint64_t)index, (uint64_t)gpu->node.geometry.cu_count - 1);
+        return false;
+    }
+    narrow_cus(resolution, gpu, index, &real);
+    return true;
+}
+
+static bool apply_grant(const struct resolution *resolution, size_t depth)
+{
+    const struct slice *slice = &slices.list[depth];
+    for (uint32_t index = 0; index < slice->gpu_count; index++)
+        for (uint32_t i = 0; i < process.gpu_count; i++)
+            if (process.gpu_ids[i] == slice->grant->gpus[index].gpu_id &&
+                !apply_entry(resolution, depth, &process.gpus[i], index))
+                return false;
+    return true;
+}
+
+/* Indices refer to the first process's list of GPUs, whatever this process has made of its own. */
+static bool apply_recorded_environment(const struct resolution *resolution, size_t depth)
+{
+    const struct slice *slice = &slices.list[depth];
+    struct gpu_list list;
+    select_gpus(slice_visible_devices(slice), &list);
+    bool leaves_one_open = false;
+    for (uint32_t index = 0; index < list.count; index++) {
+        if (!apply_entry(resolution, depth, &process.gpus[list.indices[index]], index))
+            return false;
+        leaves_one_open |= index >= slice->gpu_count || !vgpu_mask_count(&slice->grant->gpus[index].cus);
+    }
+    /* The usual cause is a mask written with the machine's index of the GPU. ROCr would run that GPU unmasked. */
+    for (uint32_t index = list.count; leaves_one_open && index < slice->gpu_count; index++) {
+        if (!vgpu_mask_count(&slice->grant->gpus[index].cus))
+            continue;
+        vgpu_text_format(resolution->problem,
+                         MASK_VARIABLE
+                         " names GPU %lu, but only %lu can be seen (they count from 0, after " VISIBLE_VARIABLE ")",
+                         (uint64_t)index, (uint64_t)list.count);
+        return false;
+    }
+    return true;
+}
+
+/* This process's own limit for the GPU that it sees at `index`. A value that is as it was recorded says nothing: the
+ * grant may have been resized since. */
+static bool tighten_limit(const struct resolution *resolution, struct gpu *gpu, uint32_t index)
+{
+    const struct slice *slice = &slices.list[0];
+    struct indexed_name indexed = settings_limit_name(index);
+    const char *name = indexed.text, *value = settings_get(&resolution->environment, name);
+    uint64_t recorded = index < slice->gpu_count ? slice->grant->gpus[index].limit_variable_hash : 0;
+    if (!vgpu_hash(value) || vgpu_hash(value) == recorded) {
+        value = settings_get(&resolution->environment, name = LIMIT_VARIABLE);
+        if (vgpu_hash(value) == slice->grant->limit_variable_hash)
+            return true;
+    }
+    uint64_t wanted_bytes = 0, granted_bytes = *gpu->shares[0].limit_bytes;
+    if (!settings_parse_limit(name, value, &wanted_bytes, resolution->problem))
+        return false;
+    if (wanted_bytes)
+        gpu->own_limit_bytes = wanted_bytes;
+    if (wanted_bytes > granted_bytes && resolution->aloud)
+        log_line(LOG_WARNING, "%s='%q' cannot raise the limit of %lu MiB on GPU %lu%s", name, value,
+                 granted_bytes / MIB, (uint64_t)gpu->shares[0].grant_index,
+                 slice->grant->flags & VGPU_GRANT_FROM_ENVIRONMENT
+                     ? ", which a running process set (for a separate budget, set " LEDGER_VARIABLE ")"
+                     : "");
+    return true;
+}
+
+static bool tighten_cus(const struct resolution *resolution, struct gpu *gpu, uint32_t index)
+{
+    const char *value = settings_get(&resolution->environment, MASK_VARIABLE);
+    if (vgpu_hash(value) == slices.list[0].grant->mask_variable_hash)
+        return true;
+    struct vgpu_mask cus, named;
+    if (!settings_parse_mask(value, index, &cus, &named, resolution->problem))
+        return false;
+    if (vgpu_mask_has(&named, index))
+        narrow_cus(resolution, gpu, index, &cus);
+    return true;
+}
+
+static bool apply_own_variables(const struct resolution *resolution)
+{
+    const struct vgpu_grant *grant = slices.list[0].grant;
+    const char *visible = settings_get(&resolution->environment, VISIBLE_VARIABLE);
+    if (!visible)
+        visible = slice_visible_devices(&slices.list[0]);
+    struct gpu_list list;
+    select_gpus(visible, &list);
+    uint32_t usable_count = 0;
+    for (uint32_t index = 0; index < list.count; index++) {
+        struct gpu *gpu = &process.gpus[list.indices[index]];
+        if (gpu->is_granted && !(tighten_limit(resolution, gpu, index) && tighten_cus(resolution, gpu, index)))
+            return false;
+        usable_count += gpu->is_granted;
+    }
+    if (list.count && !usable_count && resolution->aloud)
+        log_line(LOG_ERROR,
+                 "refusing the GPU: " VISIBLE_VARIABLE "='%q' selects none of the slice's, '%q' (choose among those "
+                 "with HIP_VISIBLE_DEVICES%s)",
+                 visible ? visible : "", grant->visible_devices,
+                 grant->flags & VGPU_GRANT_FROM_ENVIRONMENT ? ", or set " LEDGER_VARIABLE " for a separate slice" : "");
+    return true;
+}
+
+/* Any slice, or the process itself, may lower the priority. Only all slices together can raise it or oversubscribe. */
+static bool apply_switches(const struct resolution *resolution)
+{
+    uint32_t own_priority;
+    if (!settings_priority(&resolution->environment, &own_priority, resolution->problem) ||
+        !settings_switch(&resolution->environment, "VGPU_REPORT_ALL_CUS", &process.reports_all_cus,
+                         resolution->problem))
+        return false;
+    bool any_low = own_priority == VGPU_PRIORITY_LOW, all_high = true;
+    process.oversubscribes = true;
+    for (size_t depth = 0; depth < slices.count; depth++) {
+        const struct vgpu_grant *grant = slices.list[depth].grant;
+        any_low |= grant->priority == VGPU_PRIORITY_LOW;
+        all_high &= grant->priority == VGPU_PRIORITY_HIGH;
+        process.oversubscribes &= (grant->flags & VGPU_GRANT_OVERSUBSCRIBE) != 0;
+    }
+    process.priority = any_low ? VGPU_PRIORITY_LOW : all_high ? VGPU_PRIORITY_HIGH : VGPU_PRIORITY_UNCHANGED;
+    return true;
+}
+
+static void announce(const struct gpu *gpu)
+{
+    char cus[256];
+    vgpu_mask_format(&gpu->cus, cus, sizeof cus);
+    uint64_t index = gpu->shares[0].grant_index,
+             limit_bytes = min_u64(*gpu->shares[0].limit_bytes, gpu->own_limit_bytes);
+    if (limit_bytes == VGPU_UNLIMITED)
+        log_line(LOG_INFO, "GPU %lu: no memory limit, CUs %s", index, cus);
+    else
+        log_line(LOG_INFO, "GPU %lu: limit %lu MiB, CUs %s", index, limit_bytes / MIB, cus);
+}
+
+bool resolve_gpus(const struct library *library, bool aloud, struct vgpu_text *problem)
+{
+    struct resolution resolution = {slices.at_start, aloud, problem};
+    if (library->getenv)
+        resolution.environment.getenv = (const char *(*)(const char *)) * library->getenv;
+    read_gpus(library);
+    /* From the outside in, so that an inner mask is confined to the outer one. */
+    for (size_t depth = slices.count; depth--;) {
+        bool is_recorded = slices.list[depth].grant->flags & VGPU_GRANT_FROM_ENVIRONMENT;
+        if (!(is_recorded ? apply_recorded_environment(&resolution, depth) : apply_grant(&resolution, depth)))
+            return false;
+    }
+    for (struct gpu *gpu = process.gpus; gpu < process.gpus + process.gpu_count; gpu++) {
+        gpu->is_granted = true;
+        for (size_t depth = 0; depth < slices.count; depth++)
+            gpu->is_granted &= gpu->shares[depth].limit_bytes != NULL;
+    }
+    if (!apply_own_variables(&resolution) || !apply_switches(&resolution))
+        return false;
+    for (struct gpu *gpu = process.gpus; gpu < process.gpus + process.gpu_count; gpu++) {
+        if (!gpu->is_granted)
+            continue;
+        gpu->is_masked = vgpu_mask_count(&gpu->cus) < gpu->node.geometry.cu_count;
+        gpu->is_whole_card = topology_is_whole_card(library, &gpu->node);
+        if (aloud)
+            announce(gpu);
+    }
+    return true;
+}

@@ -1,0 +1,170 @@
+#include "settings.h"
+
+#include "log.h"
+#include "size.h"
+
+const char *settings_get(const struct environment *environment, const char *name)
+{
+    if (environment->getenv)
+        return environment->getenv(name);
+    for (char *const *entry = environment->at_start; *entry; entry++) {
+        const char *rest = vgpu_after(*entry, name);
+        if (rest && *rest == '=')
+            return rest + 1;
+    }
+    return NULL;
+}
+
+/* NULL if the variable is unset or blank. */
+static const char *get_nonblank(const struct environment *environment, const char *name)
+{
+    const char *value = settings_get(environment, name);
+    return value && *vgpu_skip_spaces(value) ? value : NULL;
+}
+
+struct indexed_name settings_limit_name(uint32_t gpu_index)
+{
+    struct indexed_name name;
+    struct vgpu_text text = vgpu_text_in(name.text, sizeof name.text);
+    vgpu_text_format(&text, LIMIT_VARIABLE "_%lu", (uint64_t)gpu_index);
+    return name;
+}
+
+bool settings_parse_limit(const char *name, const char *value, uint64_t *limit_bytes, struct vgpu_text *problem)
+{
+    uint64_t bytes;
+    enum vgpu_size_result result = vgpu_size_parse(value, &bytes);
+    if (result == VGPU_SIZE_UNSET)
+        return true;
+    if (result == VGPU_SIZE_OK || result == VGPU_SIZE_WHOLE_GPU) {
+        *limit_bytes = bytes;
+        return true;
+    }
+    char hint[128];
+    vgpu_size_hint(value, hint, sizeof hint);
+    vgpu_text_format(problem, "%s='%q' %s (%s)", name, value, vgpu_size_problem(result), hint);
+    return false;
+}
+
+bool settings_parse_mask(const char *value, uint32_t gpu_index, struct vgpu_mask *cus, struct vgpu_mask *gpus,
+                         struct vgpu_text *problem)
+{
+    enum vgpu_mask_result result = vgpu_mask_parse(value, gpu_index, cus, gpus);
+    if (result)
+        vgpu_text_format(problem, MASK_VARIABLE "='%q' %s (write it like 0:0-75 or 0:0-75;1:76-151)", value,
+                         vgpu_mask_problem(result));
+    return !result;
+}
+
+static bool parse_number(const char *value, uint64_t *number)
+{
+    const char *cursor = vgpu_skip_spaces(value);
+    return vgpu_take_number(&cursor, 10, number) && !*vgpu_skip_spaces(cursor);
+}
+
+bool settings_priority(const struct environment *environment, uint32_t *priority, struct vgpu_text *problem)
+{
+    const char *value = get_nonblank(environment, "AMD_TASK_PRIORITY");
+    uint64_t number = 0;
+    if (value && !parse_number(value, &number)) {
+        vgpu_text_format(problem, "AMD_TASK_PRIORITY='%q' is not a priority (write 0 for high or 1 for low)", value);
+        return false;
+    }
+    *priority = !value ? VGPU_PRIORITY_UNCHANGED : number ? VGPU_PRIORITY_LOW : VGPU_PRIORITY_HIGH;
+    return true;
+}
+
+static bool is_word(const char *value, const char *word)
+{
+    for (value = vgpu_skip_spaces(value); *word; value++, word++)
+        if (vgpu_lower(*value) != *word)
+            return false;
+    return !*vgpu_skip_spaces(value);
+}
+
+bool settings_switch(const struct environment *environment, const char *name, bool *is_on, struct vgpu_text *problem)
+{
+    static const char off_then_on[][6] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
+    const char *value = get_nonblank(environment, name);
+    for (size_t i = 0; i < COUNT_OF(off_then_on); i++) {
+        *is_on = i % 2;
+        if (!value || is_word(value, off_then_on[i]))
+            return true;
+    }
+    vgpu_text_format(problem, "%s='%q' is neither on nor off (write true or false)", name, value);
+    return false;
+}
+
+/* A wrong level changes nothing that is enforced, so it is no reason to refuse the GPU. */
+void settings_apply_log_level(const struct environment *environment)
+{
+    const char *value = get_nonblank(environment, "LIBHIP_LOG_LEVEL");
+    uint64_t level;
+    if (value && parse_number(value, &level))
+        log_threshold = level < LOG_ERROR ? LOG_ERROR : (enum log_level)min_u64(level, LOG_DEBUG);
+}
+
+uint32_t settings_gpu_count(const struct environment *environment)
+{
+    struct vgpu_mask cus, named;
+    vgpu_mask_parse(settings_get(environment, MASK_VARIABLE), 0, &cus, &named);
+    for (char *const *entry = environment->at_start; *entry; entry++) {
+        const char *cursor = vgpu_after(*entry, LIMIT_VARIABLE "_");
+        uint64_t index;
+        if (cursor && vgpu_take_number(&cursor, 10, &index))
+            vgpu_mask_add(&named, index);
+    }
+    uint32_t count = VGPU_MAX_GPUS;
+    while (count && !vgpu_mask_has(&named, count - 1))
+        count--;
+    return count;
+}
+
+static bool record_gpus(const struct environment *environment, struct vgpu_grant *grant, struct vgpu_text *problem)
+{
+    const char *limit = settings_get(environment, LIMIT_VARIABLE), *mask = settings_get(environment, MASK_VARIABLE);
+    grant->limit_variable_hash = vgpu_hash(limit);
+    grant->mask_variable_hash = vgpu_hash(mask);
+    grant->other_gpus_limit_bytes = VGPU_UNLIMITED;
+    struct vgpu_mask cus, named;
+    if (!settings_parse_limit(LIMIT_VARIABLE, limit, &grant->other_gpus_limit_bytes, problem) ||
+        !settings_parse_mask(mask, 0, &cus, &named, problem))
+        return false;
+    if (vgpu_mask_count(&named) && !grant->gpu_count) {
+        vgpu_text_format(problem, MASK_VARIABLE "='%q' names no GPU that exists (they count from 0)", mask);
+        return false;
+    }
+    for (uint32_t index = 0; index < grant->gpu_count; index++) {
+        struct indexed_name name = settings_limit_name(index);
+        const char *value = settings_get(environment, name.text);
+        struct vgpu_grant_gpu *gpu = &grant->gpus[index];
+        *gpu = (struct vgpu_grant_gpu){.limit_bytes = grant->other_gpus_limit_bytes,
+                                       .limit_variable_hash = vgpu_hash(value)};
+        vgpu_mask_parse(mask, index, &gpu->cus, &named);
+        if (!settings_parse_limit(name.text, value, &gpu->limit_bytes, problem))
+            return false;
+    }
+    return true;
+}
+
+void settings_record(const struct environment *environment, struct vgpu_grant *grant, uint32_t gpu_count)
+{
+    struct vgpu_text problem = vgpu_text_in(grant->problem, sizeof grant->problem);
+    grant->flags = VGPU_GRANT_FROM_ENVIRONMENT;
+    grant->gpu_count = gpu_count;
+    bool oversubscribe;
+    if (!record_gpus(environment, grant, &problem) || !settings_priority(environment, &grant->priority, &problem) ||
+        !settings_switch(environment, "HIP_OVERSUBSCRIBE", &oversubscribe, &problem))
+        return;
+    if (oversubscribe)
+        grant->flags |= VGPU_GRANT_OVERSUBSCRIBE;
+
+    const char *visible = settings_get(environment, VISIBLE_VARIABLE);
+    if (!visible)
+        return;
+    struct vgpu_text copy = vgpu_text_in(grant->visible_devices, sizeof grant->visible_devices);
+    vgpu_text_format(&copy, "%s", visible);
+    grant->flags |= VGPU_GRANT_HAS_VISIBLE_DEVICES;
+    if (copy.overflowed)
+        vgpu_text_format(&problem, VISIBLE_VARIABLE " is longer than 3071 bytes (list each GPU once)");
+}

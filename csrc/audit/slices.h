@@ -1,0 +1,33 @@
+/* The slices that this process is in. They are settled before the program's first instruction, and fork keeps them. */
+#ifndef VGPU_SLICES_H
+#define VGPU_SLICES_H
+
+#include "settings.h"
+
+struct slice {
+    const struct vgpu_grant *grant; /* mapped, so that a resize shows at once */
+    const char *ledger_path;
+    /* As checked on entry. The mapping may change under us. */
+    uint32_t gpu_count;
+    uint64_t ledger_id;
+};
+
+struct slices {
+    struct environment at_start;
+    size_t count;
+    struct slice list[VGPU_MAX_NESTING]; /* innermost first; every allocation is charged to all */
+    const char *problem;                 /* not NULL: why the GPU is refused */
+};
+
+extern struct slices slices;
+
+/* The slice's ROCR_VISIBLE_DEVICES, or NULL if it has none. */
+static inline const char *slice_visible_devices(const struct slice *slice)
+{
+    return slice->grant->flags & VGPU_GRANT_HAS_VISIBLE_DEVICES ? slice->grant->visible_devices : NULL;
+}
+
+/* Silent, whatever goes wrong: most processes never touch the GPU. */
+void slices_enter(char *const *environment, uint32_t shim_instance_count);
+
+#endif
