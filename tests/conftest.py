@@ -14,7 +14,7 @@ from support import lacking
 from support.toolchain import Toolchain
 
 if TYPE_CHECKING:
-    from support.bench import Bench
+    from support.bench import Bench, Launcher
     from vgpu.simulator.runtime import Runtime
 
 MARKERS = {
@@ -106,3 +106,11 @@ def make_bench(
 def bench(make_bench: Callable[..., Bench]) -> Bench:
     """One MI300X; an MI210 before ROCm 6; the real machine with --hardware."""
     return make_bench()
+
+
+@pytest.fixture(params=["slice", "bare"])
+def tenant(request: pytest.FixtureRequest, bench: Bench) -> Launcher:
+    """A 1 GiB limit, once as a slice folder and once as HAMi's variables alone."""
+    if request.param == "slice":
+        return bench.make_slice(1 << 30)
+    return bench.hami(HIP_DEVICE_MEMORY_LIMIT="1024m")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import shutil
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -52,3 +53,10 @@ def wait_for(probe: Callable[[], _T], what: str = "the condition", seconds: floa
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.005)
     return value
+
+
+def unshare(*options: str) -> list[str]:
+    """The start of a command that runs in new namespaces, where it is root."""
+    command = [need_program("unshare"), *options, *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    trial = subprocess.run([*command, "true"], capture_output=True, text=True)
+    return command if trial.returncode == 0 else lacking(f"namespaces ({trial.stderr.strip()})")

@@ -22,7 +22,19 @@ from vgpu.simulator.runtime import Runtime
 SCRIPTS = Path(sys.executable).parent
 ACQUIRE_VM = 0x40084B15
 STATIC_TLS_TUNABLE = "glibc.rtld.optional_static_tls=4096"
-_NOT_INHERITED = ("VGPU_", "HIP_", "HSA_", "ROC", "LIBHIP_", "AMD_", "GPU_", "CUDA_", "SLURM_", "LD_", "GLIBC_")
+_NOT_INHERITED = (
+    "VGPU_",
+    "HIP_",
+    "HSA_",
+    "ROC",
+    "LIBHIP_",
+    "AMD_",
+    "GPU_",
+    "CUDA_",
+    "SLURM_",
+    "LD_",
+    "GLIBC_",
+)
 
 Variable = str | Path | None
 
@@ -51,15 +63,25 @@ def kfd_vram_bytes(sysroot: Path, gpu_id: int, pids: Iterable[int]) -> int:
 class Launcher:
     """Starts clients in `environment`. Keyword arguments in capitals change that; None removes."""
 
-    def __init__(self, bench: Bench, environment: dict[str, str]) -> None:
+    def __init__(self, bench: Bench, environment: dict[str, str], ledger_path: Path | None = None) -> None:
         self.bench = bench
         self.environment = environment
+        self.ledger_path = ledger_path or Path()
+
+    def usage(self) -> vgpu_shim.Usage:
+        with self.ledger_path.open("rb") as file:
+            return vgpu_shim.read_ledger(file.fileno())
 
     def client(
         self, *, program: Path | None = None, launcher: Sequence[str | Path] = (), **variables: Variable
     ) -> Client:
         command = [*launcher, program or self.bench.program]
         return self.bench.start(command, changed(self.environment, variables))
+
+    def light_client(self, **options: Any) -> tuple[Client, Route]:
+        """A client that has opened the driver and started no runtime."""
+        client = self.client(**options)
+        return client, self.bench.open_driver(client)
 
     def run(self, *command: str | Path, **variables: Variable) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -87,15 +109,11 @@ class Slice(Launcher):
             vgpu_shim.write_slice(grant_file.fileno(), ledger_file.fileno(), grant, variables)
         self.link.symlink_to(vgpu_shim.shim_path())
         loading = {"LD_AUDIT": self.link, "GLIBC_TUNABLES": STATIC_TLS_TUNABLE}
-        super().__init__(bench, changed(bench.environment, {**variables, **loading}))
+        super().__init__(bench, changed(bench.environment, {**variables, **loading}), self.ledger_path)
 
     def resize(self, limit_bytes: int, position: int = 0) -> None:
         with self.grant_path.open("rb+") as file:
             vgpu_shim.set_limit(file.fileno(), self.grant.gpus[position].gpu_id, limit_bytes)
-
-    def usage(self) -> vgpu_shim.Usage:
-        with self.ledger_path.open("rb") as file:
-            return vgpu_shim.read_ledger(file.fileno())
 
     def ledger_bytes(self, position: int = 0) -> int:
         """What the shim believes. Compare it with `Bench.used_bytes`."""
@@ -154,7 +172,7 @@ class Bench(Launcher):
         variables: Mapping[str, str] | None = None,
         **grant_fields: Any,
     ) -> Slice:
-        """One limit for each GPU, the first ones unless `gpus` names others. Only `variables` are exported."""
+        """One limit for each GPU: the first ones, or those in `gpus`. Only `variables` are exported."""
         limits = [limit_bytes] if isinstance(limit_bytes, int) else limit_bytes
         granted = None if cus is None else frozenset(cus)
         shares = tuple(
@@ -165,8 +183,9 @@ class Bench(Launcher):
 
     def hami(self, **variables: Variable) -> Launcher:
         """The installed shim and these variables alone, as HAMi's device plugin starts a container."""
-        base = {"LD_AUDIT": vgpu_shim.shim_path(), "HIP_DEVICE_MEMORY_SHARED_CACHE": self.folder / "cache"}
-        return Launcher(self, changed(self.environment, {**base, **variables}))
+        ledger_path = self.folder / "cache"
+        base = {"LD_AUDIT": vgpu_shim.shim_path(), "HIP_DEVICE_MEMORY_SHARED_CACHE": ledger_path}
+        return Launcher(self, changed(self.environment, {**base, **variables}), ledger_path)
 
     def hami_client(self, **variables: Variable) -> Client:
         return self.hami(**variables).client()
