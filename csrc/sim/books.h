@@ -1,0 +1,147 @@
+/* The books: one sparse file that all processes of a simulated machine map. All zeros is an idle machine.
+ *
+ * Nothing in it is locked, so a process that is stopped or killed at any instruction stalls nobody.
+ * Each process writes only its own counters, and a total is the sum over the processes that are alive.
+ */
+#ifndef VGPU_SIM_BOOKS_H
+#define VGPU_SIM_BOOKS_H
+
+#include "abi.h"
+
+#define MAX_GPUS 128
+#define MAX_PROCESSES 4096
+#define MAX_BUFFERS (1U << 21) /* in one process */
+#define MAX_SHARED_BUFFERS 65536
+#define MAX_HOLDERS 32 /* processes with a handle on one shared buffer */
+#define MAX_QUEUE_RECORDS (1U << 18)
+#define MAX_MASK_RECORDS (1U << 19)
+
+/* One record of the machine's `gpus` file, which vgpu.simulator.tree writes. */
+struct gpu {
+    u32 id, render_minor, gfx_version, device_id, cus, xcds;
+    u64 total_bytes;
+    char pci_address[16];
+};
+
+struct gpu_books {
+    u64 grants; /* changes with every allocation; see books_charge */
+    u64 peak_bytes;
+    u64 graphics_bytes;
+    u64 refusals;
+    u64 last_packet_ns;
+    u64 padding[3];
+};
+
+/* What one process holds on one GPU. */
+struct usage {
+    u64 vram_bytes;
+    u64 kfd_handle_bytes;  /* the part that still has its KFD handle: the figure in sysfs */
+    u64 gem_created_bytes; /* the part that KFD does not know of */
+    u64 peak_bytes;
+};
+
+struct process_record {
+    u64 pid_namespace;
+    u32 pid;
+    u32 buffer_extent; /* how much of its buffer file is in use */
+    u64 live_buffers;
+};
+
+enum origin { ORIGIN_KFD, ORIGIN_GEM, ORIGIN_IMPORT };
+
+/* An item of a process's own file, processes/<slot>. */
+struct buffer {
+    u32 link;
+    u32 flags;
+    u64 bytes;
+    u64 address;
+    u32 handles; /* KFD and GEM */
+    u32 gem_handles;
+    u32 shared; /* index of its shared buffer plus one; 0 while private */
+    u8 gpu;
+    u8 origin;
+    bool anonymous; /* its contents are an anonymous mapping at `address` */
+};
+
+/* A buffer that was exported. Its contents are the file buffers/<serial>, which is also its dma-buf. */
+struct shared_buffer {
+    u64 state; /* see shared.c */
+    u64 inode;
+    u64 bytes;
+    u32 payer; /* the owner whose counter includes it; if none is alive, it counts by itself */
+    u32 gpu;
+    u32 flags;
+    u32 holders[MAX_HOLDERS];
+    struct buffer_metadata metadata;
+};
+
+/* Queue and mask records are only ever appended, so they outlive their process. */
+struct queue_record {
+    u32 owner; /* written last */
+    u32 pid, gpu, type, priority, destroyed;
+    u64 launches, skipped_blits, unmasked_packets;
+};
+
+struct mask_record {
+    u32 queue; /* index of its queue record plus one; written last */
+    u32 words[CU_MASK_WORDS];
+    u64 packets;
+};
+
+struct fault {
+    u32 failures_left, error;
+    u64 delay_ns;
+};
+
+struct books {
+    u64 slot_extent, shared_extent, queue_count, mask_count, opens, exports, padding[2];
+    struct gpu_books gpus[MAX_GPUS];
+    struct fault kfd_faults[256], drm_faults[256];
+    u64 slot_states[MAX_PROCESSES];
+    struct process_record processes[MAX_PROCESSES];
+    struct usage usage[MAX_GPUS][MAX_PROCESSES];
+    struct shared_buffer shared[MAX_SHARED_BUFFERS];
+    struct queue_record queues[MAX_QUEUE_RECORDS];
+    struct mask_record masks[MAX_MASK_RECORDS];
+};
+
+struct machine {
+    const char *folder;
+    struct books *books;
+    u32 gpu_count;
+    struct gpu gpus[MAX_GPUS];
+};
+
+/* books.c. An owner names one process for good: its slot, and which use of that slot it is. */
+#define OWNER_SLOT(owner) ((owner) % MAX_PROCESSES)
+
+int machine_open(struct machine *machine, const char *folder);
+void machine_close(struct machine *machine);
+int machine_find_gpu(const struct machine *machine, u32 gpu_id);
+u32 books_claim_slot(struct books *books);
+void books_publish_slot(struct books *books, u32 slot);
+u32 books_slot_owner(const struct books *books, u32 slot);
+bool books_owner_alive(const struct books *books, u32 owner);
+u32 books_slot_extent(const struct books *books);
+u32 books_visible_pid(const struct machine *machine, u32 slot, u64 own_namespace);
+u64 books_vram_bytes(const struct machine *machine, u32 gpu);
+u64 books_card_bytes(const struct machine *machine, const char *pci_address);
+u64 books_available_bytes(const struct machine *machine, u32 gpu);
+bool books_charge(const struct machine *machine, u32 slot, u32 gpu, u64 bytes);
+u64 pid_namespace(void);
+
+/* shared.c */
+int shared_create(const struct machine *machine, u32 owner, const struct buffer *buffer);
+int shared_open(const struct machine *machine, u32 index, int flags);
+int shared_find(const struct machine *machine, int fd);
+struct ipc_token shared_token(const struct machine *machine, u32 index);
+int shared_hold(const struct machine *machine, struct ipc_token token, u32 owner);
+void shared_release(const struct machine *machine, u32 index, u32 owner);
+u64 shared_unpaid_bytes(const struct machine *machine, u32 gpu);
+
+/* sysfs.c */
+int sysfs_open_live_file(const struct machine *machine, const char *path, int flags);
+int sysfs_refresh_processes(const struct machine *machine, u32 only_pid);
+int sysfs_refresh(const struct machine *machine);
+
+#endif

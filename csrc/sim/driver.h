@@ -1,0 +1,69 @@
+/* The driver's side of one process. Functions that serve a call return 0 or a negative errno. */
+#ifndef VGPU_SIM_DRIVER_H
+#define VGPU_SIM_DRIVER_H
+
+#include "books.h"
+
+/* process.c */
+struct process {
+    pthread_mutex_t lock;
+    u32 owner;      /* 0 until it joins the books */
+    u64 first_open; /* descriptors opened before this were inherited */
+};
+
+const char *machine_folder(void);
+const struct machine *this_machine(void);
+struct process *joined_process(void);
+int process_join(void);
+
+/* paths.c */
+const char *redirect(const char *path, char buffer[PATH_MAX]);
+const char *inside_sysroot(const char *path);
+
+/* devices.c */
+struct device_file {
+    int gpu; /* -1 for /dev/kfd */
+    u64 serial;
+};
+
+int device_open(const char *path, int flags);
+dev_t device_number(mode_t mode, u64 bytes);
+bool device_identify(int fd, struct device_file *file);
+int device_ioctl(const struct device_file *file, unsigned long request, void *argument);
+void *device_mmap(const struct device_file *file, void *address, u64 bytes, int flags, u64 offset);
+
+/* kfd.c and drm.c */
+int kfd_ioctl(u32 number, union arguments *arguments);
+int drm_ioctl(const struct device_file *file, u32 number, union arguments *arguments);
+
+/* buffers.c. All but the last two need the process's lock. */
+void buffers_reset(struct buffer *storage);
+struct usage *own_usage(u32 gpu);
+int buffer_create(u32 gpu, u64 bytes, u32 flags, enum origin origin, struct buffer **created);
+int buffer_import(struct ipc_token token, struct buffer **imported);
+int buffer_import_dmabuf(int fd, struct buffer **imported);
+int buffer_share(struct buffer *buffer);
+int buffer_export_dmabuf(struct buffer *buffer, int flags);
+void buffer_drop_handle(struct buffer *buffer);
+u64 buffer_mmap_offset(const struct buffer *buffer);
+int buffer_map_reserved(struct buffer *buffer, u64 address, u64 offset, u64 bytes);
+void *buffers_mmap(void *address, u64 bytes, int flags, u64 offset);
+bool buffers_find(u64 address, struct buffer *copy);
+
+/* kfd_memory.c and gem.c */
+void kfd_memory_reset(void);
+int kfd_memory_ioctl(u32 number, union arguments *arguments);
+u8 *host_address(u64 gpu_address);
+void gem_reset(void);
+int gem_ioctl(const struct device_file *file, u32 number, union arguments *arguments);
+
+/* events.c */
+void events_reset(void);
+int events_ioctl(u32 number, union arguments *arguments);
+void event_fire(u32 id);
+
+/* queues.c */
+void queues_reset(void);
+int queues_ioctl(u32 number, union arguments *arguments);
+
+#endif

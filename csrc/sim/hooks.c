@@ -1,0 +1,301 @@
+/* The libc functions that this library replaces.
+ *
+ * It stands in for the kernel, so it comes last in LD_PRELOAD, and a plain system call is made
+ * directly. That needs no dlsym, and is safe in signal handlers and before constructors have run.
+ */
+#include "driver.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <stdarg.h>
+#include <sys/ioctl.h>
+#include <sys/sysmacros.h>
+
+/* Assembler names keep the definitions clear of the inline versions and renames in libc's headers. */
+#define HOOK(type, name, ...)                             \
+    EXPORT type hook_##name(__VA_ARGS__) __asm__(#name); \
+    type hook_##name(__VA_ARGS__)
+#define ALSO(alias_name, name) \
+    EXPORT extern __typeof__(hook_##name) hook_##alias_name __asm__(#alias_name) __attribute__((alias(#name)))
+
+#define TMPFILE_FLAG 020000000
+#ifndef SYS_statx
+#define SYS_statx 332
+#endif
+
+struct statx_head {
+    u32 before_mode[7];
+    u16 mode;
+    u64 inode, bytes, blocks, before_device[9];
+    u32 device_major, device_minor;
+};
+
+typedef int (*entry_filter)(const struct dirent *);
+typedef int (*entry_order)(const struct dirent **, const struct dirent **);
+
+static struct {
+    FILE *(*fopen)(const char *, const char *);
+    DIR *(*opendir)(const char *);
+    int (*scandir)(const char *, struct dirent ***, entry_filter, entry_order);
+    int (*faccessat)(int, const char *, int, int);
+    char *(*realpath)(const char *, char *);
+} libc;
+
+/* Done at start, because a later dlsym would clear the program's pending dlerror. */
+__attribute__((constructor)) static void find_libc(void)
+{
+    if (LOAD(&libc.realpath)) {
+        return;
+    }
+    libc.fopen = dlsym(RTLD_NEXT, "fopen");
+    libc.opendir = dlsym(RTLD_NEXT, "opendir");
+    libc.scandir = dlsym(RTLD_NEXT, "scandir");
+    libc.faccessat = dlsym(RTLD_NEXT, "faccessat");
+    /* Plain dlsym may give the oldest realpath, which cannot allocate its result. */
+    void *current_realpath = dlvsym(RTLD_NEXT, "realpath", "GLIBC_2.3");
+    STORE(&libc.realpath, current_realpath ? current_realpath : dlsym(RTLD_NEXT, "realpath"));
+}
+
+static int with_errno(int result)
+{
+    if (result < 0) {
+        errno = -result;
+        return -1;
+    }
+    return result;
+}
+
+/* Opens a device node, or a file whose contents are made now. -ENOSYS: `path` is neither. */
+static int open_special(const char *path, int flags)
+{
+    const char *inner = inside_sysroot(path);
+    if (!inner) {
+        return -ENOSYS;
+    }
+    if (starts_with(inner, "/dev/")) {
+        return device_open(path, flags);
+    }
+    const struct machine *machine = strstr(inner, "/kfd/") ? NULL : this_machine();
+    return machine ? sysfs_open_live_file(machine, path, flags) : -ENOSYS;
+}
+
+static int open_path(int folder_fd, const char *path, int flags, mode_t mode)
+{
+    char buffer[PATH_MAX];
+    path = redirect(path, buffer);
+    int fd = open_special(path, flags);
+    return fd == -ENOSYS ? kernel_open(folder_fd, path, flags, mode) : with_errno(fd);
+}
+
+HOOK(int, open, const char *path, int flags, ...)
+{
+    va_list rest;
+    va_start(rest, flags);
+    mode_t mode = flags & (O_CREAT | TMPFILE_FLAG) ? va_arg(rest, mode_t) : 0;
+    va_end(rest);
+    return open_path(AT_FDCWD, path, flags, mode);
+}
+ALSO(open64, open);
+ALSO(__open_2, open);
+ALSO(__open64_2, open);
+
+HOOK(int, openat, int folder_fd, const char *path, int flags, ...)
+{
+    va_list rest;
+    va_start(rest, flags);
+    mode_t mode = flags & (O_CREAT | TMPFILE_FLAG) ? va_arg(rest, mode_t) : 0;
+    va_end(rest);
+    return open_path(folder_fd, path, flags, mode);
+}
+ALSO(openat64, openat);
+ALSO(__openat_2, openat);
+ALSO(__openat64_2, openat);
+
+HOOK(FILE *, fopen, const char *path, const char *mode)
+{
+    char buffer[PATH_MAX];
+    find_libc();
+    path = redirect(path, buffer);
+    int fd = open_special(path, O_RDONLY | O_CLOEXEC);
+    if (fd == -ENOSYS) {
+        return libc.fopen(path, mode);
+    }
+    return with_errno(fd) < 0 ? NULL : fdopen(fd, "r");
+}
+ALSO(fopen64, fopen);
+
+HOOK(DIR *, opendir, const char *path)
+{
+    char buffer[PATH_MAX];
+    find_libc();
+    return libc.opendir(redirect(path, buffer));
+}
+
+HOOK(int, scandir, const char *path, struct dirent ***entries, entry_filter filter, entry_order order)
+{
+    char buffer[PATH_MAX];
+    find_libc();
+    return libc.scandir(redirect(path, buffer), entries, filter, order);
+}
+ALSO(scandir64, scandir);
+
+HOOK(char *, realpath, const char *path, char *resolved)
+{
+    char buffer[PATH_MAX];
+    find_libc();
+    return libc.realpath(redirect(path, buffer), resolved);
+}
+ALSO(__realpath_chk, realpath);
+
+HOOK(int, access, const char *path, int mode)
+{
+    char buffer[PATH_MAX];
+    return (int)syscall(SYS_faccessat, AT_FDCWD, redirect(path, buffer), mode);
+}
+
+HOOK(int, faccessat, int folder_fd, const char *path, int mode, int flags)
+{
+    char buffer[PATH_MAX];
+    find_libc();
+    return libc.faccessat(folder_fd, redirect(path, buffer), mode, flags);
+}
+
+HOOK(int, chdir, const char *path)
+{
+    char buffer[PATH_MAX];
+    return (int)syscall(SYS_chdir, redirect(path, buffer));
+}
+
+HOOK(ssize_t, readlinkat, int folder_fd, const char *path, char *target, size_t bytes)
+{
+    char buffer[PATH_MAX];
+    return syscall(SYS_readlinkat, folder_fd, redirect(path, buffer), target, bytes);
+}
+
+HOOK(ssize_t, readlink, const char *path, char *target, size_t bytes)
+{
+    return hook_readlinkat(AT_FDCWD, path, target, bytes);
+}
+ALSO(__readlink_chk, readlink);
+
+HOOK(ssize_t, getxattr, const char *path, const char *name, void *value, size_t bytes)
+{
+    char buffer[PATH_MAX];
+    return syscall(SYS_getxattr, redirect(path, buffer), name, value, bytes);
+}
+
+HOOK(ssize_t, lgetxattr, const char *path, const char *name, void *value, size_t bytes)
+{
+    char buffer[PATH_MAX];
+    return syscall(SYS_lgetxattr, redirect(path, buffer), name, value, bytes);
+}
+
+static int show_as_device(long result, struct stat *status)
+{
+    dev_t device = result == 0 ? device_number(status->st_mode, (u64)status->st_size) : 0;
+    if (device) {
+        status->st_mode = S_IFCHR | (status->st_mode & ACCESSPERMS);
+        status->st_rdev = device;
+        status->st_size = 0;
+    }
+    return (int)result;
+}
+
+static int stat_path(int folder_fd, const char *path, struct stat *status, int flags)
+{
+    char buffer[PATH_MAX];
+    return show_as_device(syscall(SYS_newfstatat, folder_fd, redirect(path, buffer), status, flags), status);
+}
+
+HOOK(int, fstatat, int folder_fd, const char *path, struct stat *status, int flags)
+{
+    return stat_path(folder_fd, path, status, flags);
+}
+ALSO(fstatat64, fstatat);
+
+HOOK(int, stat, const char *path, struct stat *status)
+{
+    return stat_path(AT_FDCWD, path, status, 0);
+}
+ALSO(stat64, stat);
+
+HOOK(int, lstat, const char *path, struct stat *status)
+{
+    return stat_path(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
+}
+ALSO(lstat64, lstat);
+
+HOOK(int, fstat, int fd, struct stat *status)
+{
+    return show_as_device(kernel_fstat(fd, status), status);
+}
+ALSO(fstat64, fstat);
+
+/* Programs built against glibc before 2.33 call these. A 64-bit system has only one `version`. */
+HOOK(int, __fxstatat, int version, int folder_fd, const char *path, struct stat *status, int flags)
+{
+    (void)version;
+    return stat_path(folder_fd, path, status, flags);
+}
+ALSO(__fxstatat64, __fxstatat);
+
+HOOK(int, __xstat, int version, const char *path, struct stat *status)
+{
+    (void)version;
+    return stat_path(AT_FDCWD, path, status, 0);
+}
+ALSO(__xstat64, __xstat);
+
+HOOK(int, __lxstat, int version, const char *path, struct stat *status)
+{
+    (void)version;
+    return stat_path(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
+}
+ALSO(__lxstat64, __lxstat);
+
+HOOK(int, __fxstat, int version, int fd, struct stat *status)
+{
+    (void)version;
+    return show_as_device(kernel_fstat(fd, status), status);
+}
+ALSO(__fxstat64, __fxstat);
+
+HOOK(int, statx, int folder_fd, const char *path, int flags, unsigned wanted, struct statx_head *status)
+{
+    char buffer[PATH_MAX];
+    int result = (int)syscall(SYS_statx, folder_fd, redirect(path, buffer), flags, wanted, status);
+    dev_t device = result == 0 ? device_number(status->mode, status->bytes) : 0;
+    if (device) {
+        status->mode = S_IFCHR | (status->mode & ACCESSPERMS);
+        status->device_major = major(device);
+        status->device_minor = minor(device);
+        status->bytes = 0;
+    }
+    return result;
+}
+
+HOOK(int, ioctl, int fd, unsigned long request, ...)
+{
+    struct device_file file;
+    va_list rest;
+    va_start(rest, request);
+    void *argument = va_arg(rest, void *);
+    va_end(rest);
+    if ((_IOC_TYPE(request) == KFD_TYPE || _IOC_TYPE(request) == DRM_TYPE) && device_identify(fd, &file)) {
+        int saved_errno = errno;
+        int result = device_ioctl(&file, request, argument);
+        errno = saved_errno;
+        return with_errno(result);
+    }
+    return (int)syscall(SYS_ioctl, fd, request, argument);
+}
+
+HOOK(void *, mmap, void *address, size_t bytes, int protection, int flags, int fd, off_t offset)
+{
+    struct device_file file;
+    if (!(flags & MAP_ANONYMOUS) && joined_process() && device_identify(fd, &file)) {
+        return device_mmap(&file, address, bytes, flags, (u64)offset);
+    }
+    return kernel_mmap(address, bytes, protection, flags, fd, (u64)offset);
+}
+ALSO(mmap64, mmap);

@@ -1,0 +1,169 @@
+"""Builds a machine's folder: the topology, then the device nodes and sysfs files that follow from it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from vgpu.hardware import recording, sysfs
+from vgpu.hardware.topology import Gpu, read_gpus
+from vgpu.simulator import layout
+from vgpu.simulator.errors import SimulatorError
+from vgpu.simulator.presets import AMD_VENDOR_ID, FIRST_RENDER_MINOR, preset_files
+from vgpu.simulator.spec import MAX_GPUS, Spec
+
+_DRM_MAJOR = 226
+_KFD = "sys/devices/virtual/kfd/kfd"
+_NODE_MODE = 0o1666  # with the two sizes, how csrc/sim/devices.c knows a device node
+_KFD_NODE_BYTES = 8192
+_DRM_NODE_BYTES = 4096  # plus the minor
+
+
+def build_machine(spec: Spec, folder: Path) -> None:
+    """Fill the empty `folder`. Every link in it is relative, so that it can be renamed and mounted."""
+    sysroot = folder / layout.SYSROOT
+    if spec.cards:
+        _write(sysroot, preset_files(spec.cards))
+    else:
+        recording.replay(spec.text, sysroot)
+        shutil.rmtree(sysroot / sysfs.RENDER_NODES)
+    gpus = [_with_address(gpu) for gpu in read_gpus(sysroot)]
+    minors = range(FIRST_RENDER_MINOR, FIRST_RENDER_MINOR + MAX_GPUS)
+    if any(gpu.render_minor not in minors for gpu in gpus):
+        raise SimulatorError(
+            f"cannot simulate {spec.text}: a drm_render_minor is not from {minors[0]} to {minors[-1]}"
+        )
+    nodes = {"dev/kfd": _KFD_NODE_BYTES}
+    _write(sysroot, {"sys/module/amdgpu/initstate": "live\n"})
+    _link(sysroot, "sys/class/kfd/kfd", _KFD)
+    cards: dict[str | None, list[Gpu]] = {}
+    for gpu in gpus:
+        cards.setdefault(gpu.pci_address, []).append(gpu)
+    for number, partitions in enumerate(cards.values()):
+        _add_card(sysroot, number, partitions)
+        nodes |= _add_drm_devices(sysroot, partitions)
+    (folder / layout.GPUS).write_bytes(b"".join(_gpu_record(sysroot, gpu) for gpu in gpus))
+
+    shared_folders = [folder / layout.PROCESSES, folder / layout.BUFFERS, sysroot / _KFD / "proc"]
+    for path in shared_folders:
+        path.mkdir()
+    _ignore_umask(folder)
+    for path in [*shared_folders, *(sysroot / sysfs.PCI_DEVICES).iterdir()]:
+        path.chmod(0o777)
+    for name, size_bytes in nodes.items():
+        _create(sysroot / name, size_bytes, _NODE_MODE)
+    _create(folder / layout.BOOKS, 0, 0o666)
+    _create(folder / layout.STAMP, 0, 0o666)
+    (folder / layout.STAMP).write_bytes(layout.current_stamp())
+    folder.chmod(0o1777)
+
+
+def _with_address(gpu: Gpu) -> Gpu:
+    return gpu if gpu.pci_address else gpu._replace(pci_address=f"ffff:{gpu.index:02x}:00.0")
+
+
+def _gpu_record(sysroot: Path, gpu: Gpu) -> bytes:
+    version = sysfs.read_properties(f"{sysroot}/{sysfs.TOPOLOGY}/nodes/{gpu.node}").get(
+        "gfx_target_version", 0
+    )
+    numbers = (gpu.gpu_id, gpu.render_minor, version, gpu.device_id, gpu.cus, gpu.xcds)
+    return layout.GPU_RECORD.pack(
+        *((number or 0) & 0xFFFFFFFF for number in numbers),
+        min(gpu.memory_bytes or 0, 1 << 56),
+        str(gpu.pci_address).encode()[:15],
+    )
+
+
+def _add_card(sysroot: Path, number: int, partitions: Sequence[Gpu]) -> None:
+    gpu = partitions[0]
+    folder = f"{sysfs.PCI_DEVICES}/{gpu.pci_address}"
+    total_bytes = sum(partition.memory_bytes or 0 for partition in partitions)
+    device_id = gpu.device_id or 0
+    files = {
+        "vendor": f"0x{AMD_VENDOR_ID:04x}",
+        "device": f"0x{device_id:04x}",
+        "subsystem_vendor": f"0x{AMD_VENDOR_ID:04x}",
+        "subsystem_device": f"0x{device_id:04x}",
+        "class": "0x030000" if gpu.cus_per_wgp > 1 else "0x120000",
+        "revision": "0x00",
+        "numa_node": gpu.numa_node if gpu.numa_node is not None else -1,
+        "uevent": f"DRIVER=amdgpu\nPCI_ID={AMD_VENDOR_ID:04X}:{device_id:04X}\nPCI_SLOT_NAME={gpu.pci_address}",
+        "unique_id": f"{gpu.unique_id:016x}",
+        "mem_info_vram_total": total_bytes,
+        "mem_info_vram_used": 0,
+        "mem_info_vis_vram_total": total_bytes,
+        "mem_info_vis_vram_used": 0,
+        "mem_info_gtt_total": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
+        "mem_info_gtt_used": 0,
+        "gpu_busy_percent": 0,
+        f"hwmon/hwmon{number}/name": "amdgpu",
+        f"hwmon/hwmon{number}/temp1_label": "edge",
+        f"hwmon/hwmon{number}/temp1_input": 40_000,
+        f"hwmon/hwmon{number}/power1_average": 100_000_000,
+    }
+    if gpu.model:
+        files["product_name"] = gpu.model.product
+    _write(sysroot / folder, {n: f"{files[n]}\n" for n in files if not (sysroot / folder / n).exists()})
+    _link(sysroot, f"{folder}/subsystem", "sys/bus/pci")
+    _link(sysroot, f"{folder}/driver", "sys/bus/pci/drivers/amdgpu")
+    _link(sysroot, f"sys/bus/pci/drivers/amdgpu/{gpu.pci_address}", folder)
+
+
+def _add_drm_devices(sysroot: Path, partitions: Sequence[Gpu]) -> dict[str, int]:
+    """Returns the sizes of their nodes by path. As in the kernel, later partitions are platform devices."""
+    nodes = {}
+    for gpu in partitions:
+        render_minor = gpu.render_minor or 0
+        card_minor = render_minor - FIRST_RENDER_MINOR
+        is_first = gpu is partitions[0]
+        device = (
+            f"{sysfs.PCI_DEVICES}/{gpu.pci_address}"
+            if is_first
+            else f"sys/devices/platform/amdgpu_xcp_{card_minor}"
+        )
+        for kind, name, minor in (
+            ("card", f"card{card_minor}", card_minor),
+            ("render", f"renderD{render_minor}", render_minor),
+        ):
+            folder = f"{device}/drm/{name}"
+            uevent = f"MAJOR={_DRM_MAJOR}\nMINOR={minor}\nDEVNAME=dri/{name}\n"
+            _write(sysroot / folder, {"dev": f"{_DRM_MAJOR}:{minor}\n", "uevent": uevent})
+            _link(sysroot, f"{folder}/device", device)
+            _link(sysroot, f"sys/class/drm/{name}", folder)
+            _link(sysroot, f"sys/dev/char/{_DRM_MAJOR}:{minor}", folder)
+            node = f"{sysfs.RENDER_NODES}/{name}"
+            nodes[node] = _DRM_NODE_BYTES + minor
+            if is_first:
+                _link(sysroot, f"{sysfs.RENDER_NODES}/by-path/pci-{gpu.pci_address}-{kind}", node)
+    return nodes
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        path = f"{folder}/{name}"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "w") as file:
+            file.write(text)
+
+
+def _link(sysroot: Path, name: str, target: str) -> None:
+    """The link goes by the target's parent, because libdrm reads the last part as the target's name."""
+    link, destination = sysroot / name, sysroot / target
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(f"{os.path.relpath(destination.parent, link.parent)}/{destination.name}")
+
+
+def _create(path: Path, size_bytes: int, mode: int) -> None:
+    with path.open("xb") as file:
+        file.truncate(size_bytes)
+    path.chmod(mode)
+
+
+def _ignore_umask(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        os.chmod(parent, 0o755)
+        for name in names:
+            if not os.path.islink(path := f"{parent}/{name}"):
+                os.chmod(path, 0o644)
