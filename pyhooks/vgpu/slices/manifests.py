@@ -69,7 +69,9 @@ def read_manifest(file: str, policy: str | None = None, align: str | None = None
     for document in objects:
         kind, name = document["kind"], _name(document)
         if kind not in _KINDS:
-            if kind.lower() in map(str.lower, _KINDS) or _has_template(document):
+            if meant := [known for known in _KINDS if known.lower() == kind.lower().strip(" .")]:
+                raise ManifestError(f"{file}: there is no kind {show(kind)}", f"write {meant[0]}")
+            if _has_template(document):
                 manifest.notes.append(f"{name} is passed over: the kinds read are {', '.join(_KINDS)}")
             continue
         try:
@@ -140,32 +142,27 @@ def _read_workload(
         annotations.get("hami.io/gpu-scheduler-policy", ""), policy
     )
     containers = []
-    for key in ("initContainers", "containers"):
+    for role, entry in _container_entries(spec):
+        container_name = _text(entry.get("name")) or "unnamed"
+        try:
+            limits = _gpu_limits(entry)
+            if limits and read_resources(limits).gpu_count != 0:
+                request = parse_request(limits=limits, policy=policy, align=align)
+                containers.append(Container(container_name, role, request, None))
+            elif other := _other_gpu_resource(entry):
+                notes.append(f"{name}/{container_name} is passed over: {other} is not an AMD resource")
+        except (RequestError, ManifestError) as error:
+            containers.append(Container(container_name, role, None, str(error)))
+    return Workload(name, _count_pods(_table(document, *path[:-1]), count_key), containers, annotations)
+
+
+def _container_entries(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, role in (("initContainers", "init"), ("containers", "app")):
         entries = spec.get(key) or []
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise ManifestError(f"{key} must be a list of containers", "start each with '- name:'")
-        for number, entry in enumerate(entries, 1):
-            role = (
-                "app"
-                if key == "containers"
-                else "sidecar"
-                if entry.get("restartPolicy") == "Always"
-                else "init"
-            )
-            container_name = _text(entry.get("name")) or f"container {number}"
-            try:
-                limits = _gpu_limits(entry)
-                if limits and read_resources(limits).gpu_count != 0:
-                    request = parse_request(limits=limits, policy=policy, align=align)
-                    containers.append(Container(container_name, role, request, None))
-            except (RequestError, ManifestError) as error:
-                containers.append(Container(container_name, role, None, str(error)))
-            else:
-                notes += [
-                    f"{name}: {container_name} asks for {other}, which is no AMD resource"
-                    for other in _other_gpus(entry)
-                ]
-    return Workload(name, _count_pods(_table(document, *path[:-1]), count_key), containers, annotations)
+        for entry in entries:
+            yield "sidecar" if role == "init" and entry.get("restartPolicy") == "Always" else role, entry
 
 
 def _count_pods(spec: dict[str, Any], count_key: str | None) -> int:
@@ -186,7 +183,6 @@ def _gpu_resources(table: object) -> dict[str, object]:
 
 def _gpu_limits(container: dict[str, Any]) -> dict[str, object]:
     """Kubernetes takes such resources from limits, and refuses requests that differ."""
-    resources = _table(container, "resources")
     limits = _gpu_resources(_table(container, "resources", "limits"))
     for name, value in _gpu_resources(_table(container, "resources", "requests")).items():
         if name not in limits:
@@ -194,21 +190,20 @@ def _gpu_limits(container: dict[str, Any]) -> dict[str, object]:
         if parse_quantity(value) != parse_quantity(limits[name]):
             problem = f"{name} is {show(value)} in requests but {show(limits[name])} in limits"
             raise RequestError(problem, "Kubernetes wants them equal: keep only the limit")
-    elsewhere = [
-        container,
-        resources,
-        *container.values(),
-        *(resources[key] for key in resources if key not in ("limits", "requests")),
-    ]
-    elsewhere.append(
-        container["resource"].get("limits") if isinstance(container.get("resource"), dict) else None
-    )
-    for table in elsewhere:
-        for name in _gpu_resources(table):
+    # A wrong indent or a misspelt key would otherwise read as a container that wants no GPU.
+    for name in _resources_within(container, depth=3):
+        if name not in limits:
             raise RequestError(f"{name} is in the wrong place", "put it under resources.limits")
     return limits
 
 
-def _other_gpus(container: dict[str, Any]) -> list[str]:
+def _resources_within(table: object, depth: int) -> Iterator[str]:
+    yield from _gpu_resources(table)
+    if isinstance(table, dict) and depth > 1:
+        for child in table.values():
+            yield from _resources_within(child, depth - 1)
+
+
+def _other_gpu_resource(container: dict[str, Any]) -> str | None:
     names = map(str, _table(container, "resources", "limits"))
-    return [name for name in names if "gpu" in name.lower() and not is_gpu_resource(name)][:1]
+    return next((name for name in names if "gpu" in name.lower() and not is_gpu_resource(name)), None)

@@ -78,4 +78,8 @@ def _json_documents(text: str) -> list[Any]:
 def _yaml_fix(text: str, problem: str) -> str:
     if "\\t" in problem:
         return "indent with spaces, not tabs"
+    if "\xa0" in text:
+        return "retype its no-break spaces"
+    if text.lstrip().startswith(("{", "[", "//")) and "{{" not in text:
+        return "JSON takes no comments, and needs a comma between values"
     return "render a template first, with helm template" if "{{" in text else "correct the YAML or JSON there"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from vgpu.hardware.topology import Gpu
@@ -38,9 +38,14 @@ class Shortage(NamedTuple):
     wanted: str
     reason: str
     fix: str
+    # Worded only for the few GPUs that a refusal shows.
+    memory_holders: Sequence[Booking] = ()
+    cu_holders: Sequence[Booking] = ()
 
     def __str__(self) -> str:
-        return f"{self.wanted} on GPU {self.gpu.index}: {self.reason}"
+        memory = _name_holders(self.memory_holders, lambda booking: booking.held_bytes, _describe_memory)
+        cus = _name_holders(self.cu_holders, _count_cus, _describe_cus)
+        return f"{self.wanted} on GPU {self.gpu.index}: {self.reason}{memory}{cus}"
 
 
 def fit(request: Request, position: int, room: Room, policy: Policy) -> GpuGrant | Shortage:
@@ -80,11 +85,9 @@ def fit_memory(memory: int | Share, room: Room) -> int | Shortage:
     if memory_bytes <= room.free_bytes:
         return memory_bytes
     if memory_bytes <= room.card_bytes:
-        holders = _holders(room.rivals, lambda booking: booking.held_bytes, _describe_memory)
-        reason = f"{format_size(room.free_bytes)} is unassigned; {holders}"
-    elif (
-        room.bound and room.bound.memory_bytes is not None and room.bound.memory_bytes < room.card_bytes + MIB
-    ):
+        reason = f"{format_size(room.free_bytes)} is unassigned"
+        return Shortage(gpu, format_size(memory_bytes), reason, "lower --memory", memory_holders=room.rivals)
+    if room.bound and room.bound.memory_bytes is not None and room.bound.memory_bytes < room.card_bytes + MIB:
         reason = f"{room.bound.source} allows {format_size(room.card_bytes)}"
     else:
         reason = (
@@ -126,7 +129,7 @@ def _fit_count(count: int, room: Room, aligned: bool) -> int | Shortage:
     fix = "lower --cores" if free_mask else "choose another GPU"
     if room.shared_cu_mask:
         fix = "leave out --cores to share CUs too, or give --cores to every slice"
-    return Shortage(gpu, wanted, f"{free}; {_holders(room.rivals, _count_cus, _describe_cus)}", fix)
+    return Shortage(gpu, wanted, free, fix, cu_holders=room.rivals)
 
 
 def _fit_mask(cu_mask: int, room: Room) -> int | Shortage:
@@ -136,11 +139,9 @@ def _fit_mask(cu_mask: int, room: Room) -> int | Shortage:
     if fault := explain_mask_fault(cu_mask, room.gpu):
         return Shortage(room.gpu, wanted, *fault)
     if cu_mask & ~room.free_cu_mask:
-        holders = _holders(
-            (rival for rival in room.rivals if rival.cu_mask & cu_mask), _count_cus, _describe_cus
-        )
-        reason = f"unassigned are {format_cu_list(room.free_cu_mask) or 'none'}; {holders}"
-        return Shortage(room.gpu, wanted, reason, "change --cu-mask, or let --cus choose")
+        holders = [rival for rival in room.rivals if rival.cu_mask & cu_mask]
+        reason = f"unassigned are {format_cu_list(room.free_cu_mask) or 'none'}"
+        return Shortage(room.gpu, wanted, reason, "change --cu-mask, or let --cus choose", cu_holders=holders)
     return cu_mask
 
 
@@ -154,9 +155,9 @@ def _fit_pool(room: Room, policy: Policy) -> int | Shortage:
     prefer_mask = room.shared_cu_mask or room.reusable_cu_mask
     if cu_mask := choose_cus(gpu, open_mask, valid_count(gpu, pool_cus), prefer_mask=prefer_mask):
         return cu_mask
-    holders = _holders((rival for rival in room.rivals if rival.exclusive), _count_cus, _describe_cus)
+    holders = [rival for rival in room.rivals if rival.exclusive]
     reason = "an XCD has none left" if open_mask else "none are unassigned"
-    return Shortage(gpu, "shared CUs", f"{reason}; {holders}", "choose another GPU")
+    return Shortage(gpu, "shared CUs", reason, "choose another GPU", cu_holders=holders)
 
 
 def _describe_card_cus(room: Room) -> str:
@@ -164,7 +165,7 @@ def _describe_card_cus(room: Room) -> str:
     return f"{room.bound.source} has {has}" if room.bound and room.bound.cu_mask else f"it has {has}"
 
 
-def _holders(
+def _name_holders(
     bookings: Iterable[Booking], size: Callable[[Booking], int], describe: Callable[[Booking], str]
 ) -> str:
     largest = sorted(bookings, key=size, reverse=True)
@@ -172,7 +173,7 @@ def _holders(
         f"{booking.slice_name} ({_owner(booking)}{describe(booking)})" for booking in largest[:_HOLDERS_NAMED]
     ]
     others = f" and {len(largest) - len(named)} more" if len(largest) > len(named) else ""
-    return f"held by {', '.join(named) or 'nobody'}{others}"
+    return f"; held by {', '.join(named)}{others}" if named else ""
 
 
 def _owner(booking: Booking) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from vgpu.hardware.topology import Gpu
 from vgpu.slices.placement import Booking, GpuGrant
 from vgpu.slices.placement_room import bookings_by_gpu, peak_total
 from vgpu.slices.units import MIB, format_count, format_cu_list
@@ -45,19 +46,24 @@ def without_grant_variables(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def crowding_warning(gpu: Gpu, bookings: Sequence[Booking]) -> str | None:
+    """A warning if the bookings of one GPU outnumber the processes that it runs at once."""
+    tenants = peak_total((booking.turn, 1) for booking in bookings)
+    if tenants <= gpu.process_slots:
+        return None
+    return (
+        f"GPU {gpu.index} has {tenants} slices but runs {gpu.process_slots} processes at once,"
+        " so they will take turns whatever their CUs"
+    )
+
+
 def placement_warnings(
     grants: Sequence[GpuGrant], bookings: Sequence[Booking], environ: Mapping[str, str]
 ) -> list[str]:
     """One line for each surprise in store for a new slice. `bookings` are the other slices'."""
     by_gpu = bookings_by_gpu(bookings)
-    warnings = []
-    for grant in grants:
-        tenants = 1 + peak_total((booking.turn, 1) for booking in by_gpu[grant.gpu.id])
-        if tenants > (slots := grant.gpu.process_slots):
-            warnings.append(
-                f"GPU {grant.gpu.index} has {tenants} slices but runs {slots} processes at once,"
-                " so they will take turns whatever their CUs"
-            )
+    crowds = (crowding_warning(grant.gpu, [*by_gpu[grant.gpu.id], grant.booking("")]) for grant in grants)
+    warnings = list(filter(None, crowds))
     name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environ else "CUDA_VISIBLE_DEVICES"
     first = environ.get(name, "").partition(",")[0]
     if first.isdecimal() and len(first) < 10 and int(first) >= len(grants):

@@ -28,7 +28,7 @@ class Policy(NamedTuple):
     shared_cores_percent: int = 100
     excluded_gpus: frozenset[str] = frozenset()  # indices, ids and PCI addresses, in lower case
     default_caps: UserCaps = UserCaps()
-    caps_by_uid: Mapping[int, UserCaps] = MappingProxyType({})
+    caps_by_user: Mapping[str, UserCaps] = MappingProxyType({})  # by name or uid
 
     def bookable_bytes(self, gpu: Gpu) -> int:
         """A GPU's memory less what is held back for overdrafts and a desktop, in whole MiB."""
@@ -50,7 +50,9 @@ class Policy(NamedTuple):
         )
 
     def caps_for(self, uid: int) -> UserCaps:
-        return self.caps_by_uid.get(uid, self.default_caps)
+        if not self.caps_by_user:
+            return self.default_caps  # finding a name may ask a directory server
+        return self.caps_by_user.get(str(uid)) or self.caps_by_user.get(user_name(uid), self.default_caps)
 
 
 def load_policy(environ: Mapping[str, str]) -> Policy:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import pwd
 import re
 import sys
 from typing import Any
@@ -38,16 +37,15 @@ def read_admin_file(path: str) -> Policy:
         return _parse(tomllib.loads(data.decode("utf-8-sig")))
     except OSError as error:
         raise AdminFileError(
-            f"cannot read the admin file {path}: {error.strerror}", "every user must be able to"
+            f"cannot read the admin file {path}: {error.strerror}", "make it a file that every user can read"
         ) from error
     except UnicodeDecodeError as error:
         raise AdminFileError(
             f"admin file {path} is not UTF-8", "save it as UTF-8, as TOML requires"
         ) from error
     except (ValueError, RecursionError) as error:
-        raise AdminFileError(
-            f"admin file {path} is not TOML: {error}", 'sizes need quotes: memory = "64G"'
-        ) from error
+        fix = "retype its no-break spaces" if "\xa0".encode() in data else 'write lines like memory = "64G"'
+        raise AdminFileError(f"admin file {path} is not TOML: {error}", fix) from error
     except VgpuError as error:
         raise AdminFileError(f"admin file {path}: {error.problem}", error.hint) from error
 
@@ -62,8 +60,7 @@ def _parse(document: dict[str, Any]) -> Policy:
         shared_cores_percent=parse_percent(document.get("shared_cores", 100), "shared_cores", least=0),
         excluded_gpus=_parse_gpus(document.get("excluded_gpus", [])),
         default_caps=default_caps,
-        # One file may serve many machines, so a user who is not on this one is no mistake.
-        caps_by_uid={uid: caps[name] for name in caps if (uid := _find_uid(name)) is not None},
+        caps_by_user=caps,
     )
 
 
@@ -113,10 +110,3 @@ def _parse_caps(table: object, where: str, caps: UserCaps) -> UserCaps:
         else:
             caps = caps._replace(slices=None if lifted else parse_count(value, option, 4, least=0))
     return caps
-
-
-def _find_uid(name: str) -> int | None:
-    try:
-        return pwd.getpwnam(name).pw_uid
-    except (KeyError, ValueError):
-        return int(name) if re.fullmatch(r"[0-9]{1,10}", name) else None

@@ -38,7 +38,7 @@ class Sizing(NamedTuple):
 
 def is_gpu_resource(name: str) -> bool:
     """Whether a resource is ours to understand, also if it is misspelt."""
-    return name.lower().startswith(("amd.com/", "mthreads.com/")) or _closest(name, 0.9) is not None
+    return name.lower().startswith(("amd.", "mthreads.")) or ("/" in name and _closest(name, 0.9) is not None)
 
 
 def read_resources(limits: Mapping[str, object]) -> Sizing:

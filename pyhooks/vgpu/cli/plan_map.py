@@ -1,0 +1,63 @@
+"""A GPU's CUs drawn as they lie on the chip: a row for each XCD, a symbol for each slice."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from vgpu.cli.frame import plain
+from vgpu.slices.placement_room import Booking, Room
+from vgpu.slices.units import cus_of, format_count, format_cu_list, format_size
+
+_SYMBOLS = string.ascii_uppercase + string.ascii_lowercase + string.digits
+_FREE, _SHARED, _ANY = ".", "~", "#"
+_COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
+_ROW_CUS = 64
+
+
+def draw_gpu(room: Room) -> Iterator[Text]:
+    gpu = room.gpu
+    memory = "memory unknown"
+    if gpu.memory_bytes is not None:
+        memory = f"{format_size(room.free_bytes)} of {format_size(room.card_bytes)} free"
+    model = f" ({gpu.model.name})" if gpu.model else ""
+    yield Text(
+        f"GPU {gpu.index}{model}: {memory}, {room.free_cu_mask.bit_count()} of {gpu.cus} CUs free", "bold"
+    )
+    legend = list(zip(room.rivals, _marks(room.rivals), strict=True))
+    cells = [(_FREE, "dim")] * gpu.cus
+    # Where an init container overlaps the rest of its pod, show the one that lasts: it was booked first.
+    for booking, mark in reversed(legend):
+        for cu in cus_of(booking.cu_mask & gpu.all_cus_mask):
+            cells[cu] = mark
+    for label, row in _rows(cells, gpu.xcds):
+        yield Text.assemble(f"  {label:<11}", *row)
+    for booking, mark in legend:
+        yield Text.assemble("  ", mark, f"  {plain(booking.slice_name)}: {describe_holding(booking)}")
+
+
+def describe_holding(booking: Booking) -> str:
+    cus = format_count(booking.cu_mask.bit_count(), "CU" if booking.exclusive else "shared CU")
+    return f"{format_size(booking.held_bytes)}, {cus} ({format_cu_list(booking.cu_mask)})"
+
+
+def _marks(bookings: Sequence[Booking]) -> Iterator[tuple[str, str]]:
+    number = 0
+    for booking in bookings:
+        if booking.exclusive:
+            yield _SYMBOLS[number : number + 1] or _ANY, _COLOURS[number % len(_COLOURS)]
+            number += 1
+        else:
+            yield _SHARED, ""
+
+
+def _rows(cells: list[tuple[str, str]], xcds: int) -> list[tuple[str, list[tuple[str, str]]]]:
+    if xcds > 1:
+        return [(f"XCD {xcd}", cells[xcd::xcds]) for xcd in range(xcds)]
+    starts = range(0, len(cells), _ROW_CUS)
+    return [
+        (f"CU {start}-{min(start + _ROW_CUS, len(cells)) - 1}", cells[start : start + _ROW_CUS])
+        for start in starts
+    ]

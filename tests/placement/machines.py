@@ -1,0 +1,65 @@
+"""GPUs of every catalogue model, and a book of slices to place requests in."""
+
+from vgpu.hardware.catalogue import find_model, models
+from vgpu.hardware.topology import Gpu
+from vgpu.slices.placement import place
+from vgpu.slices.policy import Policy
+from vgpu.slices.request import parse_request
+from vgpu.slices.units import format_cu_list
+
+SHAPES = [(model.key, mode) for model in models() if model.cus for mode in model.xcds_per_partition or [None]]
+
+
+def make_gpu(name="mi300x", mode=None, index=0, **changes):
+    model = find_model(name)
+    xcds = model.xcds_per_partition[mode] if mode else model.xcds
+    gpu = Gpu(
+        index=index,
+        id=f"GPU-{index + 1:016x}",
+        visible_token=f"GPU-{index + 1:016x}",
+        node=index + 1,
+        gpu_id=1000 + index,
+        render_minor=128 + index,
+        unique_id=index + 1,
+        device_id=model.device_ids[0],
+        model=model,
+        series=model.series,
+        gfx=model.gfx,
+        cus=model.cus * xcds // model.xcds,
+        xcds=xcds,
+        engines_per_xcd=model.shader_engines and model.shader_engines // model.xcds,
+        cus_per_wgp=model.cus_per_wgp,
+        memory_bytes=model.memory_bytes * xcds // model.xcds,
+        is_apu=model.is_apu,
+        pci_address=f"0000:{index + 1:02x}:00.0",
+        partition=None,
+        compute_partition=mode,
+        memory_partition=None,
+        numa_node=0,
+        hive_id=0,
+        queue_slots=24,
+    )
+    return gpu._replace(**changes)
+
+
+class Machine:
+    def __init__(self, *names, **policy):
+        self.gpus = [make_gpu(name, index=index) for index, name in enumerate(names or ["mi300x"])]
+        self.policy = Policy(**policy)
+        self.bookings = []
+
+    def book(self, name="job", *, uid=None, bounds=None, turn=None, **request):
+        grants = place(
+            parse_request(**request), self.gpus, self.bookings, self.policy, uid=uid, bounds=bounds, turn=turn
+        )
+        self.bookings += [grant.booking(name, uid, turn) for grant in grants]
+        return grants
+
+    def cus(self, name="job", **request):
+        return ";".join(format_cu_list(grant.cu_mask) for grant in self.book(name, **request))
+
+    def indices(self, name="job", **request):
+        return [grant.gpu.index for grant in self.book(name, **request)]
+
+    def release(self, *names):
+        self.bookings = [booking for booking in self.bookings if booking.slice_name not in names]

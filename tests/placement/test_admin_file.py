@@ -1,0 +1,91 @@
+import pytest
+
+from placement.machines import make_gpu
+from vgpu.errors import VgpuError
+from vgpu.slices import policy as policy_module
+from vgpu.slices.policy import Policy, UserCaps, load_policy
+from vgpu.slices.units import GIB
+
+EXAMPLE = """
+held_back_memory = "2G"
+shared_cores = 25
+excluded_gpus = [3, "GPU-00000000000000AB", "c1:00.0"]
+
+[each_user]
+memory = "64 GiB"
+cores = "50%"
+
+[users.root]
+memory = "unlimited"
+slices = 4
+
+[users.54321]
+cores = 200
+
+[users.not-on-this-machine]
+slices = 0
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "admin.toml").write_text(text, encoding)
+        return load_policy({"VGPU_ADMIN_FILE": str(tmp_path / "admin.toml")})
+
+    return load
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_every_setting(load, encoding, newline):
+    policy = load(EXAMPLE.replace("\n", newline), encoding)
+    assert policy.bookable_bytes(make_gpu()) == 190 * GIB
+    assert policy.shared_cores_percent == 25
+    assert policy.caps_for(1000) == UserCaps(64 * GIB, 50, None)
+    assert policy.caps_for(0) == UserCaps(None, 50, 4)
+    assert policy.caps_for(54321) == UserCaps(64 * GIB, 200, None)
+    assert policy.excludes(make_gpu(index=3))
+    assert policy.excludes(make_gpu(id="GPU-00000000000000ab-p2"))
+    assert policy.excludes(make_gpu(pci_address="0000:c1:00.0"))
+    assert not policy.excludes(make_gpu())
+
+
+@pytest.mark.parametrize(("value", "bookable_gib"), [("0", 192), ('"25%"', 144), ('"1T"', 0)])
+def test_held_back_memory(load, value, bookable_gib):
+    assert load(f"held_back_memory = {value}").bookable_bytes(make_gpu()) == bookable_gib * GIB
+
+
+def test_the_file_is_optional_unless_it_is_named(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(policy_module, "ADMIN_FILE", str(tmp_path / "admin.toml"))
+    assert load_policy({}) == load("") == Policy()
+    load("shared_cores = 5")
+    assert load_policy({}).shared_cores_percent == 5
+    with pytest.raises(VgpuError, match="cannot read the admin file"):
+        load_policy({"VGPU_ADMIN_FILE": str(tmp_path / "absent.toml")})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("held_back_memory = 2G", 'line 1.*"64G"'),
+        ("held_back_memory = 1024", "1024M"),
+        ("shared_core = 5", r"did you mean shared_cores\?"),
+        ("shared_cores = 150", "0 to 100"),
+        ("shared_cores = true", "shared_cores True"),
+        ('excluded_gpus = ["0, 1"]', "names no GPU"),
+        ("[each_user]\nshared_cores = 5", "above the first"),
+        ('[users]\nmemory = "1G"', r"\[users.NAME\]"),
+        ('[users.first.last]\nmemory = "1G"', "unknown key 'last' in users.first"),
+        ('[each_user]\nmemory = "lots"', "each_user.memory 'lots'"),
+        ("[each_user]\nslices = -1", "at least 0"),
+        pytest.param("#" * (2 << 20), "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_mistakes_name_the_file_and_the_fix(load, text, message):
+    with pytest.raises(VgpuError, match=f"admin.toml.*{message}"):
+        load(text)
+
+
+def test_other_encodings_are_refused(load):
+    with pytest.raises(VgpuError, match="UTF-8"):
+        load(EXAMPLE, "utf-16")
