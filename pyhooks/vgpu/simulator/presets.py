@@ -43,7 +43,7 @@ def preset_files(groups: Sequence[Cards]) -> dict[str, str]:
     nodes = list(_nodes(groups))
     files = {
         f"{sysfs.TOPOLOGY}/generation_id": "1\n",
-        f"{sysfs.TOPOLOGY}/system_properties": _text(
+        f"{sysfs.TOPOLOGY}/system_properties": properties_text(
             {"platform_oem": 0, "platform_id": 0, "platform_rev": 0}
         ),
     }
@@ -146,10 +146,10 @@ def _node_files(
     files = {
         f"{folder}/gpu_id": f"{gpu_id}\n",
         f"{folder}/name": "ip discovery\n" if gpu_id else "\n",
-        f"{folder}/properties": _text(properties | {f"{name}_count": len(lists[name]) for name in lists}),
+        f"{folder}/properties": properties_text(properties | {f"{name}_count": len(lists[name]) for name in lists}),
     }
     for name, entries in lists.items():
-        files |= {f"{folder}/{name}/{i}/properties": _text(entry) for i, entry in enumerate(entries)}
+        files |= {f"{folder}/{name}/{i}/properties": properties_text(entry) for i, entry in enumerate(entries)}
     return files
 
 
@@ -166,5 +166,5 @@ def _pci_files(node: _Node) -> dict[str, str]:
     return {f"{sysfs.PCI_DEVICES}/0000:{node.bus:02x}:00.0/{name}": f"{files[name]}\n" for name in files}
 
 
-def _text(properties: Mapping[str, int]) -> str:
+def properties_text(properties: Mapping[str, int]) -> str:
     return "".join(f"{key} {value}\n" for key, value in properties.items())

@@ -11,11 +11,13 @@ from vgpu.hardware import recording, sysfs
 from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.simulator import layout
 from vgpu.simulator.errors import SimulatorError
-from vgpu.simulator.presets import AMD_VENDOR_ID, FIRST_RENDER_MINOR, preset_files
+from vgpu.simulator.presets import AMD_VENDOR_ID, FIRST_RENDER_MINOR, preset_files, properties_text
 from vgpu.simulator.spec import MAX_GPUS, Spec
 
 _DRM_MAJOR = 226
 _KFD = "sys/devices/virtual/kfd/kfd"
+_CACHE_KIB = (32, 4096)  # by level
+_GPU_DATA_CACHE = 9
 _NODE_MODE = 0o1666  # with the two sizes, how csrc/sim/devices.c knows a device node
 _KFD_NODE_BYTES = 8192
 _DRM_NODE_BYTES = 4096  # plus the minor
@@ -41,6 +43,7 @@ def build_machine(spec: Spec, folder: Path) -> None:
     cards: dict[str | None, list[Gpu]] = {}
     for gpu in gpus:
         cards.setdefault(gpu.pci_address, []).append(gpu)
+        _add_caches(sysroot / sysfs.TOPOLOGY / "nodes" / str(gpu.node))
     for number, partitions in enumerate(cards.values()):
         _add_card(sysroot, number, partitions)
         nodes |= _add_drm_devices(sysroot, partitions)
@@ -74,6 +77,18 @@ def _gpu_record(sysroot: Path, gpu: Gpu) -> bytes:
         min(gpu.memory_bytes or 0, 1 << 56),
         str(gpu.pci_address).encode()[:15],
     )
+
+
+def _add_caches(node: Path) -> None:
+    """ROCm 5 aborts on a GPU that has none."""
+    properties = sysfs.read_properties(node) | {"caches_count": len(_CACHE_KIB)}
+    files = {"properties": properties_text(properties)}
+    for index, size_kib in enumerate(_CACHE_KIB):
+        cache = {"level": index + 1, "size": size_kib, "cache_line_size": 128, "type": _GPU_DATA_CACHE}
+        files[f"caches/{index}/properties"] = properties_text(
+            {"processor_id_low": properties.get("simd_id_base", 0), **cache}
+        )
+    _write(node, files)
 
 
 def _add_card(sysroot: Path, number: int, partitions: Sequence[Gpu]) -> None:
