@@ -1,1 +1,38 @@
-"""Share AMD GPUs between workloads."""
+"""Share AMD GPUs between workloads. docs/python-api.md describes these names; all else is private."""
+
+from typing import TYPE_CHECKING
+
+from vgpu.errors import VgpuError
+
+if TYPE_CHECKING:
+    from vgpu.api import Device, Slice, SliceGpu, Usage, create, devices, join, remove, reserve, resize
+    from vgpu.slices.placement import NoRoomError
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on demand, because vgpu-run imports this package too and starts often.
+        if name not in __all__:
+            raise AttributeError(f"module 'vgpu' has no attribute {name!r}")
+        from vgpu import api
+
+        return getattr(api, name)
+
+
+__all__ = [
+    "Device",
+    "NoRoomError",
+    "Slice",
+    "SliceGpu",
+    "Usage",
+    "VgpuError",
+    "create",
+    "devices",
+    "join",
+    "remove",
+    "reserve",
+    "resize",
+]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

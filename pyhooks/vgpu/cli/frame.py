@@ -80,6 +80,13 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+def print_version(program: str) -> int:
+    from importlib.metadata import version
+
+    print(program, version("vgpu"))
+    return 0
+
+
 def console() -> Console:
     """A rich console that reads no markup or emoji codes in strings. Style with `rich.text.Text`."""
     from rich.console import Console

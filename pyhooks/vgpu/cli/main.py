@@ -12,11 +12,11 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded
+from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, print_version
 
 COMMANDS = {
     "devices": "list the GPUs and what is free on them",
-    "plan": "show what a request or a Kubernetes manifest would get",
+    "plan": "show what the containers of Kubernetes manifests would get",
     "create": "make a standing slice",
     "resize": "change the memory limit of a slice, also while it runs",
     "remove": "remove a standing slice",
@@ -72,10 +72,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     parser = _top_parser()
     top = parser.parse_args(argv)
     if top.version:
-        from importlib.metadata import version
-
-        print(f"vgpu {version('vgpu')}")
-        return 0
+        return print_version("vgpu")
     if not top.words:
         parser.print_help(sys.stderr)
         return 2

@@ -1,0 +1,257 @@
+"""The Python API. Arguments mean what the flags of the same name do; failures raise VgpuError."""
+
+from __future__ import annotations
+
+import math
+import os
+import subprocess
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import vgpu_shim
+from vgpu.errors import VgpuError
+from vgpu.host import Host, open_host
+from vgpu.slices import admission, standing
+from vgpu.slices.lease import Lease
+from vgpu.slices.placement import GpuGrant
+from vgpu.slices.placement import NoRoomError as NoRoomError
+from vgpu.slices.placement_room import find_room
+from vgpu.slices.request import parse_memory, parse_request
+from vgpu.slices.resize import resize as resize_slice
+from vgpu.slices.units import cus_of
+from vgpu.supervisor.command import check_command, find_command
+from vgpu.supervisor.shim_check import check_shim
+
+_Word = str | os.PathLike[str]
+
+
+class Device(NamedTuple):
+    """A GPU of the machine, and what is free on it. None is unknown."""
+
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    id: str
+    model: str | None
+    gfx: str | None
+    cus: int
+    xcds: int
+    memory_bytes: int | None
+    free_cus: int
+    free_memory_bytes: int
+
+
+class SliceGpu(NamedTuple):
+    """A slice's share of one GPU. `index` and `id` are the machine's."""
+
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    id: str
+    memory_bytes: int
+    cus: frozenset[int]
+    shared_cus: bool
+
+
+class Usage(NamedTuple):
+    """A slice's use of one GPU. The peak and the refusals cover its whole life."""
+
+    used_bytes: int
+    peak_bytes: int
+    refusals: int
+
+
+class Slice:
+    """From `reserve` or `join`. It stays booked until it is closed and its processes have ended."""
+
+    def __init__(self, host: Host, lease: Lease) -> None:
+        self._host = host
+        self._lease = lease
+        self._was_used = False
+        self._is_closed = False
+        _warn(lease.warnings, stacklevel=4)
+
+    def __enter__(self) -> Slice:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<vgpu.Slice {self.name!r}{' (closed)' if self._is_closed else ''}>"
+
+    @property
+    def name(self) -> str:
+        return self._lease.record.name
+
+    @property
+    def gpus(self) -> list[SliceGpu]:
+        """In the order that the slice's programs number them, with the limits as they are now."""
+        self._lease.refresh()
+        return _public(self._lease.grants)
+
+    def environment(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
+        """`base`, by default os.environ, changed so that a program started with it is in the slice."""
+        self._check_open()
+        check_shim(vgpu_shim.shim_path())
+        self._was_used = True
+        environment = dict(os.environ if base is None else base)
+        if outer := self._host.environ.get("LD_AUDIT"):
+            environment.setdefault("LD_AUDIT", outer)
+        return self._lease.environment(self._host.environment(environment))
+
+    def run(
+        self, command: _Word | Sequence[_Word], *, allow_unenforced: bool = False, **options: Any
+    ) -> subprocess.CompletedProcess[Any]:
+        """subprocess.run, in the slice."""
+        return subprocess.run(command, **self._prepared(command, allow_unenforced, options))
+
+    def popen(
+        self, command: _Word | Sequence[_Word], *, allow_unenforced: bool = False, **options: Any
+    ) -> subprocess.Popen[Any]:
+        """subprocess.Popen, in the slice."""
+        return subprocess.Popen(command, **self._prepared(command, allow_unenforced, options))
+
+    def resize(self, memory: int | str) -> None:
+        """Change the memory limit on each GPU. Running programs see it at once."""
+        self._check_open()
+        resize_slice(self._host, self.name, parse_memory(memory))
+
+    def usage(self) -> list[Usage]:
+        """One for each of `gpus`."""
+        self._check_open()
+        figures = self._lease.usage_by_grant()
+        if figures is None:
+            raise VgpuError(f"the ledger of slice {self.name!r} is damaged or gone")
+        return [Usage(gpu.use.used_bytes, gpu.peak_bytes, gpu.refusal_count) for gpu in figures]
+
+    def close(self) -> None:
+        """Let go of the slice. Nothing is killed."""
+        self._is_closed = True
+        self._lease.release(processes_may_remain=self._was_used)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise VgpuError(f"slice {self.name!r} is closed", "use it inside its with block")
+
+    def _prepared(
+        self, command: _Word | Sequence[_Word], allow_unenforced: bool, options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        environment = self.environment(options.get("env"))
+        argv = [
+            os.fsdecode(word) for word in ([command] if isinstance(command, str | os.PathLike) else command)
+        ]
+        if options.get("shell"):
+            argv = ["/bin/sh", "-c", *argv]
+        if not argv:
+            raise VgpuError("there is no command to run")
+        name, folder = (
+            os.fsdecode(options.get("executable") or argv[0]),
+            os.fsdecode(options.get("cwd") or ""),
+        )
+        path = find_command(name, environment, folder)
+        if not allow_unenforced:
+            check_command(path, argv, environment)
+        return {**options, "env": environment}
+
+
+def devices(*, simulate: str | None = None) -> list[Device]:
+    """The machine's GPUs, in ROCr's order."""
+    host = open_host(simulate)
+    policy, bookings = host.policy(), host.holdings()
+    found = []
+    for gpu in host.gpus():
+        room = find_room(gpu, bookings, policy)
+        free = (0, 0) if policy.excludes(gpu) else (room.free_cu_mask.bit_count(), room.free_bytes)
+        model = gpu.model.name if gpu.model else None
+        found.append(Device(gpu.index, gpu.id, model, gpu.gfx, gpu.cus, gpu.xcds, gpu.memory_bytes, *free))
+    return found
+
+
+def reserve(
+    *,
+    memory: int | str | None = None,
+    cores: int | None = None,
+    cus: int | None = None,
+    cu_mask: str | None = None,
+    gpus: int | None = None,
+    gpu: int | str | Iterable[int | str] | None = None,
+    limits: Mapping[str, int | str] | None = None,
+    policy: Literal["pack", "spread"] | None = None,
+    align: Literal["stripe"] | None = None,
+    priority: Literal["high", "low"] | None = None,
+    name: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    wait: bool | float = False,
+    simulate: str | None = None,
+) -> Slice:
+    """Book a slice, as vgpu-run does. `wait` is True, or the most seconds to queue for room."""
+    request = parse_request(
+        memory=memory, cores=cores, cus=cus, cu_mask=cu_mask, gpus=gpus, gpu=gpu, limits=limits,
+        policy=policy, align=align,
+    )  # fmt: skip
+    description = admission.describe(name, labels or {}, priority, "python")
+    host = open_host(simulate)
+    return Slice(host, admission.book(host, request, description, _seconds(wait)))
+
+
+def create(
+    name: str,
+    *,
+    memory: int | str | None = None,
+    cores: int | None = None,
+    cus: int | None = None,
+    cu_mask: str | None = None,
+    gpus: int | None = None,
+    gpu: int | str | Iterable[int | str] | None = None,
+    limits: Mapping[str, int | str] | None = None,
+    policy: Literal["pack", "spread"] | None = None,
+    align: Literal["stripe"] | None = None,
+    priority: Literal["high", "low"] | None = None,
+    labels: Mapping[str, str] | None = None,
+    user: str | int | None = None,
+    simulate: str | None = None,
+) -> list[SliceGpu]:
+    """Make a standing slice, which lasts until `remove`."""
+    request = parse_request(
+        memory=memory, cores=cores, cus=cus, cu_mask=cu_mask, gpus=gpus, gpu=gpu, limits=limits,
+        policy=policy, align=align,
+    )  # fmt: skip
+    offer = standing.create(
+        open_host(simulate), request, admission.describe(name, labels or {}, priority), user
+    )
+    _warn(offer.warnings, stacklevel=3)
+    return _public(offer.grants)
+
+
+def join(name: str, *, wait: bool | float = False, simulate: str | None = None) -> Slice:
+    """Open a standing slice, as vgpu-run --slice does."""
+    host = open_host(simulate)
+    return Slice(host, standing.join(host, name, _seconds(wait)))
+
+
+def resize(name: str, memory: int | str, *, simulate: str | None = None) -> None:
+    """Change the memory limit of any slice of yours, on each of its GPUs."""
+    resize_slice(open_host(simulate), name, parse_memory(memory))
+
+
+def remove(name: str, *, simulate: str | None = None) -> None:
+    """Remove a standing slice. One that is in use ends with its processes."""
+    standing.remove(open_host(simulate), name)
+
+
+def _public(grants: Iterable[GpuGrant]) -> list[SliceGpu]:
+    return [
+        SliceGpu(
+            grant.gpu.index, grant.gpu.id, grant.memory_bytes, cus_of(grant.cu_mask), not grant.exclusive
+        )
+        for grant in grants
+    ]
+
+
+def _seconds(wait: bool | float) -> float:
+    if not isinstance(wait, int | float) or not wait >= 0:
+        raise VgpuError(f"wait={wait!r} is not a number of seconds", "give True to wait with no end")
+    return math.inf if wait is True else float(wait)
+
+
+def _warn(lines: Iterable[str], stacklevel: int) -> None:
+    for line in lines:
+        warnings.warn(line, RuntimeWarning, stacklevel=stacklevel)

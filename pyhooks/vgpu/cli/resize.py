@@ -1,0 +1,36 @@
+"""Change the memory limit of a slice. Running programs see it at once.
+
+Lowering kills nothing: it stops growth, and what they already hold stays booked until they free it.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from vgpu.cli.frame import plain
+from vgpu.host import open_host
+from vgpu.slices.request import parse_memory
+from vgpu.slices.resize import resize
+from vgpu.slices.units import format_size
+
+EXAMPLES = """
+  vgpu-run --name train --memory 2G --cores 25 -- python train.py &
+  vgpu resize train --memory 4G
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("slice", metavar="NAME")
+    parser.add_argument("--memory", metavar="SIZE|PERCENT%", required=True, help="the new limit on each GPU")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    memory = parse_memory(arguments.memory)
+    host = open_host(arguments.simulate)
+    indices = {gpu.id: gpu.index for gpu in host.gpus()}
+    for share in resize(host, arguments.slice, memory):
+        line = f"{arguments.slice}: GPU {indices[share.id]}: {format_size(share.memory_bytes)}"
+        if share.booked_bytes > share.memory_bytes:
+            line += f" ({format_size(share.booked_bytes)} is in use, and stays booked until it is freed)"
+        print(plain(line))
+    return 0

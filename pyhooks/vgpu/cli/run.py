@@ -1,0 +1,199 @@
+"""Run a command in a slice of an AMD GPU: it sees a smaller card, and keeps to its own compute units.
+
+The exit status is the command's; 125 if vgpu-run itself fails, 126 if the command cannot be run, and
+127 if it is not found.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Mapping, Sequence
+
+import vgpu_shim
+from vgpu.cli import slice_options
+from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, print_json, print_version, say
+from vgpu.errors import VgpuError
+from vgpu.host import Host, open_host
+from vgpu.slices import admission
+from vgpu.slices.lease import Lease, slice_variables
+from vgpu.slices.placement import NoRoomError
+from vgpu.slices.units import format_count, format_size
+from vgpu.supervisor.child import die_of_interrupt, inherited_environment
+from vgpu.supervisor.command import CommandError, UnenforceableError, check_command, find_command
+from vgpu.supervisor.shim_check import check_shim
+from vgpu.supervisor.supervise import supervise
+
+_PROGRAM = "vgpu-run"
+_OWN_FAILURE = 125
+_EXAMPLES = """
+  vgpu-run --memory 16G --cores 25 -- python train.py
+  vgpu-run --gpus 2 --cores 50 --name serve --wait -- vllm serve MODEL -tp 2
+  vgpu-run --memory 8G --report -- ./job              # how much did it need?
+  vgpu-run --slice web -- python app.py               # after vgpu create web ...
+  vgpu-run --simulate mi300x --memory 16G --cores 25 -- vgpu probe
+"""
+
+
+def make_parser() -> Parser:
+    parser = Parser(_PROGRAM, __doc__, _EXAMPLES, usage="vgpu-run [options] -- COMMAND [ARGUMENT]...")
+    slice_options.add_slice_arguments(parser)
+    add = parser.add_argument
+    add("--name", help="name the slice, for vgpu resize (default: the command's name and a PID)")
+    add("--slice", metavar="NAME", help="join a standing slice instead of booking one")
+    add("--wait", metavar="SECONDS", nargs="?", const="inf", help="queue for room (default: with no end)")
+    add("--dry-run", action="store_true", help="print the grant; book and run nothing")
+    add("--json", action="store_true", help="with --dry-run: print JSON")
+    add("--report", action="store_true", help="print peak use and refusals at the end, on stderr")
+    add("--allow-unenforced", action="store_true", help="run a command that cannot be limited")
+    add(
+        "--on-escape",
+        choices=("report", "kill"),
+        default="report",
+        help="what to do with a descendant that uses the GPU without the shim (default: report)",
+    )
+    add_simulate_argument(parser)
+    add("--version", action="store_true", help="print the version")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    def run() -> int:
+        try:
+            return _run(make_parser().parse_args(sys.argv[1:] if argv is None else argv))
+        except CommandError as error:
+            say(_PROGRAM, error)
+            return error.status
+
+    return guarded(_PROGRAM, run, failure_status=_OWN_FAILURE, usage_status=_OWN_FAILURE)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.version:
+        return print_version(_PROGRAM)
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    wait_seconds = _parse_wait(arguments.wait)
+    _check_combination(arguments, command)
+    request = slice_options.request_from(arguments)
+    description = admission.describe(arguments.name, arguments.label or [], arguments.priority, *command[:1])
+    inherited = inherited_environment()
+    host = open_host(arguments.simulate, inherited)
+    host.require_gpus()
+    if arguments.slice is not None:
+        from vgpu.slices import standing
+
+    if arguments.dry_run:
+        if arguments.slice is None:
+            return _print_offer(admission.preview(host, request, description), inherited, arguments.json)
+        return _print_offer(standing.preview_join(host, arguments.slice), inherited, arguments.json)
+
+    path = find_command(command[0], inherited)
+    with_shim = _check_enforcement(path, command, inherited, arguments.allow_unenforced)
+    base = host.environment(inherited)
+    try:
+        if arguments.slice is None:
+            lease = admission.book(host, request, description, wait_seconds, _announce_wait)
+        else:
+            lease = standing.join(host, arguments.slice, wait_seconds, _announce_wait)
+    except NoRoomError as error:
+        if error.waiting_helps and not wait_seconds:
+            raise VgpuError(error.problem, f"{error.hint}, or queue with --wait") from error
+        raise
+    return _start(host, lease, path, command, lease.environment(base, with_shim), arguments)
+
+
+def _start(
+    host: Host,
+    lease: Lease,
+    path: str,
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    arguments: argparse.Namespace,
+) -> int:
+    for warning in lease.warnings:
+        _warn(warning)
+    kill_escapes = arguments.on_escape == "kill"
+    outcome, usage = supervise(
+        host, lease, path, command, environment, kill_escapes=kill_escapes, report=_warn
+    )
+    if arguments.report:
+        _report(lease, usage)
+    if outcome.interrupted:
+        die_of_interrupt()
+    return outcome.status
+
+
+def _check_combination(arguments: argparse.Namespace, command: Sequence[str]) -> None:
+    if not command and not arguments.dry_run:
+        raise UsageError(
+            "there is no command to run", "write it like vgpu-run --memory 16G -- python train.py"
+        )
+    if arguments.json and not arguments.dry_run:
+        raise UsageError("--json goes with --dry-run", "add that, or leave it out")
+    if arguments.slice is not None and (flags := slice_options.given_slice_flags(arguments)):
+        raise UsageError(f"--slice joins a slice as it is, so it takes no {flags[0]}", "see vgpu resize")
+
+
+def _parse_wait(text: str | None) -> float:
+    try:
+        seconds = float(text.removesuffix("s")) if text is not None else 0
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise UsageError(
+            f"--wait {text!r} is not a number of seconds", "write --wait 60, or --wait -- COMMAND"
+        )
+    return seconds
+
+
+def _check_enforcement(
+    path: str, command: Sequence[str], environment: Mapping[str, str], allow: bool
+) -> bool:
+    """Returns whether the shim can be named in LD_AUDIT; a damaged one would crash the command."""
+    with_shim = False
+    try:
+        check_shim(vgpu_shim.shim_path())
+        with_shim = True
+        check_command(path, command, environment)
+    except UnenforceableError as error:
+        if not allow:
+            override = "--allow-unenforced runs it with no limit"
+            raise VgpuError(error.problem, f"{error.hint}; {override}" if error.hint else override) from error
+        _warn(f"{error.problem}; running it unenforced")
+    return with_shim
+
+
+def _print_offer(offer: admission.Offer, inherited: Mapping[str, str], as_json: bool) -> int:
+    for warning in offer.warnings:
+        _warn(warning)
+    variables = slice_variables(offer.record, offer.grants, inherited)
+    if as_json:
+        print_json({**slice_options.offer_json(offer), "variables": variables})
+    else:
+        print(*map(slice_options.describe_grant, offer.grants), sep="\n")
+        print(*(f"{name}={value}" for name, value in variables.items()), sep="\n")
+    return 0
+
+
+def _report(lease: Lease, usage: Sequence[vgpu_shim.GpuUsage] | None) -> None:
+    if usage is None:
+        _warn("there is no report, because the slice's ledger is damaged or gone")
+        return
+    for grant, used in zip(lease.grants, usage, strict=True):
+        line = (
+            f"GPU {grant.gpu.index}: peak {format_size(used.peak_bytes)} of {format_size(grant.memory_bytes)}"
+        )
+        line += f", {format_count(used.refusal_count, 'refusal')}"
+        if used.peak_overdraft_bytes:
+            line += f", the runtime overdrew by {format_size(used.peak_overdraft_bytes)}"
+        say(_PROGRAM, line)
+
+
+def _announce_wait(refusal: NoRoomError) -> None:
+    say(_PROGRAM, f"waiting: {refusal.problem}")
+
+
+def _warn(text: str) -> None:
+    say(_PROGRAM, f"warning: {text}")

@@ -1,0 +1,62 @@
+"""The flags that describe a slice, and how a slice is shown. Shared by vgpu-run and vgpu create."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from vgpu.slices.admission import Offer
+from vgpu.slices.placement import GpuGrant
+from vgpu.slices.request import ALIGNMENTS, POLICIES, Request, parse_request
+from vgpu.slices.units import format_cu_list, format_size
+
+_REQUEST_FLAGS = ("gpus", "gpu", "memory", "cores", "cus", "cu_mask", "limit", "policy", "align")
+
+
+def add_slice_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "the slice (amounts are for each GPU; with none, the whole GPU)"
+    ).add_argument
+    add("--memory", metavar="SIZE|PERCENT%", help="16G, 512M or 25%% (default: the same share as of cores)")
+    add("--cores", metavar="PERCENT", help="its own share of the CUs, 1 to 100 (default: shared CUs)")
+    add("--cus", metavar="N", help="its own CUs, by count")
+    add("--cu-mask", metavar="MASK", help="its own CUs, by number: 0:0-75")
+    add("--gpus", metavar="N", help="how many GPUs (default: 1)")
+    add("--gpu", metavar="ID[,ID]", help="which GPUs, by index or id")
+    add("--limit", metavar="RESOURCE=VALUE", action="append", help="as in Kubernetes: amd.com/gpumem=16384")
+    add("--policy", choices=POLICIES, help="fill one GPU first (the default), or use the emptiest")
+    add("--align", choices=ALIGNMENTS, help="stripe rounds the CUs down to whole shader engines")
+    add("--priority", choices=("high", "low"), help="the priority of its queues")
+    add("--label", metavar="KEY=VALUE", action="append", help="a note kept with the slice")
+
+
+def request_from(arguments: argparse.Namespace) -> Request:
+    flags = {name: getattr(arguments, name) for name in _REQUEST_FLAGS}
+    return parse_request(limits=flags.pop("limit") or (), **flags)
+
+
+def given_slice_flags(arguments: argparse.Namespace) -> list[str]:
+    names = (*_REQUEST_FLAGS, "priority", "label", "name")
+    return [f"--{name.replace('_', '-')}" for name in names if getattr(arguments, name) is not None]
+
+
+def describe_grant(grant: GpuGrant) -> str:
+    gpu = grant.gpu
+    numbers = format_cu_list(grant.cu_mask) + ("" if grant.exclusive else ", shared")
+    amounts = f"{format_size(grant.memory_bytes)}, {grant.cus} of {gpu.cus} CUs ({numbers})"
+    return f"GPU {gpu.index} ({gpu.model.name if gpu.model else gpu.gfx}): {amounts}"
+
+
+def offer_json(offer: Offer) -> dict[str, Any]:
+    gpus = [
+        {
+            "index": grant.gpu.index,
+            "id": grant.gpu.id,
+            "memory_bytes": grant.memory_bytes,
+            "cus": grant.cus,
+            "cu_list": format_cu_list(grant.cu_mask),
+            "shared_cus": not grant.exclusive,
+        }
+        for grant in offer.grants
+    ]
+    return {"name": offer.record.name, "gpus": gpus}

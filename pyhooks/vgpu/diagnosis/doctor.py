@@ -1,0 +1,207 @@
+"""Checks of a machine, each with the fix for its failure."""
+
+from __future__ import annotations
+
+import grp
+import os
+import platform
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import vgpu_shim
+from vgpu.diagnosis.probe import probe
+from vgpu.errors import VgpuError
+from vgpu.hardware.topology import count_hidden_gpus
+from vgpu.host import Host
+from vgpu.slices import admission, dmem, folders, record
+from vgpu.slices.lease import Lease
+from vgpu.slices.placement import NoRoomError
+from vgpu.slices.policy import user_name
+from vgpu.slices.request import parse_request
+from vgpu.slices.state import ADMIN_REGISTRY, ADMIN_STORE, FALLBACK_REGISTRY, check_audit_path, state_errors
+from vgpu.slices.units import format_count, format_size
+from vgpu.supervisor.shim_check import check_shim
+
+_OLDEST_GLIBC = (2, 17)
+_TRIAL_MEMORY = "256M"
+_SHARE_STATE = (
+    f"as root: printf 'd %s 1777 root root\\n' {ADMIN_REGISTRY} {ADMIN_STORE} > /etc/tmpfiles.d/vgpu.conf"
+    " && systemd-tmpfiles --create"
+)
+
+
+class Result(NamedTuple):
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    fix: str | None = None
+
+
+def examine(host: Host) -> Iterator[tuple[str, Result]]:
+    """Each check's name and result, as it is made."""
+    checks: list[tuple[str, Callable[[Host], Result]]] = [
+        ("driver", _driver),
+        ("permissions", _permissions),
+        ("runtime", _runtime),
+        ("glibc", _glibc),
+        ("shim", _shim),
+        ("state folder", _state_folder),
+        ("admin file", _admin_file),
+        ("slices", _slices),
+        ("kernel cap", _kernel_cap),
+    ]
+    failed = False
+    for name, check in checks:
+        result = _attempt(check, host)
+        failed |= result.status == "failed"
+        yield name, result
+    yield "trial", Result("skipped", "a check above failed") if failed else _attempt(_trial, host)
+
+
+def _attempt(check: Callable[[Host], Result], host: Host) -> Result:
+    try:
+        return check(host)
+    except VgpuError as error:
+        return Result("failed", error.problem, error.hint or "see dmesg, and check that rocminfo works")
+
+
+def _driver(host: Host) -> Result:
+    if gpus := host.gpus():
+        models = Counter(gpu.model.name if gpu.model else gpu.gfx or "unknown" for gpu in gpus)
+        listing = ", ".join(f"{count} x {model}" for model, count in models.items())
+        return Result("ok", f"{listing}{' (simulated)' if host.machine else ''}")
+    if hidden := count_hidden_gpus(host.sysroot):
+        problem = f"the driver has {format_count(hidden, 'GPU')}, all hidden from this process"
+        return Result("failed", problem, "give the container --device /dev/kfd --device /dev/dri")
+    if os.path.exists(host.sysroot / "sys/module/amdgpu"):
+        return Result(
+            "failed", "amdgpu is loaded, but KFD lists no GPU", "see sudo dmesg | grep -iE 'amdgpu|kfd'"
+        )
+    fix = "sudo modprobe amdgpu; or, with no AMD GPU, add --simulate mi300x"
+    return Result("failed", "found no AMD GPU: the amdgpu driver is not loaded", fix)
+
+
+def _permissions(host: Host) -> Result:
+    if not host.gpus():
+        return Result("skipped", "there is no GPU")
+    for name in ["kfd", *(f"dri/renderD{gpu.render_minor}" for gpu in host.gpus())]:
+        path = host.sysroot / "dev" / name
+        if not os.path.exists(path):
+            return Result("failed", f"{path} is missing", f"in a container, add --device /dev/{name}")
+        if not os.access(path, os.R_OK | os.W_OK):
+            return Result("failed", f"{user_name(os.getuid())} may not open {path}", _grant_access(path))
+    return Result("ok", "/dev/kfd and the render nodes can be opened")
+
+
+def _grant_access(path: Path) -> str:
+    found = path.stat()
+    if found.st_gid == 0 or not found.st_mode & stat.S_IWGRP:
+        return f"have a udev rule give {path} to the group render with mode 0660, and join that group"
+    try:
+        group = grp.getgrgid(found.st_gid).gr_name
+    except KeyError:
+        return f"start the container with --group-add {found.st_gid}"
+    return f"sudo usermod -aG {group} {user_name(os.getuid())}, then log in again"
+
+
+def _runtime(host: Host) -> Result:
+    runtime = host.runtime()
+    return Result("ok", f"{runtime.name} in {runtime.prefix}")
+
+
+def _glibc(host: Host) -> Result:
+    library, version = platform.libc_ver()
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < _OLDEST_GLIBC:
+        found = f"glibc {version}" if library == "glibc" else "a C library other than glibc"
+        return Result(
+            "failed", f"this system has {found}", "use a system or an image with glibc 2.17 or later"
+        )
+    if version == "2.17":
+        return Result(
+            "warning", "on glibc 2.17, jemalloc programs cannot start in a slice", "use 2.28 or later"
+        )
+    return Result("ok", version)
+
+
+def _shim(host: Host) -> Result:
+    check_shim(vgpu_shim.shim_path())
+    return Result("ok", str(vgpu_shim.shim_path()))
+
+
+def _state_folder(host: Host) -> Result:
+    registry = host.registry.folder
+    check_audit_path(registry, registry / vgpu_shim.LINK_NAME)
+    with state_errors(registry), folders.closing(host.registry.state.open_registry()) as folder:
+        found, draft = os.fstat(folder), f".trial.{os.urandom(4).hex()}"
+        os.mkdir(draft, dir_fd=folder)
+        os.rmdir(draft, dir_fd=folder)
+    if found.st_mode & stat.S_IWOTH and not found.st_mode & stat.S_ISVTX:
+        return Result("warning", f"anyone can remove anyone's slice in {registry}", f"chmod 1777 {registry}")
+    if registry == FALLBACK_REGISTRY:
+        weakness = "its first user owns it, and logind's RemoveIPC deletes a user's slices at logout"
+        return Result("warning", f"{registry} will do for one user, but {weakness}", _SHARE_STATE)
+    if found.st_uid not in (0, os.geteuid()):
+        problem = f"{registry} belongs to {user_name(found.st_uid)}, who can remove or replace your slices"
+        return Result("warning", problem, f"sudo chown root {registry}")
+    if registry == ADMIN_REGISTRY and os.geteuid() != 0 and not os.access(ADMIN_STORE, os.W_OK):
+        problem = "after a reboot, other users do not see your standing slices until you use them"
+        return Result("warning", problem, _SHARE_STATE)
+    return Result("ok", str(registry))
+
+
+def _admin_file(host: Host) -> Result:
+    host.policy()
+    return Result("ok", "valid, or absent")
+
+
+def _slices(host: Host) -> Result:
+    live = host.registry.live_entries()
+    for entry in live:
+        folder = host.registry.folder / entry.id
+        if entry.record is None or (entry.grant_inode is not None and entry.grant is None):
+            return Result(
+                "warning", f"slice {entry.name!r} has a damaged record or grant", f"end it: {folder}"
+            )
+        if entry.record.version != record.VERSION:
+            return Result(
+                "warning", f"a newer vgpu made slice {entry.name!r}", "use one version on a machine"
+            )
+    return Result("ok", f"{format_count(len(live), 'slice')} booked")
+
+
+def _kernel_cap(host: Host) -> Result:
+    if dmem.is_supported(host.sysroot):
+        return Result("ok", "the dmem cgroup controller is present")
+    return Result("skipped", "no dmem cgroup controller, so the shim alone enforces limits")
+
+
+def _trial(host: Host) -> Result:
+    environment = host.environment(host.environ)
+    try:
+        lease = _book_trial(host)
+    except NoRoomError as error:
+        return Result("warning", f"no room for a trial: {error.problem}", "try again when a slice has ended")
+    try:
+        found = probe(lease.environment(environment))[0]
+    finally:
+        lease.release(processes_may_remain=False)
+    size = format_size(found.total_bytes)
+    if found.limit != "live":
+        fix = "run vgpu-run --memory 1G -- vgpu probe with LIBHIP_LOG_LEVEL=4, and report what it prints"
+        return Result(
+            "failed" if found.limit == "absent" else "warning",
+            f"limit {found.limit}: {found.limit_evidence}",
+            fix,
+        )
+    allocated = format_size(found.allocated_bytes or 0)
+    return Result("ok", f"HIP saw a card of {size}, copied data, and was refused after {allocated}")
+
+
+def _book_trial(host: Host) -> Lease:
+    description = admission.Description(command="doctor")
+    try:
+        return admission.book(host, parse_request(memory=_TRIAL_MEMORY, cores=1), description)
+    except NoRoomError:
+        return admission.book(host, parse_request(memory=_TRIAL_MEMORY), description)

@@ -1,0 +1,183 @@
+"""Whether a limit and a mask are live, judged by what HIP and the driver do.
+
+Variables say only what was promised. The observing runs in a process of its own, which has the
+simulator where one is wanted, and whose crash can be reported.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import vgpu_shim
+from vgpu.diagnosis.hip import SMALLEST_BLOCK_BYTES, Hip
+from vgpu.errors import VgpuError
+from vgpu.hardware.topology import Gpu
+from vgpu.host import Host, open_host
+from vgpu.slices.units import MIB, format_cu_list, format_size, mask_of
+
+Verdict = Literal["live", "absent", "unproven"]
+
+_TIMEOUT_SECONDS = 300
+# The driver keeps some memory that sysfs counts as free.
+_CARD_IS_FULL_BYTES = 128 * MIB
+
+
+class Finding(NamedTuple):
+    """One HIP device. `card_*` come from the driver's topology, and are None where it lacks the card."""
+
+    device: int
+    name: str
+    pci_address: str
+    total_bytes: int
+    free_bytes: int
+    cus: int
+    card_bytes: int | None
+    card_cus: int | None
+    allocated_bytes: int | None
+    """None if no filling was tried."""
+    refused: bool
+    limit: Verdict
+    limit_evidence: str
+    mask: Verdict
+    mask_evidence: str
+
+
+def probe(environment: Mapping[str, str], fill_unlimited: bool = False) -> list[Finding]:
+    """Observe from a new process with this environment."""
+    # -c would put the working directory on the module path.
+    start = (
+        "import sys; sys.path[:] = sys.argv[2:]; from vgpu.diagnosis.probe import observe_all; observe_all()"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        start,
+        "fill" * fill_unlimited,
+        *sys.path,
+    ]
+    try:
+        done = subprocess.run(
+            command,
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise VgpuError(f"HIP did not answer in {_TIMEOUT_SECONDS} seconds", "see dmesg") from None
+    if done.returncode != 0:
+        ending = f"signal {-done.returncode}" if done.returncode < 0 else f"status {done.returncode}"
+        raise VgpuError("; ".join(done.stderr.splitlines()[-3:]) or f"the HIP client ended with {ending}")
+    return [Finding(*fields) for fields in json.loads(done.stdout.splitlines()[-1])]
+
+
+def broken_promises(findings: list[Finding], environ: Mapping[str, str]) -> list[str]:
+    """What the environment announces, and no device has."""
+    broken = []
+    try:
+        promised_bytes = vgpu_shim.parse_size(environ.get("HIP_DEVICE_MEMORY_LIMIT", ""))
+    except vgpu_shim.ParseError:
+        promised_bytes = 0
+    if promised_bytes is not None and all(
+        found.limit == "absent" and promised_bytes < (found.card_bytes or found.total_bytes)
+        for found in findings
+    ):
+        broken.append("HIP_DEVICE_MEMORY_LIMIT is set, but nothing enforces it")
+    if environ.get("HSA_CU_MASK") and all(found.mask == "absent" for found in findings):
+        broken.append("HSA_CU_MASK is set, but it masks nothing")
+    return broken
+
+
+def observe_all() -> None:
+    """The observing process. It ends like any program, so that the runtime's own exit is tried too."""
+    try:
+        host = open_host()
+        hip = Hip(host.runtime().hip_library)
+        findings = [_observe(host, hip, device, bool(sys.argv[1])) for device in range(hip.device_count())]
+    except VgpuError as error:
+        sys.exit(str(error))
+    print(json.dumps(findings))
+
+
+def _observe(host: Host, hip: Hip, device: int, fill_unlimited: bool) -> Finding:
+    hip.select(device)
+    address = hip.pci_address()
+    # The partitions of a card are alike, and differ in the PCI function at most.
+    card = next((gpu for gpu in host.gpus() if (gpu.pci_address or "")[:-1] == address[:-1]), None)
+    earlier_queues = _queue_masks(host)
+    hip.start_stream()
+    free_bytes, total_bytes = hip.free_and_total_bytes()
+    if hip.allocate(SMALLEST_BLOCK_BYTES):
+        hip.check_copy()
+        hip.free_all()
+
+    card_bytes = card.memory_bytes if card else None
+    is_smaller = card_bytes is not None and total_bytes < card_bytes
+    # Filling a card that has no limit would starve its other users.
+    allocated_bytes, refused = hip.fill(total_bytes) if is_smaller or fill_unlimited else (None, False)
+    limit = _judge_limit(is_smaller, refused, card, _card_free_bytes(host, card))
+    hip.free_all()
+
+    cus = hip.processor_count() * (card.cus_per_wgp if card else 1)
+    cus = min(cus, card.cus) if card else cus
+    mask = _judge_mask(host, card, cus, _queue_masks(host)[len(earlier_queues) :])
+    seen = (device, hip.name(), address, total_bytes, free_bytes, cus, card_bytes, card.cus if card else None)
+    return Finding(*seen, allocated_bytes, refused, *limit, *mask)
+
+
+def _judge_limit(
+    is_smaller: bool, refused: bool, card: Gpu | None, card_free_bytes: int | None
+) -> tuple[Verdict, str]:
+    if card is None or card.memory_bytes is None:
+        return "unproven", "the driver's topology does not give the card's size"
+    if not is_smaller:
+        return "absent", "the program sees the whole card"
+    if not refused:
+        return "absent", "more than the total could be allocated"
+    if card_free_bytes is None:
+        return "live", "refused within a total that is less than the card's"
+    if card_free_bytes < _CARD_IS_FULL_BYTES:
+        return "unproven", "the card itself was full"
+    return "live", f"refused while the card had {format_size(card_free_bytes)} free"
+
+
+def _judge_mask(host: Host, card: Gpu | None, cus: int, queue_masks: list[int | None]) -> tuple[Verdict, str]:
+    if card is None:
+        return "unproven", "the driver's topology does not list the card"
+    if queue_masks:
+        reached = 0
+        for cu_mask in queue_masks:
+            reached |= cu_mask or card.all_cus_mask
+        if reached & card.all_cus_mask == card.all_cus_mask:
+            return "absent", "the driver lets its queues use every CU"
+        return "live", f"the driver holds every queue to CUs {format_cu_list(reached)}"
+    # A real driver does not show a queue's mask.
+    if cus < card.cus:
+        return "live", "HIP counts only the granted CUs; no kernel was run to measure them"
+    if host.environ.get("HSA_CU_MASK"):
+        return "unproven", "HIP counts every CU, and ROCr does not say whether it took HSA_CU_MASK"
+    return "absent", "HIP counts every CU"
+
+
+def _queue_masks(host: Host) -> list[int | None]:
+    """Of this process's compute queues, oldest first, from a simulated driver's books."""
+    queues = host.machine.books().compute_queues if host.machine else []
+    return [mask_of(queue.mask) if queue.mask else None for queue in queues if queue.pid == os.getpid()]
+
+
+def _card_free_bytes(host: Host, card: Gpu | None) -> int | None:
+    if card is None or card.is_apu or card.partition is not None:
+        return None  # sysfs describes other memory than theirs
+    folder = host.usage_root() / f"sys/class/drm/renderD{card.render_minor}/device"
+    try:
+        return int((folder / "mem_info_vram_total").read_text()) - int(
+            (folder / "mem_info_vram_used").read_text()
+        )
+    except (OSError, ValueError):
+        return None

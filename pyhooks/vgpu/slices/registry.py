@@ -1,0 +1,187 @@
+"""The live slices of a machine: a folder of slice folders, with one kernel lock and no daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+
+from vgpu.errors import VgpuError
+from vgpu.hardware.topology import Gpu
+from vgpu.slices import entry as entries
+from vgpu.slices import folders
+from vgpu.slices.entry import Entry
+from vgpu.slices.placement import Booking, Turn
+from vgpu.slices.record import RecordGpu
+from vgpu.slices.state import State, state_errors
+from vgpu_shim import Usage
+
+# A process lets go of its slice for a moment during exec, so one look does not prove a slice dead.
+SECOND_LOOK_SECONDS = 0.075
+LOCK_WAIT_SECONDS = 30.0
+_LINK_KEPT_SECONDS = 600
+_STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+
+
+class Registry:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.folder = state.registry
+
+    def live_entries(self) -> list[Entry]:
+        """A look that takes no lock and changes nothing."""
+        with state_errors(self.folder):
+            found = self._read()
+            if suspects := _unheld(found):
+                time.sleep(SECOND_LOOK_SECONDS)
+                found = self._read()
+        return _living(found, dead=suspects & _unheld(found))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[list[Entry]]:
+        """The live slices, with nobody else able to book until the block ends. Clears the dead ones."""
+        suspects = None
+        while True:
+            with state_errors(self.folder), self._lock():
+                found = self._read()
+                unheld = _unheld(found)
+                if suspects is not None or not unheld:
+                    dead = unheld & (suspects or set())
+                    self._sweep(found, dead)
+                    yield _living(found, dead)
+                    return
+            suspects = unheld
+            time.sleep(SECOND_LOOK_SECONDS)
+
+    @contextlib.contextmanager
+    def opened(self, slice_id: str) -> Iterator[int]:
+        with (
+            folders.closing(folders.open_folder(self.folder)) as registry,
+            folders.closing(folders.open_folder(slice_id, registry)) as folder,
+        ):
+            yield folder
+
+    def usage(self, slice_id: str) -> Usage | None:
+        with contextlib.suppress(OSError), self.opened(slice_id) as folder:
+            return entries.read_usage(folder)
+        return None
+
+    def bookings(
+        self, live: Sequence[Entry], gpus: Sequence[Gpu], parent: str | None = None
+    ) -> list[Booking]:
+        """What competes for the machine, or for the slice `parent`."""
+        return [
+            Booking(
+                slice_name=entry.name,
+                gpu=share.id,
+                memory_bytes=share.memory_bytes,
+                cu_mask=share.cu_mask,
+                exclusive=not share.shared,
+                used_bytes=self.still_used_bytes(entry, share),
+                uid=entry.uid,
+                turn=_turn(entry),
+            )
+            for entry in live
+            if entry.parent == parent
+            for share in entry.shares(gpus)
+        ]
+
+    def still_used_bytes(self, entry: Entry, share: RecordGpu) -> int:
+        """What a lowered slice has yet to give back. A ledger is believed only within what was booked."""
+        if share.booked_bytes <= share.memory_bytes or not entry.is_held:
+            return 0
+        usage = self.usage(entry.id)
+        if usage is None:
+            return share.booked_bytes if entry.record and entry.record.gpus else 0
+        return min(used_bytes(usage, share.gpu_id), share.booked_bytes)
+
+    def finish(self, entry: Entry, keep_link: bool) -> None:
+        """Every slice ends here. Keep the link unless it is certain that no process of the slice is left."""
+        with contextlib.suppress(OSError), self.opened(entry.id) as folder:
+            entries.revoke(folder)
+        if not keep_link:
+            folders.remove_tree(str(self.folder / entry.id))
+
+    def _read(self) -> list[Entry]:
+        """Standing slices that the registry lost in a reboot are included, from their stores."""
+        found: dict[str, Entry] = {}
+        with (
+            contextlib.suppress(FileNotFoundError),
+            folders.closing(folders.open_folder(self.folder)) as folder,
+        ):
+            found = {entry.id: entry for entry in entries.read_entries(folder)}
+        for store in self.state.stores:
+            with contextlib.suppress(OSError), folders.closing(folders.open_folder(store)) as folder:
+                for kept in entries.read_entries(folder):
+                    live = found.get(kept.id)
+                    if kept.record is None:
+                        continue
+                    if live is not None and live.uid == kept.uid:
+                        found[kept.id] = live._replace(record=live.record or kept.record, store=store)
+                    elif live is None or live.grant_inode is None:
+                        found[kept.id] = Entry(kept.id, kept.uid, kept.record, store=store)
+        return list(found.values())
+
+    def _sweep(self, found: Sequence[Entry], dead: set[str]) -> None:
+        """Another user's dead slice stays where it is, and counts for nothing."""
+        for entry in found:
+            if entry.is_ours_to_change and entry.id in dead:
+                self.finish(entry, keep_link=True)
+            elif entry.is_ours_to_change and entry.grant_inode is None and not entry.is_standing:
+                with contextlib.suppress(OSError):
+                    if time.time() - os.lstat(self.folder / entry.id).st_mtime > _LINK_KEPT_SECONDS:
+                        folders.remove_tree(str(self.folder / entry.id))
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        """Locks the folder itself, so that there is no lock file for anyone to own or delete."""
+        with folders.closing(self.state.open_registry()) as folder:
+            deadline, pause_seconds = time.monotonic() + LOCK_WAIT_SECONDS, 0.001
+            while True:
+                # Ctrl-Z must not stop a process while all others wait for it.
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+                try:
+                    if _try_lock(folder):
+                        yield
+                        return
+                finally:
+                    # Closing would not do, if another thread forked meanwhile.
+                    fcntl.flock(folder, fcntl.LOCK_UN)
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                if time.monotonic() > deadline:
+                    raise VgpuError(
+                        f"{self.folder} has been locked for {LOCK_WAIT_SECONDS:g} seconds",
+                        "lslocks names the process; continue or end it",
+                    )
+                time.sleep(pause_seconds)
+                pause_seconds = min(2 * pause_seconds, 0.02)
+
+
+def used_bytes(usage: Usage, gpu_id: int) -> int:
+    return usage.gpus[gpu_id].use.used_bytes if gpu_id in usage.gpus else 0
+
+
+def _try_lock(folder: int) -> bool:
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _unheld(found: Sequence[Entry]) -> set[str]:
+    return {entry.id for entry in found if entry.grant_inode and not entry.is_held and not entry.is_standing}
+
+
+def _living(found: Sequence[Entry], dead: set[str]) -> list[Entry]:
+    return [entry for entry in found if entry.id not in dead and (entry.grant_inode or entry.is_standing)]
+
+
+def _turn(entry: Entry) -> Turn | None:
+    if entry.record is None or entry.record.group is None or entry.record.turn is None:
+        return None
+    # One user cannot join another's group, and so overlap their slices.
+    return Turn(f"{entry.uid}/{entry.record.group}", entry.record.turn)

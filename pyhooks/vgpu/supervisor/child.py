@@ -1,0 +1,230 @@
+"""Runs one command as if it had no supervisor: same signals, terminal, descriptors and status.
+
+The command stays in the supervisor's process group. It therefore shares the terminal with the rest
+of a pipeline, and job control reaches it directly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+from vgpu.supervisor.command import CommandError
+
+_PR_SET_CHILD_SUBREAPER = 36
+_SI_KERNEL = 0x80
+_STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+_FROM_TERMINAL = _STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
+# A real fault is delivered even while blocked, so SIGSEGV and its kin are safe to wait for.
+_WAITED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+
+
+class Outcome(NamedTuple):
+    status: int
+    """As a shell gives it: the exit code, or 128 plus the signal."""
+    interrupted: bool
+    """Ctrl-C killed the command."""
+    descendants_remain: bool
+
+
+class Pace(NamedTuple):
+    """When to look at the descendants again: at the latest, or sooner on a SIGIO from the kernel."""
+
+    soonest_seconds: float
+    latest_seconds: float
+
+
+def inherited_environment() -> dict[str, str]:
+    """The environment that this process was given. Python rewrites LC_CTYPE at start in a C locale."""
+    environment = dict(os.environ)
+    if "LC_CTYPE" in environment:
+        with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+            given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+            if given:
+                environment["LC_CTYPE"] = os.fsdecode(given[0].partition(b"=")[2])
+            else:
+                del environment["LC_CTYPE"]
+    return environment
+
+
+def _inherited_descriptors() -> list[int]:
+    """The descriptors that a command would inherit."""
+    found = []
+    with contextlib.suppress(OSError):
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if os.get_inheritable(int(name)):
+                    found.append(int(name))
+    return found
+
+
+def die_of_interrupt() -> None:
+    """A shell abandons a loop on Ctrl-C only if its child died of SIGINT; exit code 130 is not enough."""
+    if os.getsid(0) != os.getpid():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        os.kill(os.getpid(), signal.SIGINT)
+
+
+class Child:
+    """A started command. From here on this process takes signals only through `wait`."""
+
+    def __init__(self, path: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._asked_to_stop = False
+        self._saw_ctrl_c = False
+        _adopt_orphans()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WAITED)
+        # With SIGCHLD ignored the kernel would discard the command's status.
+        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        reader, writer = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                signal.signal(signal.SIGCHLD, on_child)
+                _restore_signals(mask)
+                _execute(path, argv, environment)
+            except OSError as error:
+                os.write(writer, str(error.errno).encode())
+            finally:
+                os._exit(127)
+        os.close(writer)
+        failure = os.read(reader, 16)
+        os.close(reader)
+        if failure:
+            os.waitpid(self.pid, 0)
+            raise CommandError.from_errno(argv[0], int(failure))
+        _let_go_of_descriptors()
+
+    def wait(self, look: Callable[[], Pace], first_look_seconds: float) -> Outcome:
+        """Forward signals, reap, and call `look` at the pace that it asks for, until the command ends."""
+        soonest = next_look = time.monotonic() + first_look_seconds
+        while True:
+            received = signal.sigtimedwait(_WAITED, max(next_look - time.monotonic(), 0))
+            if received is None:
+                pace, now = look(), time.monotonic()
+                soonest, next_look = now + pace.soonest_seconds, now + pace.latest_seconds
+            elif received.si_signo == signal.SIGIO and received.si_code == _SI_KERNEL:
+                next_look = soonest
+            elif received.si_signo not in _WAITED:
+                # Some Pythons return junk when a stop and continue outlasts the timeout.
+                continue
+            elif received.si_signo != signal.SIGCHLD:
+                self._forward(received)
+            elif (outcome := self._reap()) is not None:
+                return outcome
+
+    def _forward(self, received: signal.struct_siginfo) -> None:
+        number = received.si_signo
+        if number in _STOPS:
+            self._asked_to_stop = True
+        elif number == signal.SIGCONT:
+            self._asked_to_stop = False
+        elif number == signal.SIGINT and received.si_code == _SI_KERNEL:
+            self._saw_ctrl_c = True
+        # A command that changed its user may be beyond our signals.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if not self._got_it_too(received):
+                os.kill(self.pid, number)
+
+    def _got_it_too(self, received: signal.struct_siginfo) -> bool:
+        if received.si_pid == os.getpid():
+            return True  # our own SIGPIPE, from a closed stderr
+        if received.si_code != _SI_KERNEL or os.getpgid(self.pid) != os.getpgrp():
+            return False
+        if received.si_signo == signal.SIGHUP:
+            # A hang-up goes to the session's leader alone, and to the group when that one exits.
+            return os.getsid(0) != os.getpid()
+        return received.si_signo in _FROM_TERMINAL
+
+    def _reap(self) -> Outcome | None:
+        ended = None
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+            except ChildProcessError:
+                remain = False
+                break
+            if pid == 0:
+                remain = True
+                break
+            if pid == self.pid and os.WIFSTOPPED(status):
+                self._stop_too(os.WSTOPSIG(status))
+            elif pid == self.pid:
+                ended = os.waitstatus_to_exitcode(status)
+        if ended is None:
+            return None
+        interrupted = self._saw_ctrl_c and ended == -signal.SIGINT
+        return Outcome(ended if ended >= 0 else 128 - ended, interrupted, remain)
+
+    def _stop_too(self, cause: int) -> None:
+        """Show a shell that the job has stopped.
+
+        Whoever stopped only the command will continue only the command, so that is not mirrored.
+        """
+        pending = signal.sigpending()
+        if signal.SIGCONT in pending or not (self._asked_to_stop or pending & _STOPS or _in_foreground()):
+            return
+        self._asked_to_stop = False
+        number = cause if cause in _STOPS else signal.SIGTSTP
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+        signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+
+
+def _in_foreground() -> bool:
+    try:
+        terminal = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        return os.tcgetpgrp(terminal) == os.getpgrp()
+    except OSError:
+        return False
+    finally:
+        os.close(terminal)
+
+
+def _adopt_orphans() -> None:
+    """Keep daemonised descendants below this process, where they are watched and reaped."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def _restore_signals(mask: set[int | signal.Signals]) -> None:
+    # Python ignores these two at start and keeps no note of what they were.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    if callable(signal.getsignal(signal.SIGINT)):
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _execute(path: str, argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    try:
+        os.execve(path, list(argv), environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        with open(path, "rb") as file:
+            if b"\0" in file.readline(80):
+                raise
+    # Like a shell, take a text file with no #! line for a shell script.
+    os.execve("/bin/sh", ["sh", path, *argv[1:]], environment)
+
+
+def _let_go_of_descriptors() -> None:
+    """When the command closes a pipe, the other end must see it. Only stderr is still needed here."""
+    for descriptor in _inherited_descriptors():
+        if descriptor > 2:
+            os.close(descriptor)
+        elif descriptor < 2:
+            null = os.open(os.devnull, os.O_RDWR)
+            os.dup2(null, descriptor)
+            os.close(null)

@@ -1,0 +1,141 @@
+"""Finds a command as a shell would, and tells whether the shim can reach it.
+
+The loader fails open: where it cannot or will not load an auditor, the program runs unlimited.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Mapping, Sequence
+
+from vgpu.errors import VgpuError
+from vgpu.supervisor.elf import read_elf
+
+# The kernel's own bounds on #! lines.
+_SCRIPT_DEPTH = 5
+_SCRIPT_LINE_BYTES = 256
+
+_CONTAINER_CLIENTS = frozenset(
+    {"docker", "docker-compose", "podman", "podman-compose", "podman-remote", "nerdctl", "ctr", "crictl"}
+    | {"kubectl", "lxc", "incus"}
+)
+_CONTAINER_VERBS = frozenset(
+    {"run", "create", "start", "restart", "exec", "up", "play", "apply", "launch", "runlabel"}
+)
+_ENV_OPTIONS_WITH_VALUE = frozenset({"-u", "--unset", "-C", "--chdir", "-a", "--argv0"})
+
+
+class CommandError(VgpuError):
+    """The command cannot be started. `status` is what a shell would exit with."""
+
+    def __init__(self, problem: str, status: int, hint: str | None = None) -> None:
+        super().__init__(problem, hint)
+        self.status = status
+
+    @classmethod
+    def from_errno(cls, name: str, number: int) -> CommandError:
+        """For a file that exists, and that the kernel would not execute."""
+        if number == errno.ENOENT:
+            hint = "check its #! line, also for a Windows line ending"
+            return cls(f"cannot run {name}: its interpreter is missing", 127, hint)
+        return cls(f"cannot run {name}: {os.strerror(number)}", 126)
+
+
+class UnenforceableError(VgpuError):
+    """The command would run with no limit."""
+
+
+def find_command(name: str, environment: Mapping[str, str], folder: str = "") -> str:
+    """The path to execute. A relative one is taken from `folder`."""
+    places = [""] if "/" in name else os.get_exec_path(environment)
+    forbidden = None
+    for place in places if name else []:
+        path = os.path.join(folder, place, name)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+        if os.path.isfile(path) or ("/" in name and os.path.exists(path)):
+            forbidden = forbidden or path
+    if forbidden is None:
+        raise CommandError(f"{name}: command not found", 127)
+    if os.path.isdir(forbidden):
+        raise CommandError(f"cannot run {forbidden}: it is a directory", 126)
+    raise CommandError(f"cannot run {forbidden}: Permission denied", 126, "make it executable with chmod +x")
+
+
+def starts_container(argv: Sequence[str]) -> bool:
+    """Whether this is a client that has an engine start the real workload, out of our reach."""
+    return (
+        bool(argv)
+        and os.path.basename(argv[0]) in _CONTAINER_CLIENTS
+        and not _CONTAINER_VERBS.isdisjoint(argv[1:])
+    )
+
+
+def check_command(path: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+    """Raise UnenforceableError if the shim would not be loaded, following #! lines and `env`."""
+    subject = argv[0]
+    for _ in range(2 * _SCRIPT_DEPTH):
+        if starts_container(argv):
+            raise UnenforceableError(
+                f"cannot limit {subject}: it starts a container, which the slice does not reach",
+                "run vgpu-run inside the container",
+            )
+        script_line = _check_file(path, subject)
+        argv = [*script_line, path, *argv[1:]] if script_line else _after_env(argv)
+        if not argv:
+            return
+        try:
+            path = find_command(argv[0], environment)
+        except CommandError:
+            return  # the kernel, or env, reports it
+        subject = f"{subject} (run by {argv[0]})" if script_line else f"{subject} {argv[0]}"
+
+
+def _check_file(path: str, subject: str) -> list[str]:
+    """Returns the words of the file's #! line, if it has one."""
+    try:
+        with open(path, "rb") as file:
+            first_line = file.readline(_SCRIPT_LINE_BYTES)
+            if first_line.startswith(b"#!"):
+                return os.fsdecode(first_line[2:].partition(b"\0")[0]).split()
+            elf = read_elf(file)
+    except OSError:
+        elf = None  # executable but not readable
+    reason = _privilege(path)
+    if elf is not None and reason is None:
+        # glibc's loader, run as a command, has no interpreter and honours LD_AUDIT.
+        loader = os.path.basename(elf.interpreter or os.path.realpath(path))
+        if not elf.is_x86_64:
+            reason = "it is not an x86-64 program, so it cannot load the shim"
+        elif "musl" in loader or (elf.interpreter is None and "musl" in os.path.basename(path)):
+            reason = "it uses musl, whose loader ignores LD_AUDIT"
+        elif elf.interpreter is None and not elf.truncated and not loader.startswith(("ld-linux", "ld-2.")):
+            reason = "it is statically linked, so it cannot load the shim"
+    if reason is not None:
+        raise UnenforceableError(f"cannot limit {subject}: {reason}")
+    return []
+
+
+def _privilege(path: str) -> str | None:
+    mode = os.stat(path).st_mode
+    if mode & stat.S_ISUID:
+        return "it is setuid, so the loader ignores LD_AUDIT"
+    if mode & stat.S_ISGID and mode & stat.S_IXGRP:
+        return "it is setgid, so the loader ignores LD_AUDIT"
+    try:
+        os.getxattr(path, "security.capability")
+    except OSError:
+        return None
+    return "it has file capabilities, so the loader ignores LD_AUDIT"
+
+
+def _after_env(argv: Sequence[str]) -> Sequence[str]:
+    """The command that `env ...` would run; empty for any other program."""
+    if os.path.basename(argv[0]) != "env":
+        return []
+    position = 1
+    while position < len(argv) and (argv[position].startswith("-") or "=" in argv[position]):
+        position += 2 if argv[position] in _ENV_OPTIONS_WITH_VALUE else 1
+    return argv[position:]
