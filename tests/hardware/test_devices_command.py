@@ -85,7 +85,10 @@ def test_a_recording_replays_as_the_same_listing(tree):
     assert run_vgpu(tree.root / "elsewhere", "devices", "--json", "--simulate", file).stdout == recorded
 
 
-@pytest.mark.parametrize(("dump", "gpus", "total_gib"), [("mi210-8gpu", 8, 64), ("mi300x-cpx", 63, 24)])
+@pytest.mark.parametrize(
+    ("dump", "gpus", "total_gib"),
+    [("mi210-8gpu", 8, 64), pytest.param("mi300x-cpx", 63, 24, marks=pytest.mark.slow)],
+)
 def test_the_real_runtime_starts_on_a_replayed_dump(tmp_path, make_bench, dump, gpus, total_gib):
     run_vgpu(unpack_dump(dump, tmp_path), "devices", "--record", tmp_path / "dump.json")
     bench = make_bench(str(tmp_path / "dump.json"))

@@ -49,8 +49,9 @@ def test_a_machine_without_gpus_is_not_recorded(tmp_path):
         record(tmp_path)
 
 
-def gpu_node(**properties):
-    return {"node": 1, "properties": MI300X | {"drm_render_minor": 128} | properties}
+def nodes(**properties):
+    gpu = {"node": 1, "properties": MI300X | {"drm_render_minor": 128} | properties}
+    return [{"node": 0, "properties": {"cpu_cores_count": 8}}, gpu]
 
 
 @pytest.mark.parametrize(
@@ -59,13 +60,14 @@ def gpu_node(**properties):
         ({"format": "other"}, "not a recorded topology"),
         ({"version": 2}, "version 2"),
         ({"nodes": []}, "no GPU"),
-        ({"nodes": [gpu_node()] * 2}, "same number"),
-        ({"nodes": [gpu_node()] * 300}, "more than 256"),
-        ({"nodes": [gpu_node(unique_id=1.6e19)]}, "unique_id in node 1's properties must be a whole number"),
-        ({"nodes": [gpu_node(simd_per_cu=0)]}, "simd_per_cu"),
-        ({"nodes": [gpu_node(drm_render_minor=0)]}, "drm_render_minor"),
-        ({"nodes": [gpu_node(device_id=1)]}, "memory size"),
-        ({"nodes": [gpu_node(**{"two words": 1})]}, "not a key"),
+        ({"nodes": nodes()[1:]}, "no CPU"),
+        ({"nodes": nodes() * 2}, "same number"),
+        ({"nodes": nodes() * 300}, "more than 256"),
+        ({"nodes": nodes(unique_id=1.6e19)}, "unique_id in node 1's properties must be a whole number"),
+        ({"nodes": nodes(simd_per_cu=0)}, "simd_per_cu"),
+        ({"nodes": nodes(drm_render_minor=0)}, "drm_render_minor"),
+        ({"nodes": nodes(device_id=1)}, "memory size"),
+        ({"nodes": nodes(**{"two words": 1})}, "not a key"),
         ({"pci_devices": {"../../../../outside": {"revision": "1"}}}, "not a PCI address"),
     ],
 )

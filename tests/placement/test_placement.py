@@ -113,9 +113,17 @@ def test_pack_fills_one_gpu_and_spread_takes_the_emptiest():
     assert [machine.indices(cores=30, policy="spread") for _ in range(3)] == [[2], [0], [2]]
 
 
-def test_built_in_graphics_is_the_last_resort():
+def test_an_apu_is_the_last_resort():
     machine = Machine("8060s", "w7900")
     assert [machine.indices(), machine.indices()] == [[1], [0]]
+
+
+def test_a_display_adapter_is_used_only_on_request():
+    machine = Machine("8060s", "w7900")
+    machine.gpus[0] = machine.gpus[0]._replace(cus=2)
+    machine.book()
+    assert refusal(machine).waiting_helps
+    assert machine.indices(gpu=0) == [0]
 
 
 def test_several_gpus_keep_to_one_hive_and_numa_node():

@@ -22,7 +22,7 @@ from vgpu.slices.placement_cus import aligned_count
 from vgpu.slices.placement_room import find_room
 from vgpu.slices.placement_variables import crowding_warning
 from vgpu.slices.request import ALIGNMENTS, POLICIES
-from vgpu.slices.units import format_count, format_cu_list
+from vgpu.slices.units import format_count
 
 EXAMPLES = """
   vgpu plan deployment.yaml job.json
@@ -85,18 +85,7 @@ def _describe(outcome: Outcome) -> dict[str, object]:
         "status": outcome.status,
         "problem": outcome.problem,
         "notes": _request_notes(outcome),
-        "gpus": [
-            {
-                "index": grant.gpu.index,
-                "id": grant.gpu.id,
-                "memory_bytes": grant.memory_bytes,
-                "cus": grant.cus,
-                "cu_list": format_cu_list(grant.cu_mask),
-                "shared_cus": not grant.exclusive,
-                "cus_freed_by_align": _spare_cus(grant),
-            }
-            for grant in outcome.grants
-        ],
+        "gpus": [grant.to_json() | {"cus_freed_by_align": _spare_cus(grant)} for grant in outcome.grants],
     }
 
 

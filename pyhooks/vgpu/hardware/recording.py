@@ -164,6 +164,8 @@ def _topology_files(nodes: list[_Node]) -> dict[str, str]:
     gpu_nodes = [node for node in nodes if node.properties.get("simd_count")]
     if not gpu_nodes:
         raise ValueError("it has no GPU")
+    if not any(node.properties.get("cpu_cores_count") for node in nodes):
+        raise ValueError("it has no CPU node")
     minors = {node.properties.get("drm_render_minor") for node in gpu_nodes} - {None, 0}
     if len(minors) < len(gpu_nodes):
         raise ValueError("each GPU needs a drm_render_minor of its own")

@@ -16,9 +16,10 @@ from vgpu.slices.units import Share, format_count, format_size
 __all__ = ["Booking", "Bound", "GpuGrant", "NoRoomError", "Turn", "place", "resize_memory"]
 
 _SHORTAGES_SHOWN = 3
+_DISPLAY_ADAPTER_CUS = 16
 # What the GPUs of one slice should have in common, most wanted first.
 _AFFINITIES: tuple[Callable[[Gpu], Hashable], ...] = (
-    lambda gpu: (gpu.device_id, gpu.cus, gpu.hive_id or 0, gpu.numa_node) if gpu.hive_id else gpu.id,
+    lambda gpu: (gpu.device_id, gpu.cus, gpu.hive_id, gpu.numa_node) if gpu.hive_id else gpu.id,
     lambda gpu: gpu.hive_id or gpu.id,
     lambda gpu: (gpu.device_id, gpu.cus, gpu.numa_node),
     lambda gpu: (gpu.device_id, gpu.cus),
@@ -104,19 +105,26 @@ def _inside_slice(bounds: Mapping[str, Bound] | None) -> bool:
     return any(bound.is_slice for bound in (bounds or {}).values())
 
 
+def _name_reach(bounds: Mapping[str, Bound] | None) -> str:
+    """What decides which GPUs are in reach. A cap on memory or CUs does not."""
+    if bounds is None:
+        return "this machine"
+    deciding = (bound.source for bound in bounds.values() if bound.is_slice or bound == Bound(bound.source))
+    return next(deciding, "this environment")
+
+
 def _candidates(
     request: Request, gpus: Sequence[Gpu], policy: Policy, bounds: Mapping[str, Bound] | None
 ) -> list[Gpu]:
     by_id = {gpu.id: gpu for gpu in gpus}
     reachable = list(gpus) if bounds is None else [by_id[name] for name in bounds if name in by_id]
     allowed = [gpu for gpu in reachable if _inside_slice(bounds) or not policy.excludes(gpu)]
-    where = next((bound.source for bound in (bounds or {}).values()), "this machine")
-    if bounds is not None and not bounds:
-        where = "this environment"
-    has = f"{where} has {format_count(len(reachable), 'GPU')}"
+    has = f"{_name_reach(bounds)} has {format_count(len(reachable), 'GPU')}"
     if not request.gpu_selectors:
+        # A refusal, or a wait, serves better than landing on a processor's display adapter.
+        capable = [gpu for gpu in allowed if not gpu.is_apu or gpu.cus > _DISPLAY_ADAPTER_CUS]
         if len(allowed) >= request.gpu_count:
-            return allowed
+            return capable if len(capable) >= request.gpu_count else allowed
         if len(allowed) < len(reachable):
             has += f", of which the admin file excludes {len(reachable) - len(allowed)}"
         fix = "lower --gpus" if allowed else "see vgpu devices"
@@ -153,7 +161,7 @@ def _preference(room: Room, spread: bool) -> tuple[bool, bool, float, int]:
     memory_load = 1 - room.free_bytes / (room.card_bytes or 1)
     cu_load = room.exclusive_cu_mask.bit_count() / room.gpu.cus
     load = memory_load + cu_load
-    # A processor's built-in graphics is the last resort, and a group does best to overlap itself.
+    # An APU is the last resort, and a group does best to overlap itself.
     return room.gpu.is_apu, not room.reusable_cu_mask, load if spread else -load, len(room.rivals) * spread
 
 

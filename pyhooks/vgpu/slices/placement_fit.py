@@ -29,6 +29,17 @@ class GpuGrant(NamedTuple):
     def cus(self) -> int:
         return self.cu_mask.bit_count()
 
+    def to_json(self) -> dict[str, object]:
+        """As every listing shows it."""
+        return {
+            "index": self.gpu.index,
+            "id": self.gpu.id,
+            "memory_bytes": self.memory_bytes,
+            "cus": self.cus,
+            "cu_list": format_cu_list(self.cu_mask),
+            "shared_cus": not self.exclusive,
+        }
+
     def booking(self, slice_name: str, uid: int | None = None, turn: Turn | None = None) -> Booking:
         return Booking(slice_name, self.gpu.id, self.memory_bytes, self.cu_mask, self.exclusive, 0, uid, turn)
 
