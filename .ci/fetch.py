@@ -9,6 +9,7 @@ TOOLS = Path(__file__).resolve().parents[1] / ".tools"
 PREFIXES = {
     "rocm-6.0.2": "hip-runtime-amd=6.0.2",
     "rocm-smi": "rocm-smi=7.0.2",
+    "jemalloc": "libjemalloc=5",
     **{f"glibc-{version}": f"sysroot_linux-64={version}" for version in ("2.17", "2.28", "2.34", "2.39")},
 }
 

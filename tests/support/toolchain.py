@@ -66,5 +66,11 @@ class Toolchain:
     def simulator(self) -> Path:
         """The simulated driver, for a glibc older than the one that the installed copy was built on."""
         sources = sorted((CHECKOUT / "csrc" / "sim").glob("*.c"))
-        flags = ("-std=gnu11", "-D_GNU_SOURCE", "-fvisibility=hidden", f"-I{CHECKOUT / 'csrc'}")
+        flags = (
+            "-std=gnu11",
+            "-D_GNU_SOURCE",
+            "-D__NO_INLINE__",
+            "-fvisibility=hidden",
+            f"-I{CHECKOUT / 'csrc'}",
+        )
         return self.library("simulator.so", *flags, *sources, "-ldl", "-lpthread", "-lrt")

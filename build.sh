@@ -1,0 +1,119 @@
+#!/bin/sh
+# The one entry for people and CI. It needs Python 3.10 or later and a C compiler.
+set -eu
+
+usage() {
+    cat <<'END'
+usage: ./build.sh COMMAND
+
+  demo              run two tenants on one GPU, real or simulated
+  test [ARGS...]    run the tests; ARGS go to pytest (--all, --rocm PREFIX, --hardware, -k NAME)
+  lint              ruff, mypy, compiler warnings and clang-tidy
+  fuzz [SECONDS]    fuzz the parsers with libFuzzer (needs clang; default 60 s)
+  wheel             build an sdist and a wheel in dist/
+  setup             only make the virtual environment
+
+Everything is installed in .venv, or in $VGPU_VENV. $PYTHON and $CC choose the tools.
+END
+}
+
+say() { printf 'build.sh: %s\n' "$*" >&2; }
+die() { say "$*"; exit 1; }
+
+find_python() {
+    for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11 python3.10 python}; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    die "found no Python 3.10 or later${PYTHON:+ at $PYTHON} (install one, or set PYTHON to its path)"
+}
+
+make_venv() {
+    "$python" -c 'import pip' 2>/dev/null && return
+    base=$(find_python)
+    say "making a virtual environment in $venv"
+    "$base" -m venv "$venv" >&2 ||
+        die "$base cannot make a virtual environment in $venv (Debian and Ubuntu: apt install python3-venv)"
+}
+
+check_compiler() {
+    compiler=${CC:-cc}
+    echo '#include <stdio.h>' | $compiler -E - >/dev/null 2>&1 ||
+        die "found no working C compiler as '$compiler' (install gcc and the libc headers, or set CC)"
+    headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+    [ -f "$headers/Python.h" ] ||
+        die "found no Python.h in $headers (install python3-dev, or python3-devel)"
+}
+
+# An editable install with one extra, repeated only when something that it was built from changes.
+install() {
+    make_venv
+    stamp=$venv/.vgpu-$1
+    sources=$({ pwd; find csrc setup.py pyproject.toml shim/vgpu_shim/_build.py -type f -exec cksum {} + | sort; } | cksum)
+    if [ "$(cat "$stamp" 2>/dev/null)" = "$sources" ] && "$python" -c "$is_built" 2>/dev/null; then
+        return
+    fi
+    check_compiler
+    say "building vgpu and installing its dependencies"
+    # Another extra's stamp is stale unless it is of these same sources.
+    grep -sLxF "$sources" "$venv"/.vgpu-* | while read -r stale; do rm -f "$stale"; done
+    CC=$compiler "$python" -m pip install --quiet --disable-pip-version-check --editable ".[sim,$1]" >&2 ||
+        die "pip could not install vgpu (its message is above)"
+    echo "$sources" >"$stamp"
+}
+
+# The simulated MI300X needs ROCm 6 or later.
+fetch_runtime() {
+    [ -z "${VGPU_ROCM_PATH:-}" ] || return 0
+    "$python" - 2>/dev/null <<'END' || "$venv/bin/vgpu" sim fetch >&2
+from vgpu.simulator.runtime import find_runtime
+raise SystemExit(find_runtime(oldest=(6,)).is_older_than((6,)))
+END
+}
+
+[ $# -gt 0 ] || { usage >&2; exit 2; }
+command=$1
+shift
+case ${VGPU_VENV:-/} in /*) ;; *) VGPU_VENV=$PWD/$VGPU_VENV ;; esac
+cd "$(dirname "$0")"
+venv=${VGPU_VENV:-$PWD/.venv}
+python=$venv/bin/python
+is_built='import os, vgpu_shim as s; os.stat(s.shim_path()), os.stat(s.simulator_path())'
+case $command in -h | --help | help) usage; exit ;; esac
+[ "$(uname -sm)" = "Linux x86_64" ] || die "vgpu runs on Linux x86_64, and this is $(uname -sm)"
+
+case $command in
+demo)
+    install sim
+    fetch_runtime
+    PATH=$venv/bin:$PATH exec "$python" -m vgpu.cli.demo "$@"
+    ;;
+test)
+    install test
+    fetch_runtime
+    exec "$python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"
+    ;;
+lint)
+    install lint
+    exec "$python" .ci/lint.py
+    ;;
+fuzz)
+    install test
+    PYTHONPATH=tests exec "$python" -m support.fuzz "$@"
+    ;;
+wheel)
+    install test
+    exec "$python" -m build "$@"
+    ;;
+setup)
+    install test
+    fetch_runtime
+    ;;
+*)
+    say "unknown command '$command'"
+    usage >&2
+    exit 2
+    ;;
+esac
