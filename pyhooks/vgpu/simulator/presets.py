@@ -146,10 +146,14 @@ def _node_files(
     files = {
         f"{folder}/gpu_id": f"{gpu_id}\n",
         f"{folder}/name": "ip discovery\n" if gpu_id else "\n",
-        f"{folder}/properties": properties_text(properties | {f"{name}_count": len(lists[name]) for name in lists}),
+        f"{folder}/properties": properties_text(
+            properties | {f"{name}_count": len(lists[name]) for name in lists}
+        ),
     }
     for name, entries in lists.items():
-        files |= {f"{folder}/{name}/{i}/properties": properties_text(entry) for i, entry in enumerate(entries)}
+        files |= {
+            f"{folder}/{name}/{i}/properties": properties_text(entry) for i, entry in enumerate(entries)
+        }
     return files
 
 
