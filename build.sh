@@ -87,7 +87,6 @@ case $command in -h | --help | help) usage; exit ;; esac
 case $command in
 demo)
     install sim
-    fetch_runtime
     PATH=$venv/bin:$PATH exec "$python" -m vgpu.cli.demo "$@"
     ;;
 test)

@@ -7,6 +7,7 @@ import signal
 import struct
 import time
 
+import psutil
 import pytest
 
 import vgpu_shim
@@ -225,3 +226,14 @@ def test_a_million_live_allocations_are_counted_and_returned(bench):
     assert tenant.ledger_bytes() == bench.used_bytes() == 4 * GIB
     client.release(route)
     assert tenant.ledger_bytes() == bench.used_bytes() == 0
+
+
+def test_allocation_that_cannot_be_recorded_is_refused(bench):
+    tenant = bench.make_slice(GIB)
+    client, route = tenant.light_client()
+    client.fill(route, 4 * KIB, 4 * KIB, most_blocks=500)
+    mapped_bytes = psutil.Process(client.pid).memory_info().vms
+    resource.prlimit(client.pid, resource.RLIMIT_AS, (mapped_bytes, resource.RLIM_INFINITY))
+    statuses = [client.try_allocate(4 * KIB, route) for _ in range(2000)]
+    assert set(statuses) == {0, OUT_OF_MEMORY}
+    assert tenant.ledger_bytes() == bench.used_bytes() == (500 + statuses.count(0)) * 4 * KIB
