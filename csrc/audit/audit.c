@@ -4,11 +4,13 @@
 #include "patch.h"
 #include "process.h"
 #include "slices.h"
+#include "tls.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
 EXPORTED unsigned la_version(unsigned version);
 EXPORTED unsigned la_objopen(struct loaded_object *object, long namespace_id, uintptr_t *cookie);
+EXPORTED void la_activity(uintptr_t *cookie, unsigned activity);
 EXPORTED unsigned la_objclose(uintptr_t *cookie);
 
 /* LD_AUDIT may list the shim several times, once for each nested slice, and the loader then loads as many instances.
@@ -16,22 +18,15 @@ EXPORTED unsigned la_objclose(uintptr_t *cookie);
  * instance can find it, and exec resets it. */
 #define INSTANCE_TAG UINT64_C(0x7667707500000000)
 
-static char **startup_environment;
+static struct vgpu_command command;
 static uint64_t *instance_counter;
-static bool is_spare, has_started;
+static const struct loaded_object *program;
+static bool is_spare, has_loaded_program;
 
-__attribute__((constructor)) static void count_instance(UNUSED int argc, UNUSED char **argv, char **environment)
+__attribute__((constructor)) static void count_instance(UNUSED int argc, char **argv, char **environment)
 {
-    startup_environment = environment;
-    while (*environment)
-        environment++;
-    /* Variables that the loader removed leave further null pointers before the vector. */
-    uint64_t *entry = (uint64_t *)environment;
-    while (!*entry)
-        entry++;
-    while (*entry)
-        entry += 2;
-    instance_counter = entry + 1;
+    command = vgpu_command_of(argv, environment);
+    instance_counter = vgpu_command_auxiliary(&command, 0) + 1;
     is_spare = (*instance_counter & ~(uint64_t)UINT32_MAX) == INSTANCE_TAG;
     *instance_counter = is_spare ? *instance_counter + 1 : INSTANCE_TAG + 1;
 }
@@ -42,16 +37,14 @@ unsigned la_version(unsigned version)
 }
 
 /* Libraries are known by what they define, as wheels ship them under other names. */
-static void hook_if_rocm(const struct loaded_object *object)
+static void hook_if_rocm(struct image *image)
 {
-    struct image image;
-    if (!image_open(&image, object))
-        return;
-    bool is_hip = image_find(&image, "hipMalloc", NULL);
-    bool is_rocr = image_find(&image, "hsa_init", NULL);
-    bool is_smi = image_find(&image, "rsmi_init", NULL) || image_find(&image, "amdsmi_init", NULL);
+    const struct loaded_object *object = image->object;
+    bool is_hip = image_find(image, "hipMalloc", NULL);
+    bool is_rocr = image_find(image, "hsa_init", NULL);
+    bool is_smi = image_find(image, "rsmi_init", NULL) || image_find(image, "amdsmi_init", NULL);
     bool calls_driver =
-        is_hip || is_rocr || image_find(&image, "hsaKmtOpenKFD", NULL) || image_find(&image, "drmIoctl", NULL);
+        is_hip || is_rocr || image_find(image, "hsaKmtOpenKFD", NULL) || image_find(image, "drmIoctl", NULL);
     if (!calls_driver && !is_smi)
         return;
 
@@ -59,13 +52,13 @@ static void hook_if_rocm(const struct loaded_object *object)
     struct library *library = library_add(object);
     if (library) {
         const struct hook imports[] = {{"ioctl", ioctl_hook, 0}, {"getenv", rocr_getenv_hook, 0}};
-        patch_imports(library, &image, imports, (size_t)calls_driver + is_rocr);
+        patch_imports(library, image, imports, (size_t)calls_driver + is_rocr);
         if (is_hip)
-            hook_hip(library, &image);
+            hook_hip(library, image);
         if (is_rocr)
-            hook_hsa(library, &image);
+            hook_hsa(library, image);
         if (is_smi)
-            hook_smi(library, &image);
+            hook_smi(library, image);
     }
     if (library && !library->has_failed) {
         log_line(LOG_DEBUG, "hooked %q", object->path);
@@ -73,20 +66,34 @@ static void hook_if_rocm(const struct loaded_object *object)
     }
     log_line(LOG_ERROR, "refusing the GPU: cannot hook %q: %s", object->path,
              library ? "out of memory" : "32 ROCm libraries are loaded already");
-    patch_to_fail_loading(&image);
+    patch_to_fail_loading(image);
 }
 
 /* Returns 0 to ask for no la_symbind calls, which would slow every lookup. */
-unsigned la_objopen(struct loaded_object *object, UNUSED long namespace_id, UNUSED uintptr_t *cookie)
+unsigned la_objopen(struct loaded_object *object, long namespace_id, UNUSED uintptr_t *cookie)
 {
-    if (is_spare)
+    /* Before the program come only further auditors. */
+    if (is_spare || (!program && namespace_id))
         return 0;
-    if (!has_started) {
-        has_started = true;
-        slices_enter(startup_environment, (uint32_t)*instance_counter);
+    if (!program) {
+        program = object;
+        slices_enter(command.environment, (uint32_t)*instance_counter);
     }
-    hook_if_rocm(object);
+    struct image image;
+    if (!image_open(&image, object))
+        return 0;
+    if (!has_loaded_program && object != program)
+        tls_make_room(&image, &command);
+    hook_if_rocm(&image);
     return 0;
+}
+
+/* The program's list of libraries is first consistent just before their initialisers run. */
+void la_activity(UNUSED uintptr_t *cookie, unsigned activity)
+{
+    enum { CONSISTENT = 0 };
+    if (program && activity == CONSISTENT)
+        has_loaded_program = true;
 }
 
 /* A cookie starts as the object's address. glibc 2.17 passes no cookie in one call at exit. */

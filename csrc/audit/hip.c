@@ -43,6 +43,25 @@ static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5, struct
     return budget_end_call(scope, real(a, b, c, d, e, extent));
 }
 
+/* Only a call that fails inside HIP sets what hipGetLastError returns. */
+static int fail_as_out_of_memory(const struct library *hip, void **pointer)
+{
+    call_helper(hip, HIP_MALLOC, (word)pointer, UINT64_C(1) << 60, 0);
+    *pointer = NULL;
+    return HIP_OUT_OF_MEMORY;
+}
+
+/* HIP would put a refused array into host memory, where it is slow and under no limit. */
+static int allocate_array(void **array, word b, word c, word d, word e, SITE_AFTER_5, struct extent extent)
+{
+    struct mark_scope scope = budget_begin_call(), inner = mark_enter(MARK_VRAM_ONLY);
+    int status = allocate((word)array, b, c, d, e, site, extent);
+    mark_leave(inner);
+    if (status != HIP_SUCCESS && scope.mark && scope.mark->refusal.gpu)
+        status = fail_as_out_of_memory(site->library, array);
+    return budget_end_call(scope, status);
+}
+
 /* A default stream is made at its first use. Inside the mark its memory would pass for the application's, and HIP
  * crashes if that is refused. Neither call waits, and a query would end a capture on the per-thread stream. */
 static void create_default_stream(struct library *hip, word stream)
@@ -68,14 +87,6 @@ static int allocate_on_stream(word a, word b, word c, word d, SITE_AFTER_4)
 static struct record_key managed_key(const void *pointer)
 {
     return (struct record_key){.id = (uintptr_t)pointer, .space = RECORD_MANAGED};
-}
-
-/* Only a call that fails inside HIP sets what hipGetLastError returns. */
-static int fail_as_out_of_memory(const struct library *hip, void **pointer)
-{
-    call_helper(hip, HIP_MALLOC, (word)pointer, UINT64_C(1) << 60, 0);
-    *pointer = NULL;
-    return HIP_OUT_OF_MEMORY;
 }
 
 static int charge_managed(const struct library *hip, struct gpu *gpu, void **pointer, size_t bytes, unsigned flags)
@@ -139,8 +150,7 @@ static int free_any(void *pointer, word stream, SITE_AFTER_2)
 
 static bool refund_if_unmapped(const struct record *managed)
 {
-    unsigned char is_resident;
-    if (sys_call(NR_MINCORE, (long)(managed->key.id & ~(PAGE_BYTES - 1)), 1, (long)&is_resident, 0) != -ERR_NOMEM)
+    if (sys_is_mapped(managed->key.id))
         return false;
     __atomic_fetch_sub(&process.managed_count, 1, __ATOMIC_RELAXED);
     budget_refund(&managed->charge);
@@ -241,12 +251,12 @@ void hook_hip(struct library *library, struct image *image)
         {"hipMallocPitch", allocate, 0},
         {"hipMemAllocPitch", allocate, 0},
         {"hipMalloc3D", allocate, 0},
-        {"hipMallocArray", allocate, 0},
-        {"hipMalloc3DArray", allocate, 0},
-        {"hipArrayCreate", allocate, 0},
-        {"hipArray3DCreate", allocate, 0},
-        {"hipMallocMipmappedArray", allocate, 0},
-        {"hipMipmappedArrayCreate", allocate, 0},
+        {"hipMallocArray", allocate_array, 0},
+        {"hipMalloc3DArray", allocate_array, 0},
+        {"hipArrayCreate", allocate_array, 0},
+        {"hipArray3DCreate", allocate_array, 0},
+        {"hipMallocMipmappedArray", allocate_array, 0},
+        {"hipMipmappedArrayCreate", allocate_array, 0},
         {"hipMemCreate", allocate, 0},
         {"hipMallocAsync", allocate_on_stream, 3},
         {"hipMallocFromPoolAsync", allocate_on_stream, 4},

@@ -5,7 +5,7 @@
 #include "size.h"
 #include "slices.h"
 
-enum { HSA_SUCCESS = 0, HSA_BREAK = 1, HSA_DEVICE_GPU = 1, HSA_SEGMENT_GLOBAL = 0 };
+enum { HSA_SUCCESS = 0, HSA_BREAK = 1, HSA_OUT_OF_RESOURCES = 0x1008, HSA_DEVICE_GPU = 1, HSA_SEGMENT_GLOBAL = 0 };
 
 enum agent_attribute {
     AGENT_DEVICE = 17,
@@ -156,10 +156,17 @@ static int pool_get_info(uint64_t pool, int attribute, uint64_t *size_bytes, SIT
 /* HIP comes here for its own needs too; its hooks have marked those calls that are the application's. */
 static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5)
 {
-    if (library_hip_at(__builtin_return_address(0)))
-        return call_real(site, a, b, c, d, e);
-    struct mark_scope scope = budget_begin_call();
-    return budget_end_call(scope, call_real(site, a, b, c, d, e));
+    if (!library_hip_at(__builtin_return_address(0))) {
+        struct mark_scope scope = budget_begin_call();
+        return budget_end_call(scope, call_real(site, a, b, c, d, e));
+    }
+    struct mark *mark = mark_for(MARK_VRAM_ONLY);
+    if (mark && mark->refusal.gpu)
+        return HSA_OUT_OF_RESOURCES;
+    int status = call_real(site, a, b, c, d, e);
+    if (mark && status == HSA_SUCCESS)
+        mark->refusal.gpu = NULL;
+    return status;
 }
 
 /* The driver hooks apply the mask. ROCr would intersect it with the program's stream masks, which count from the

@@ -45,6 +45,7 @@ enum {
     TAG_INIT = 12,
     TAG_SONAME = 14,
     TAG_PLT_RELOCATIONS = 23,
+    TAG_FLAGS = 30,
     TAG_GNU_HASH = 0x6ffffef5,
 };
 

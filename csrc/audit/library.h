@@ -65,12 +65,13 @@ struct library {
         void *address;
         size_t bytes;
     } symbols, relocations;
-    bool has_failed;
 
     /* Where the loader puts these imports. Through them we reach the libc, and any preloads, that the library uses. */
     void *const *errno_location, *const *open, *const *getenv;
 
     void *helpers[HELPER_COUNT]; /* unhooked; NULL where it has none */
+
+    bool has_failed;
 
     /* HIP only */
     bool is_hip, asks_hsa_for_free_memory;

@@ -9,7 +9,8 @@ enum { MARK_COUNT = 512 };
 
 enum mark_reason {
     MARK_ALLOCATING = 1,  /* for the application */
-    MARK_ASKING_FREE = 2, /* so the driver's figure is wanted as it is */
+    MARK_VRAM_ONLY = 2,   /* and a refusal must not send it to host memory instead */
+    MARK_ASKING_FREE = 4, /* so the driver's figure is wanted as it is */
 };
 
 /* What the limit refused. It is reported only if the call fails: ROCr empties its caches and tries again. */

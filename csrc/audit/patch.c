@@ -2,19 +2,14 @@
 
 #include "text.h"
 
-enum { RELOCATE_ADDRESS = 1, RELOCATE_GOT = 6, RELOCATE_PLT = 7 };
-
-static void *make_room(struct library *library, struct table_copy *copy, size_t bytes)
-{
-    *copy = (struct table_copy){sys_map_zeros(bytes), bytes};
-    library->has_failed |= !copy->address;
-    return copy->address;
-}
+enum { RELOCATE_ADDRESS = 1, RELOCATE_GOT = 6, RELOCATE_PLT = 7, RELOCATE_TLS_DESCRIPTOR = 36 };
 
 static bool copy_symbols(struct library *library, struct image *image)
 {
     size_t bytes = image_symbol_count(image) * sizeof *image->symbols;
-    if (!make_room(library, &library->symbols, bytes))
+    library->symbols = (struct table_copy){sys_map_zeros(bytes), bytes};
+    library->has_failed |= !library->symbols.address;
+    if (!library->symbols.address)
         return false;
     image->symbols = __builtin_memcpy(library->symbols.address, image->symbols, bytes);
     image_move_table(image, TAG_SYMBOLS, image->symbols);
@@ -33,25 +28,27 @@ void patch_exports(struct library *library, struct image *image, const struct ho
     }
 }
 
-/* Room for copies of both relocation tables. In some objects the first includes the second, at its end, and glibc
- * recognises that by their addresses. */
-static bool copy_relocations(struct library *library, const struct image *image)
+/* Copies both relocation tables, with `added` after the first. In some objects the first includes the second, at its
+ * end. */
+static struct table_copy copy_relocations(const struct image *image, const struct elf_relocation *added)
 {
-    static const int64_t tags[2][2] = {{TAG_RELOCATIONS, TAG_RELOCATION_BYTES},
-                                       {TAG_PLT_RELOCATIONS, TAG_PLT_RELOCATION_BYTES}};
-    const char *tables[2];
-    size_t bytes[2];
-    for (size_t i = 0; i < 2; i++) {
-        tables[i] = image_table(image, tags[i][0]);
-        bytes[i] = tables[i] ? image_entry(image, tags[i][1])->value : 0;
+    const char *plain = image_table(image, TAG_RELOCATIONS), *lazy = image_table(image, TAG_PLT_RELOCATIONS);
+    struct elf_dynamic *plain_size = image_entry(image, TAG_RELOCATION_BYTES);
+    size_t plain_bytes = plain ? plain_size->value : 0, added_bytes = added ? sizeof *added : 0;
+    size_t lazy_bytes = lazy ? image_entry(image, TAG_PLT_RELOCATION_BYTES)->value : 0;
+    if (plain && lazy && plain + plain_bytes == lazy + lazy_bytes)
+        plain_bytes -= lazy_bytes;
+    size_t bytes = plain_bytes + added_bytes + lazy_bytes;
+    char *copy = sys_map_zeros(bytes);
+    if (copy && plain) {
+        image_move_table(image, TAG_RELOCATIONS, __builtin_memcpy(copy, plain, plain_bytes));
+        plain_size->value = plain_bytes + added_bytes;
     }
-    if (tables[0] && tables[1] && tables[0] + bytes[0] == tables[1] + bytes[1])
-        bytes[0] -= bytes[1];
-    char *copy = make_room(library, &library->relocations, bytes[0] + bytes[1]);
-    for (size_t i = 0; copy && i < 2; copy += bytes[i++])
-        if (tables[i])
-            image_move_table(image, tags[i][0], __builtin_memcpy(copy, tables[i], bytes[i]));
-    return library->relocations.address;
+    if (copy && added)
+        __builtin_memcpy(copy + plain_bytes, added, added_bytes);
+    if (copy && lazy)
+        image_move_table(image, TAG_PLT_RELOCATIONS, __builtin_memcpy(copy + bytes - lazy_bytes, lazy, lazy_bytes));
+    return (struct table_copy){copy, bytes};
 }
 
 static void note_import(struct library *library, const char *name, void *const *slot)
@@ -115,7 +112,11 @@ void patch_imports(struct library *library, const struct image *image, const str
 {
     bool needs_copy = visit_table(library, image, hooks, count, TAG_RELOCATIONS, TAG_RELOCATION_BYTES);
     needs_copy |= visit_table(library, image, hooks, count, TAG_PLT_RELOCATIONS, TAG_PLT_RELOCATION_BYTES);
-    if (needs_copy && copy_relocations(library, image))
+    if (!needs_copy)
+        return;
+    library->relocations = copy_relocations(image, NULL);
+    library->has_failed |= !library->relocations.address;
+    if (library->relocations.address)
         visit_imports(library, image, hooks, count, library->relocations.address, library->relocations.bytes);
 }
 
@@ -126,6 +127,14 @@ void patch_initialiser(struct library *library, const struct image *image, const
     struct site *site;
     if (entry)
         entry->value = (uintptr_t)library_hook(library, hook, (void *)(base + entry->value), &site) - base;
+}
+
+/* The loader tries static TLS for any library that has a TLS descriptor, so we add one that nobody reads. */
+void patch_for_static_tls(const struct image *image)
+{
+    static uint64_t descriptor[2];
+    copy_relocations(image, &(struct elf_relocation){.offset = (uintptr_t)descriptor - image->object->base,
+                                                     .type = RELOCATE_TLS_DESCRIPTOR});
 }
 
 void patch_to_fail_loading(const struct image *image)

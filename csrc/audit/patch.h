@@ -13,6 +13,9 @@ void patch_imports(struct library *library, const struct image *image, const str
 /* Runs a hook in place of the library's first initialiser. Its site's `real` is that initialiser. */
 void patch_initialiser(struct library *library, const struct image *image, const struct hook *hook);
 
+/* Has the loader put the library's TLS into the static block, if there is room, as it would with no auditor. */
+void patch_for_static_tls(const struct image *image);
+
 /* Makes the loader give up on the library, by renaming its dependencies to one that does not exist. */
 void patch_to_fail_loading(const struct image *image);
 

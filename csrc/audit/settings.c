@@ -1,18 +1,12 @@
 #include "settings.h"
 
+#include "command.h"
 #include "log.h"
 #include "size.h"
 
 const char *settings_get(const struct environment *environment, const char *name)
 {
-    if (environment->getenv)
-        return environment->getenv(name);
-    for (char *const *entry = environment->at_start; *entry; entry++) {
-        const char *rest = vgpu_after(*entry, name);
-        if (rest && *rest == '=')
-            return rest + 1;
-    }
-    return NULL;
+    return environment->getenv ? environment->getenv(name) : vgpu_variable(environment->at_start, name);
 }
 
 /* NULL if the variable is unset or blank. */

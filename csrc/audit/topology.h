@@ -5,8 +5,8 @@
 #include "library.h"
 
 struct gpu_node {
-    uint32_t node, gpu_id, render_minor, pci_domain, pci_location;
     uint64_t unique_id;
+    uint32_t node, gpu_id, render_minor, pci_domain, pci_location;
     struct vgpu_geometry geometry;
 };
 

@@ -35,6 +35,7 @@ enum {
     NR_MADVISE = 28,
     NR_NANOSLEEP = 35,
     NR_GETPID = 39,
+    NR_EXECVE = 59,
     NR_FCNTL = 72,
     NR_FTRUNCATE = 77,
     NR_GETCWD = 79,
@@ -146,6 +147,12 @@ static inline void *sys_map_zeros(size_t bytes)
 static inline void sys_unmap(const void *address, size_t bytes)
 {
     sys_call(NR_MUNMAP, (long)address, (long)bytes, 0, 0);
+}
+
+static inline bool sys_is_mapped(uintptr_t address)
+{
+    unsigned char is_resident;
+    return sys_call(NR_MINCORE, (long)(address & ~(PAGE_BYTES - 1)), 1, (long)&is_resident, 0) != -ERR_NOMEM;
 }
 
 static inline int sys_advise(void *address, size_t bytes, int advice)

@@ -44,6 +44,7 @@ static void append_quoted(struct vgpu_text *text, const char *string)
         vgpu_text_append(text, "...", 3);
 }
 
+/* NOLINTBEGIN(clang-analyzer-valist.Uninitialized): a false alarm when several files are checked in one run */
 void vgpu_text_vformat(struct vgpu_text *text, const char *format, __builtin_va_list arguments)
 {
     while (*format) {
@@ -62,6 +63,7 @@ void vgpu_text_vformat(struct vgpu_text *text, const char *format, __builtin_va_
         format = rest;
     }
 }
+/* NOLINTEND(clang-analyzer-valist.Uninitialized) */
 
 void vgpu_text_format(struct vgpu_text *text, const char *format, ...)
 {

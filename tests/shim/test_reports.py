@@ -1,0 +1,139 @@
+"""What a program is told about its GPU's memory."""
+
+import pytest
+
+from support import hip, need_prefix
+from support.bench import application_bytes
+from support.client import GIB, MIB, OUT_OF_MEMORY, Out
+from support.toolchain import SUPPORT
+
+TOTAL_MEMORY = 84
+
+
+def totals(client, device=0):
+    client.check("hipSetDevice", device)
+    found = {client.memory_info()[1], client.check("hipDeviceTotalMem", Out(), device).value}
+    return found | {total_bytes for total_bytes, _ in hip.properties(client, device)}
+
+
+@pytest.mark.core
+@pytest.mark.hardware
+def test_every_query_gives_the_limit(tenant):
+    client = tenant.client()
+    assert totals(client) == {GIB}
+    assert hip.attribute(client, TOTAL_MEMORY) == GIB
+    pool = hip.hsa_pool(client)
+    assert client.check("hsa_amd_memory_pool_get_info", pool, 2, Out()).value == GIB
+    assert client.check("hsa_region_get_info", pool, 2, Out()).value == GIB
+
+
+@pytest.mark.core
+def test_each_gpu_reports_its_own_figures_in_hips_order(make_bench):
+    bench = make_bench(count=3)
+    held = bench.make_slice([GIB, 2 * GIB, 3 * GIB], variables={"ROCR_VISIBLE_DEVICES": "0,1,2"})
+    client = held.client(HIP_VISIBLE_DEVICES="2,0")
+    client.allocate(GIB)
+    assert (totals(client, 0), client.memory_info()[0]) == ({3 * GIB}, application_bytes(3 * GIB) - GIB)
+    assert (totals(client, 1), client.memory_info()[0]) == ({GIB}, application_bytes(GIB))
+    assert bench.used_bytes(2) == GIB
+
+
+@pytest.mark.core
+@pytest.mark.hardware
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_what_is_free_can_be_allocated(bench, is_warm):
+    client = bench.make_slice(GIB + 12345).client()
+    if is_warm:
+        hip.copy_round_trip(client, client.allocate(12345), hip.stream(client))
+    client.allocate(client.memory_info()[0])
+    assert client.memory_info()[0] == 0
+    assert client.try_allocate(4 * MIB) == OUT_OF_MEMORY
+    assert GIB * 0.85 < bench.peak_bytes() <= GIB
+
+
+@pytest.mark.core
+def test_free_follows_siblings_living_and_dead(tenant):
+    client, sibling = tenant.client(), tenant.client()
+    sibling.allocate(512 * MIB)
+    assert client.memory_info()[0] == application_bytes(GIB) - 512 * MIB
+    sibling.kill()
+    assert client.memory_info()[0] == application_bytes(GIB)
+
+
+def test_no_figure_exceeds_what_the_card_has(make_bench):
+    bench = make_bench("w7900@16G")
+    client = bench.make_slice(32 * GIB).client()
+    assert totals(client) == {16 * GIB}
+    bench.client().allocate(2 * GIB)
+    assert 13 * GIB < client.memory_info()[0] <= 14 * GIB
+    bench.machine.hold_for_graphics(0, 11 * GIB)
+    free_bytes = client.memory_info()[0]
+    assert 2 * GIB < free_bytes <= 3 * GIB
+    client.allocate(free_bytes)
+
+
+def test_a_raised_limit_shows_and_can_be_used_at_once(bench):
+    held = bench.make_slice(2 * GIB, variables={"HIP_DEVICE_MEMORY_LIMIT": "2048m"})
+    client = held.client()
+    assert client.try_allocate(3 * GIB) == OUT_OF_MEMORY
+    held.resize(4 * GIB)
+    assert totals(client) == totals(held.client()) == {4 * GIB}
+    client.allocate(3 * GIB)
+    assert bench.used_bytes() == 3 * GIB
+
+
+def test_without_a_limit_every_figure_is_the_cards(bench):
+    bare, shimmed = bench.client(), bench.hami_client(HIP_DEVICE_MEMORY_LIMIT="0")
+    assert shimmed.memory_info() == bare.memory_info()
+    assert hip.properties(shimmed) == hip.properties(bare)
+    assert shimmed.stderr == ""
+
+
+@pytest.fixture
+def smi_library():
+    return need_prefix("rocm-smi") / "lib" / "librocm_smi64.so"
+
+
+def smi_figures(client, prefix, device):
+    total, used = {
+        "rsmi": ("rsmi_dev_memory_total_get", "rsmi_dev_memory_usage_get"),
+        "amdsmi": ("amdsmi_get_gpu_memory_total", "amdsmi_get_gpu_memory_usage"),
+    }[prefix]
+    return client.check(total, device, 0, Out()).value, client.check(used, device, 0, Out()).value
+
+
+@pytest.mark.parametrize("mode", ["slice", "bare"])
+def test_rocm_smi_reports_the_slice_on_the_right_gpu(make_bench, smi_library, mode):
+    bench = make_bench(count=3)
+    if mode == "slice":
+        tenant = bench.make_slice([8 * GIB, GIB], gpus=[2, 0], variables={"ROCR_VISIBLE_DEVICES": "2,0"})
+    else:
+        tenant = bench.hami(
+            ROCR_VISIBLE_DEVICES="2,0", HIP_DEVICE_MEMORY_LIMIT="1g", HIP_DEVICE_MEMORY_LIMIT_0="8g"
+        )
+    watcher = tenant.client(LD_PRELOAD=f"{smi_library}:{bench.environment['LD_PRELOAD']}")
+    watcher.check("rsmi_init", 0)
+    assert smi_figures(watcher, "rsmi", 2) == (8 * GIB, 0)
+    assert tenant.usage().processes == ()
+
+    worker = tenant.client()
+    worker.allocate(3 * GIB)
+    bench.client(ROCR_VISIBLE_DEVICES="2").allocate(5 * GIB)
+    figures = [smi_figures(watcher, "rsmi", device) for device in range(3)]
+    assert figures == [(GIB, 0), (bench.gpus[1].memory_bytes, 0), (8 * GIB, 3 * GIB)]
+    worker.kill()
+    assert smi_figures(watcher, "rsmi", 2) == (8 * GIB, 0)
+    assert watcher.memory_info()[1] == 8 * GIB
+
+
+def test_amd_smi_reports_the_slice(make_bench, toolchain):
+    bench = make_bench(count=2)
+    library = toolchain.library("libamd_smi.so", SUPPORT / "amd_smi.c")
+    held = bench.make_slice(8 * GIB, gpus=[1])
+    client = held.client(LD_PRELOAD=f"{library}:{bench.environment['LD_PRELOAD']}")
+    client.allocate(3 * GIB)
+    bench.client(ROCR_VISIBLE_DEVICES="1").allocate(5 * GIB)
+    outside, inside = (client.store(gpu.pci_address.encode() + b"\0") for gpu in bench.gpus)
+    assert smi_figures(client, "amdsmi", outside) == (bench.gpus[0].memory_bytes, 0)
+    assert smi_figures(client, "amdsmi", inside) == (8 * GIB, 3 * GIB)
+    assert client.check("amdsmi_get_gpu_vram_usage", inside, Out()).value == 3072 << 32 | 8192
