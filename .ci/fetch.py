@@ -1,6 +1,7 @@
 """Unpacks the conda-forge packages that the slow tests run against into .tools/."""
 
 import asyncio
+import os
 from pathlib import Path
 
 from rattler import VirtualPackage, install, solve
@@ -23,3 +24,5 @@ async def main() -> None:
 
 if __name__ == "__main__":
     asyncio.run(main())
+    # rattler's threads can crash an interpreter that is shutting down.
+    os._exit(0)
