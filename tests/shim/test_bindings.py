@@ -8,14 +8,14 @@ import pytest
 
 from support import need_program
 from support.bench import application_bytes
-from support.checks import BINDING, LIMIT_BYTES, Site
+from support.checks import BINDING, EVERY_GLIBC, LIMIT_BYTES, Site
 from support.client import MIB, OUT_OF_MEMORY, Out, Route
-from support.toolchain import OLDEST_GLIBC, OTHER_GLIBCS
+from support.toolchain import OLDEST_GLIBC
 
 LM_ID_NEWLM = -1
 
 
-@pytest.fixture(params=[None, *(pytest.param(glibc, marks=pytest.mark.slow) for glibc in OTHER_GLIBCS)])
+@pytest.fixture(params=EVERY_GLIBC)
 def site(request, bench):
     return Site(bench, request.param)
 

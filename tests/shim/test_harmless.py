@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import lacking, need_module, need_program
-from support.checks import LIMIT_BYTES, assert_limited
+from support.checks import LIMIT_BYTES, assert_limited, outcome
 from support.client import MIB
 from support.toolchain import SUPPORT
 
@@ -40,10 +40,6 @@ COMMANDS = {
     "few-descriptors": ["sh", "-c", "ulimit -n 8; ulimit -f 0; sh -c 'exit 4'"],
     "python": [sys.executable, "-c", PYTHON_PROGRAM],
 }
-
-
-def outcome(done):
-    return done.returncode, done.stdout, done.stderr
 
 
 def under_vgpu_run(bench, *command, **variables):

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import subprocess
 from dataclasses import replace
+
+import pytest
 
 import vgpu_shim
 from support.bench import Bench, application_bytes
 from support.client import GIB, HIP, MIB, OUT_OF_MEMORY, Client, Out, Route
-from support.toolchain import SUPPORT
+from support.toolchain import OTHER_GLIBCS, SUPPORT
 
 LIMIT_BYTES = GIB
 BINDING = SUPPORT / "binding.c"
+EVERY_GLIBC = [
+    pytest.param(None, id="host"),
+    *(pytest.param(glibc, marks=pytest.mark.slow) for glibc in OTHER_GLIBCS),
+]
+
+
+def outcome(done: subprocess.CompletedProcess[str]) -> tuple[int, str, str]:
+    return done.returncode, done.stdout, done.stderr
 
 
 def assert_limited(

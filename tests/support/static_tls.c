@@ -1,5 +1,9 @@
 /* Initial-exec TLS, as jemalloc has: any auditor leaves too little room for it, unless a tunable adds more. */
-__attribute__((tls_model("initial-exec"))) __thread char storage[4096];
+#ifndef TLS_BYTES
+#define TLS_BYTES 4096
+#endif
+
+__attribute__((tls_model("initial-exec"))) __thread char storage[TLS_BYTES];
 
 long touch_tls(void)
 {

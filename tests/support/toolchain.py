@@ -69,7 +69,6 @@ class Toolchain:
         flags = (
             "-std=gnu11",
             "-D_GNU_SOURCE",
-            "-D__NO_INLINE__",
             "-fvisibility=hidden",
             f"-I{CHECKOUT / 'csrc'}",
         )
