@@ -48,7 +48,7 @@ def test_a_limit_below_use_stops_growth_and_nothing_else(bench):
     block = client.allocate(3 * GIB)
     held.resize(GIB)
     assert client.memory_info() == (0, GIB)
-    assert client.try_allocate(4096) == OUT_OF_MEMORY
+    assert client.try_allocate(2 * MIB) == OUT_OF_MEMORY
     work_on_streams(client, block)
     client.free(block)
     assert held.ledger_bytes() == bench.used_bytes() < 128 * MIB

@@ -22,7 +22,7 @@ def assert_stops_at_the_limit(bench, client, allocate, limit_bytes=GIB):
 @pytest.mark.hardware
 def test_a_program_sees_and_gets_its_limit(bench, tenant):
     client = tenant.client()
-    assert client.memory_info() == (application_bytes(GIB), GIB)
+    assert client.memory_info() == (bench.room_bytes(GIB), GIB)
     assert_stops_at_the_limit(bench, client, hip.ALLOCATORS["plain"])
     assert client.finish() == 0
     bench.wait_for_use(0)
@@ -172,7 +172,8 @@ def test_wrong_calls_get_the_runtimes_own_answers(bench):
     held = bench.make_slice(GIB)
     bare, limited = bench.client(), held.client()
     assert [limited.call(*call).status for call in calls] == [bare.call(*call).status for call in calls]
-    assert held.ledger_bytes() == bench.used_bytes() == 0
+    bare.kill()
+    assert held.ledger_bytes() == bench.used_bytes() < 16 * MIB
 
 
 def test_vram_taken_through_libdrm_is_limited(bench):

@@ -216,6 +216,10 @@ class Bench(Launcher):
             return self.machine.books().gpus[gpu].vram_bytes
         return kfd_vram_bytes(self.sysroot, self.gpus[gpu].gpu_id, self.pids())
 
+    def room_bytes(self, limit_bytes: int, gpu: int = 0) -> int:
+        """What a slice that is alone on the GPU should report as free, by the driver's figure."""
+        return (application_bytes(limit_bytes) - self.used_bytes(gpu)) >> 21 << 21
+
     def peak_bytes(self, gpu: int = 0) -> int:
         """The most that the driver ever held. A real one keeps no peak, so there it is the present use."""
         return self.machine.books().gpus[gpu].peak_vram_bytes if self.machine else self.used_bytes(gpu)
