@@ -7,59 +7,69 @@
 #define KFD_TYPE 'K'
 #define DRM_TYPE 'd'
 #define DRM_MAJOR 226
+#define CALL_NUMBERS 256
 
 /* The names are also those by which a test injects a fault. */
-#define KFD_CALLS(CALL)                   \
-    CALL(GET_VERSION, 0x01)               \
-    CALL(CREATE_QUEUE, 0x02)              \
-    CALL(DESTROY_QUEUE, 0x03)             \
-    CALL(SET_MEMORY_POLICY, 0x04)         \
-    CALL(GET_CLOCK_COUNTERS, 0x05)        \
-    CALL(UPDATE_QUEUE, 0x07)              \
-    CALL(CREATE_EVENT, 0x08)              \
-    CALL(DESTROY_EVENT, 0x09)             \
-    CALL(SET_EVENT, 0x0a)                 \
-    CALL(RESET_EVENT, 0x0b)               \
-    CALL(WAIT_EVENTS, 0x0c)               \
-    CALL(SET_SCRATCH_BACKING_VA, 0x11)    \
-    CALL(GET_TILE_CONFIG, 0x12)           \
-    CALL(SET_TRAP_HANDLER, 0x13)          \
+#define KFD_CALLS(CALL) \
+    CALL(GET_VERSION, 0x01) \
+    CALL(CREATE_QUEUE, 0x02) \
+    CALL(DESTROY_QUEUE, 0x03) \
+    CALL(SET_MEMORY_POLICY, 0x04) \
+    CALL(GET_CLOCK_COUNTERS, 0x05) \
+    CALL(UPDATE_QUEUE, 0x07) \
+    CALL(CREATE_EVENT, 0x08) \
+    CALL(DESTROY_EVENT, 0x09) \
+    CALL(SET_EVENT, 0x0a) \
+    CALL(RESET_EVENT, 0x0b) \
+    CALL(WAIT_EVENTS, 0x0c) \
+    CALL(SET_SCRATCH_BACKING_VA, 0x11) \
+    CALL(GET_TILE_CONFIG, 0x12) \
+    CALL(SET_TRAP_HANDLER, 0x13) \
     CALL(GET_PROCESS_APERTURES_NEW, 0x14) \
-    CALL(ACQUIRE_VM, 0x15)                \
-    CALL(ALLOC_MEMORY_OF_GPU, 0x16)       \
-    CALL(FREE_MEMORY_OF_GPU, 0x17)        \
-    CALL(MAP_MEMORY_TO_GPU, 0x18)         \
-    CALL(UNMAP_MEMORY_FROM_GPU, 0x19)     \
-    CALL(SET_CU_MASK, 0x1a)               \
-    CALL(GET_DMABUF_INFO, 0x1c)           \
-    CALL(IMPORT_DMABUF, 0x1d)             \
-    CALL(ALLOC_QUEUE_GWS, 0x1e)           \
-    CALL(SVM, 0x20)                       \
-    CALL(SET_XNACK_MODE, 0x21)            \
-    CALL(AVAILABLE_MEMORY, 0x23)          \
-    CALL(EXPORT_DMABUF, 0x24)             \
-    CALL(RUNTIME_ENABLE, 0x25)            \
-    CALL(IPC_IMPORT_HANDLE, 0x80)         \
+    CALL(ACQUIRE_VM, 0x15) \
+    CALL(ALLOC_MEMORY_OF_GPU, 0x16) \
+    CALL(FREE_MEMORY_OF_GPU, 0x17) \
+    CALL(MAP_MEMORY_TO_GPU, 0x18) \
+    CALL(UNMAP_MEMORY_FROM_GPU, 0x19) \
+    CALL(SET_CU_MASK, 0x1a) \
+    CALL(GET_DMABUF_INFO, 0x1c) \
+    CALL(IMPORT_DMABUF, 0x1d) \
+    CALL(ALLOC_QUEUE_GWS, 0x1e) \
+    CALL(SVM, 0x20) \
+    CALL(SET_XNACK_MODE, 0x21) \
+    CALL(AVAILABLE_MEMORY, 0x23) \
+    CALL(EXPORT_DMABUF, 0x24) \
+    CALL(RUNTIME_ENABLE, 0x25) \
+    CALL(IPC_IMPORT_HANDLE, 0x80) \
     CALL(IPC_EXPORT_HANDLE, 0x81)
 
-#define DRM_CALLS(CALL)            \
-    CALL(VERSION, 0x00)            \
-    CALL(GET_CLIENT, 0x05)         \
-    CALL(GEM_CLOSE, 0x09)          \
+#define DRM_CALLS(CALL) \
+    CALL(VERSION, 0x00) \
+    CALL(GET_CLIENT, 0x05) \
+    CALL(GEM_CLOSE, 0x09) \
     CALL(PRIME_HANDLE_TO_FD, 0x2d) \
     CALL(PRIME_FD_TO_HANDLE, 0x2e) \
-    CALL(GEM_CREATE, 0x40)         \
-    CALL(GEM_MMAP, 0x41)           \
-    CALL(INFO, 0x45)               \
-    CALL(GEM_METADATA, 0x46)       \
-    CALL(GEM_WAIT_IDLE, 0x47)      \
-    CALL(GEM_VA, 0x48)             \
+    CALL(GEM_CREATE, 0x40) \
+    CALL(GEM_MMAP, 0x41) \
+    CALL(INFO, 0x45) \
+    CALL(GEM_METADATA, 0x46) \
+    CALL(GEM_WAIT_IDLE, 0x47) \
+    CALL(GEM_VA, 0x48) \
     CALL(GEM_OP, 0x50)
 
 #define KFD_NUMBER(name, number) KFD_##name = (number),
 #define DRM_NUMBER(name, number) DRM_##name = (number),
 enum { KFD_CALLS(KFD_NUMBER) };
 enum { DRM_CALLS(DRM_NUMBER) };
+
+/* NULL for a call that is not served. */
+static inline const char *call_name(u32 type, u32 number)
+{
+#define NAME_AT(name, number) [number] = #name,
+    static const char *const kfd_names[CALL_NUMBERS] = {KFD_CALLS(NAME_AT)};
+    static const char *const drm_names[CALL_NUMBERS] = {DRM_CALLS(NAME_AT)};
+    return type == KFD_TYPE ? kfd_names[number] : drm_names[number];
+}
 
 enum {
     ALLOC_VRAM = 1 << 0,

@@ -106,8 +106,8 @@ static void call_runtime(struct queue *queue, int64_t code)
 static void note_skipped_blit(struct queue *queue, const struct kernel *kernel)
 {
     if (FETCH_ADD(&queue->record->skipped_blits, 1) == 0) {
-        warn("the runtime's kernel %s (%u arguments) is not simulated; its output is left unchanged",
-             kernel->blit_name, kernel->argument_count);
+        warn("the runtime's kernel %s (%u arguments) is not simulated; its output is left unchanged", kernel->blit_name,
+             kernel->argument_count);
     }
 }
 

@@ -48,7 +48,7 @@ typedef uint64_t u64;
 /* The driver's ABI carries every address as a 64-bit number. */
 static inline void *pointer_to(u64 address)
 {
-    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+    return (void *)(uintptr_t)address;
 }
 
 static inline u64 round_up(u64 value, u64 unit)

@@ -12,69 +12,6 @@
 #define USE_SHIFT 33
 #define MAX_USES (UINT32_MAX / MAX_PROCESSES)
 
-static int read_gpus(struct machine *machine)
-{
-    char path[PATH_MAX];
-    if (!format_path(path, "%s/gpus", machine->folder)) {
-        return -ENAMETOOLONG;
-    }
-    int fd = kernel_open(AT_FDCWD, path, O_RDONLY | O_CLOEXEC, 0);
-    if (fd < 0) {
-        return -errno;
-    }
-    ssize_t bytes = read(fd, machine->gpus, sizeof machine->gpus);
-    close(fd);
-    if (bytes < 0 || (size_t)bytes % sizeof(struct gpu) != 0) {
-        return -EBADMSG;
-    }
-    machine->gpu_count = (u32)((size_t)bytes / sizeof(struct gpu));
-    return 0;
-}
-
-int machine_open(struct machine *machine, const char *folder)
-{
-    char path[PATH_MAX];
-    struct stat status;
-    machine->folder = folder;
-    int result = format_path(path, "%s/books", folder) ? read_gpus(machine) : -ENAMETOOLONG;
-    if (result != 0) {
-        return result;
-    }
-    int fd = kernel_open(AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NOFOLLOW, 0);
-    if (fd < 0) {
-        return -errno;
-    }
-    void *books = MAP_FAILED;
-    if (kernel_fstat(fd, &status) == 0 &&
-        ((u64)status.st_size >= sizeof(struct books) || ftruncate(fd, sizeof(struct books)) == 0)) {
-        books = kernel_mmap(NULL, sizeof(struct books), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    }
-    result = books == MAP_FAILED ? -errno : 0;
-    close(fd);
-    if (result == 0) {
-        /* On a disk, read-ahead would fill the page cache with the file's holes. */
-        madvise(books, sizeof(struct books), MADV_RANDOM);
-        madvise(books, sizeof(struct books), MADV_DONTDUMP);
-        machine->books = books;
-    }
-    return result;
-}
-
-void machine_close(struct machine *machine)
-{
-    munmap(machine->books, sizeof(struct books));
-}
-
-int machine_find_gpu(const struct machine *machine, u32 gpu_id)
-{
-    for (u32 gpu = 0; gpu < machine->gpu_count; gpu++) {
-        if (machine->gpus[gpu].id == gpu_id) {
-            return (int)gpu;
-        }
-    }
-    return -1;
-}
-
 /* Takes a free slot for the life of the calling thread, which must use no robust mutex.
  * Returns the new owner, or 0 if all slots are taken. */
 u32 books_claim_slot(struct books *books)
@@ -93,8 +30,7 @@ u32 books_claim_slot(struct books *books)
     for (u32 slot = 0; slot < MAX_PROCESSES; slot++) {
         u64 state = LOAD(&books->slot_states[slot]);
         u64 use = (state >> USE_SHIFT) % MAX_USES + 1;
-        if (!(state & THREAD_ID_MASK) &&
-            SWAP_IF(&books->slot_states[slot], &state, use << USE_SHIFT | thread_id)) {
+        if (!(state & THREAD_ID_MASK) && SWAP_IF(&books->slot_states[slot], &state, use << USE_SHIFT | thread_id)) {
             /* Only now: a thread of another PID namespace, with our id, could have won the slot. */
             robust_list.pending = &books->slot_states[slot];
             raise_to(&books->slot_extent, slot + 1);
@@ -138,11 +74,10 @@ u32 books_visible_pid(const struct machine *machine, u32 slot, u64 own_namespace
 {
     const struct process_record *record = &machine->books->processes[slot];
     struct flock lock = {.l_type = F_WRLCK};
-    char path[PATH_MAX];
-    if (record->pid_namespace == own_namespace || !format_path(path, "%s/processes/%u", machine->folder, slot)) {
+    if (record->pid_namespace == own_namespace) {
         return record->pid;
     }
-    int fd = kernel_open(AT_FDCWD, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK, 0);
+    int fd = machine_open_file(machine, PROCESS_FILES, slot, O_RDONLY | O_CLOEXEC);
     if (fd >= 0) {
         fcntl(fd, F_GETLK, &lock);
         close(fd);

@@ -96,7 +96,7 @@ struct fault {
 struct books {
     u64 slot_extent, shared_extent, queue_count, mask_count, opens, exports, padding[2];
     struct gpu_books gpus[MAX_GPUS];
-    struct fault kfd_faults[256], drm_faults[256];
+    struct fault kfd_faults[CALL_NUMBERS], drm_faults[CALL_NUMBERS];
     u64 slot_states[MAX_PROCESSES];
     struct process_record processes[MAX_PROCESSES];
     struct usage usage[MAX_GPUS][MAX_PROCESSES];
@@ -112,12 +112,20 @@ struct machine {
     struct gpu gpus[MAX_GPUS];
 };
 
-/* books.c. An owner names one process for good: its slot, and which use of that slot it is. */
-#define OWNER_SLOT(owner) ((owner) % MAX_PROCESSES)
+/* machine.c. Numbered files live in these two folders. */
+#define PROCESS_FILES "processes"
+#define BUFFER_FILES "buffers"
 
 int machine_open(struct machine *machine, const char *folder);
 void machine_close(struct machine *machine);
+int machine_create_file(const struct machine *machine, const char *folder, u64 number, u64 bytes);
+int machine_open_file(const struct machine *machine, const char *folder, u64 number, int flags);
+void machine_remove_file(const struct machine *machine, const char *folder, u64 number);
 int machine_find_gpu(const struct machine *machine, u32 gpu_id);
+
+/* books.c. An owner names one process for good: its slot, and which use of that slot it is. */
+#define OWNER_SLOT(owner) ((owner) % MAX_PROCESSES)
+
 u32 books_claim_slot(struct books *books);
 void books_publish_slot(struct books *books, u32 slot);
 u32 books_slot_owner(const struct books *books, u32 slot);

@@ -13,8 +13,8 @@ static struct buffer **by_shared_index; /* made at the first export or import */
 
 void buffers_reset(struct buffer *storage)
 {
-    buffers = (struct table){
-        .items = (char *)storage, .item_bytes = sizeof *storage, .capacity = MAX_BUFFERS, .fixed = true};
+    buffers =
+        (struct table){.items = (char *)storage, .item_bytes = sizeof *storage, .capacity = MAX_BUFFERS, .fixed = true};
     by_shared_index = NULL;
 }
 

@@ -120,9 +120,9 @@ static const char *kind_of(u32 flags)
 
 static void write_buffers_of(const struct machine *machine, u32 slot, u32 pid, FILE *out)
 {
-    char path[PATH_MAX];
     struct buffer buffer;
-    FILE *in = format_path(path, "%s/processes/%u", machine->folder, slot) ? fopen(path, "re") : NULL;
+    int fd = machine_open_file(machine, PROCESS_FILES, slot, O_RDONLY | O_CLOEXEC);
+    FILE *in = fd < 0 ? NULL : fdopen(fd, "r");
     if (!in) {
         return;
     }
@@ -164,10 +164,16 @@ int vgpusim_reset(const struct machine *machine, bool even_if_in_use)
             return -EBUSY;
         }
     }
+    for (u32 slot = 0; slot < books_slot_extent(machine->books); slot++) {
+        machine_remove_file(machine, PROCESS_FILES, slot);
+    }
+    for (u32 index = 0; index < smaller(machine->books->shared_extent, MAX_SHARED_BUFFERS); index++) {
+        machine_remove_file(machine, BUFFER_FILES, shared_token(machine, index).serial);
+    }
     if (madvise(machine->books, sizeof(struct books), MADV_REMOVE) != 0) {
         memset(machine->books, 0, sizeof(struct books));
     }
-    return 0;
+    return sysfs_refresh(machine);
 }
 
 int vgpusim_reset_peaks(const struct machine *machine)
@@ -195,18 +201,20 @@ int vgpusim_hold_for_graphics(const struct machine *machine, u32 gpu, u64 bytes)
     return 0;
 }
 
-#define KFD_ENTRY(name, number) {#name, &books->kfd_faults[number]},
-#define DRM_ENTRY(name, number) {#name, &books->drm_faults[number]},
+static bool is_named(u32 type, u32 number, const char *call)
+{
+    const char *name = call_name(type, number);
+    return name && strcmp(name, call) == 0;
+}
 
 static struct fault *find_fault(struct books *books, const char *call)
 {
-    const struct {
-        const char *name;
-        struct fault *fault;
-    } calls[] = {KFD_CALLS(KFD_ENTRY) DRM_CALLS(DRM_ENTRY)};
-    for (size_t i = 0; i < COUNT(calls); i++) {
-        if (strcmp(calls[i].name, call) == 0) {
-            return calls[i].fault;
+    for (u32 number = 0; number < CALL_NUMBERS; number++) {
+        if (is_named(KFD_TYPE, number, call)) {
+            return &books->kfd_faults[number];
+        }
+        if (is_named(DRM_TYPE, number, call)) {
+            return &books->drm_faults[number];
         }
     }
     return NULL;

@@ -135,6 +135,26 @@ static int serve(const struct device_file *file, u32 number, union arguments *ar
     return fault ? fault : kfd_ioctl(number, arguments);
 }
 
+static bool tracing;
+
+__attribute__((constructor)) static void read_trace_setting(void)
+{
+    const char *value = getenv("VGPU_SIM_TRACE");
+    tracing = value && strcmp(value, "1") == 0;
+}
+
+static void trace(unsigned long request, const union arguments *arguments, int result)
+{
+    const char *name = call_name(_IOC_TYPE(request), _IOC_NR(request));
+    char detail[64] = "";
+    if (_IOC_TYPE(request) == KFD_TYPE && _IOC_NR(request) == KFD_ALLOC_MEMORY_OF_GPU) {
+        (void)snprintf(detail, sizeof detail, " of %llu bytes, flags %#x",
+                       (unsigned long long)arguments->alloc_memory.bytes, arguments->alloc_memory.flags);
+    }
+    warn("pid %d: %s (%#x)%s: %s", getpid(), name ? name : "unknown call", (u32)request, detail,
+         result ? strerror(-result) : "ok");
+}
+
 /* Like the kernel, this goes by the call's number and accepts any size of argument. */
 int device_ioctl(const struct device_file *file, unsigned long request, void *argument)
 {
@@ -149,6 +169,9 @@ int device_ioctl(const struct device_file *file, unsigned long request, void *ar
     memset(&arguments, 0, sizeof arguments);
     memcpy(&arguments, argument, bytes);
     int result = serve(file, _IOC_NR(request), &arguments);
+    if (tracing) {
+        trace(request, &arguments, result);
+    }
     if (_IOC_DIR(request) & _IOC_READ) {
         memcpy(argument, &arguments, bytes);
     }
@@ -161,6 +184,6 @@ void *device_mmap(const struct device_file *file, void *address, u64 bytes, int 
         return buffers_mmap(address, bytes, flags, offset);
     }
     /* Doorbells and registers: nothing listens, since the engine watches the queues themselves. */
-    return kernel_mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (flags & MAP_FIXED),
-                       -1, 0);
+    return kernel_mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | (flags & MAP_FIXED), -1,
+                       0);
 }

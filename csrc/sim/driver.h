@@ -7,8 +7,9 @@
 /* process.c */
 struct process {
     pthread_mutex_t lock;
-    u32 owner;      /* 0 until it joins the books */
-    u64 first_open; /* descriptors opened before this were inherited */
+    u32 claimed_owner; /* kept for the next attempt if joining fails */
+    u32 owner;         /* 0 until it joins the books */
+    u64 first_open;    /* descriptors opened before this were inherited */
 };
 
 const char *machine_folder(void);

@@ -37,8 +37,7 @@ struct engine *engine_reset(void)
 
 static bool has_work(const struct queue *queue)
 {
-    return queue->exists && queue->enabled && !queue->busy &&
-           LOAD(queue->read_pointer) != LOAD(queue->write_pointer);
+    return queue->exists && queue->enabled && !queue->busy && LOAD(queue->read_pointer) != LOAD(queue->write_pointer);
 }
 
 /* Runs without the lock. */

@@ -3,6 +3,15 @@
  * It stands in for the kernel, so it comes last in LD_PRELOAD, and a plain system call is made
  * directly. That needs no dlsym, and is safe in signal handlers and before constructors have run.
  */
+
+/* With these, libc's headers would define or rename the very functions that are defined here. */
+#undef _FORTIFY_SOURCE
+#undef _FILE_OFFSET_BITS
+#undef _TIME_BITS
+#ifndef __NO_INLINE__
+#define __NO_INLINE__ 1
+#endif
+
 #include "driver.h"
 
 #include <dirent.h>
@@ -11,8 +20,8 @@
 #include <sys/ioctl.h>
 #include <sys/sysmacros.h>
 
-/* Assembler names keep the definitions clear of the inline versions and renames in libc's headers. */
-#define HOOK(type, name, ...)                             \
+/* Assembler names spare each definition from matching the prototype of every libc version. */
+#define HOOK(type, name, ...) \
     EXPORT type hook_##name(__VA_ARGS__) __asm__(#name); \
     type hook_##name(__VA_ARGS__)
 #define ALSO(alias_name, name) \

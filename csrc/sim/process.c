@@ -14,7 +14,6 @@ static pthread_once_t machine_once = PTHREAD_ONCE_INIT;
 static struct process *process;
 
 static sem_t slot_claimed;
-static u32 claimed_owner;
 
 /* NULL when no machine is named. Remembered at start, since programs clear their environment. */
 const char *machine_folder(void)
@@ -71,7 +70,7 @@ struct process *joined_process(void)
 static void *keep_slot(void *unused)
 {
     u32 owner = books_claim_slot(machine.books);
-    claimed_owner = owner;
+    process->claimed_owner = owner;
     sem_post(&slot_claimed);
     if (owner) {
         for (;;) {
@@ -83,22 +82,21 @@ static void *keep_slot(void *unused)
 
 static u32 claim_slot(void)
 {
+    if (process->claimed_owner) {
+        return process->claimed_owner;
+    }
     sem_init(&slot_claimed, 0, 0);
     if (!start_thread(keep_slot, "vgpu-sim-alive")) {
         return 0;
     }
     while (sem_wait(&slot_claimed) != 0) {
     }
-    return claimed_owner;
+    return process->claimed_owner;
 }
 
 static struct buffer *create_buffer_file(u32 slot)
 {
-    char path[PATH_MAX];
-    if (!format_path(path, "%s/processes/%u", machine.folder, slot)) {
-        return NULL;
-    }
-    int fd = create_for_everyone(AT_FDCWD, path, BUFFER_FILE_BYTES);
+    int fd = machine_create_file(&machine, PROCESS_FILES, slot, BUFFER_FILE_BYTES);
     if (fd < 0) {
         return NULL;
     }

@@ -51,7 +51,8 @@ static struct queue_record *record_queue(const struct create_queue *call, u32 gp
 static int create(struct create_queue *call)
 {
     int gpu = machine_find_gpu(this_machine(), call->gpu_id);
-    if (gpu < 0 || call->type > QUEUE_SDMA_BY_ENGINE || !are_valid(call->ring_bytes, call->percentage, call->priority)) {
+    if (gpu < 0 || call->type > QUEUE_SDMA_BY_ENGINE ||
+        !are_valid(call->ring_bytes, call->percentage, call->priority)) {
         return -EINVAL;
     }
     const u64 addresses[] = {call->ring, call->read_pointer, call->write_pointer};

@@ -17,18 +17,9 @@ static u32 extent(const struct books *books)
     return (u32)smaller(LOAD(&books->shared_extent), MAX_SHARED_BUFFERS);
 }
 
-static bool file_path(const struct machine *machine, u64 serial, char path[PATH_MAX])
-{
-    return format_path(path, "%s/buffers/%llu", machine->folder, (unsigned long long)serial);
-}
-
 static int open_file(const struct machine *machine, u64 serial, int flags)
 {
-    char path[PATH_MAX];
-    if (!file_path(machine, serial, path)) {
-        return -ENAMETOOLONG;
-    }
-    int fd = kernel_open(AT_FDCWD, path, O_RDWR | O_NOFOLLOW | flags, 0);
+    int fd = machine_open_file(machine, BUFFER_FILES, serial, O_RDWR | flags);
     return fd < 0 ? -errno : fd;
 }
 
@@ -37,9 +28,8 @@ int shared_create(const struct machine *machine, u32 owner, const struct buffer 
 {
     struct books *books = machine->books;
     u64 serial = FETCH_ADD(&books->exports, 1) + 1;
-    char path[PATH_MAX];
     struct stat status = {0};
-    int fd = file_path(machine, serial, path) ? create_for_everyone(AT_FDCWD, path, buffer->bytes) : -1;
+    int fd = machine_create_file(machine, BUFFER_FILES, serial, buffer->bytes);
     if (fd < 0) {
         return -ENOMEM;
     }
@@ -61,7 +51,7 @@ int shared_create(const struct machine *machine, u32 owner, const struct buffer 
             return (int)index;
         }
     }
-    unlink(path);
+    machine_remove_file(machine, BUFFER_FILES, serial);
     return -ENOMEM;
 }
 
@@ -127,11 +117,10 @@ static bool survives(const struct machine *machine, struct shared_buffer *shared
     }
     struct flock lock = {.l_type = F_WRLCK};
     bool in_use = fd >= 0 && fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
-    char path[PATH_MAX];
     if (!in_use && SWAP_IF(&shared->state, &state, 0)) {
         /* Stale mappings of the file would keep its pages in RAM. */
-        if (fd >= 0 && ftruncate(fd, 0) == 0 && file_path(machine, serial, path)) {
-            unlink(path);
+        if (fd >= 0 && ftruncate(fd, 0) == 0) {
+            machine_remove_file(machine, BUFFER_FILES, serial);
         }
     } else if (!in_use) {
         in_use = state >> SERIAL_SHIFT == serial;

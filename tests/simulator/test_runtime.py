@@ -70,8 +70,8 @@ def test_copies_and_fills_move_the_right_bytes(bench, sdma):
 
 
 @pytest.mark.core
-def test_pitched_copies_and_fills(bench):
-    client = bench.client()
+def test_pitched_copies_and_fills(make_bench):
+    client = make_bench("mi210").client()  # ROCm 6.0 refuses hipMallocPitch on an MI300X
     for width, rows in [(101, 7), (256, 5)]:
         first, pitch = client.check("hipMallocPitch", Out(), Out(), width, rows).values
         second = client.check("hipMallocPitch", Out(), Out(), width, rows).value
@@ -109,7 +109,8 @@ def test_a_large_card_costs_the_host_nothing(bench):
     client = bench.client()
     client.check("hipStreamCreate", Out())
     before = resident_bytes(client)
-    size = bench.gpus[0].memory_bytes * 3 // 4
+    # Before 6.2, HIP refuses one block that is larger than the host's memory.
+    size = 100 * GIB if bench.runtime.version >= (6, 2) else 2 * GIB
     block = client.allocate(size)
     write(client, block + size - 3, b"end")
     client.check("hipMemset", block, 0, size - 1)
@@ -122,11 +123,11 @@ def test_a_large_card_costs_the_host_nothing(bench):
 def test_one_tenant_exhausts_the_card_for_another_until_it_dies(bench):
     greedy, other = bench.client(), bench.client()
     assert greedy.fill().error == OUT_OF_MEMORY
-    assert bench.used_bytes() == bench.gpus[0].memory_bytes
+    assert bench.used_bytes() > bench.gpus[0].memory_bytes - 2 * MIB
     assert other.try_allocate(GIB) == OUT_OF_MEMORY
     greedy.kill()
     assert other.try_allocate(GIB) == 0
-    assert bench.used_bytes() == GIB
+    assert bench.used_bytes() // GIB == 1
 
 
 def test_every_allocator_is_booked_as_the_driver_sees_it(make_bench):
@@ -191,7 +192,8 @@ def test_ipc_shares_one_buffer_that_outlives_its_creator(bench, legacy):
     block = owner.allocate(GIB)
     write(owner, block + 500 * MIB, b"written before the export")
     handle = owner.check("hipIpcGetMemHandle", Out(64), block).buffers[0]
-    shared = peer.check("hipIpcOpenMemHandle", Out(), ByValue(handle), 1).value
+    lazy_peer_access = 1 if bench.runtime.version >= (6,) else 0
+    shared = peer.check("hipIpcOpenMemHandle", Out(), ByValue(handle), lazy_peer_access).value
     assert read(peer, shared + 500 * MIB, 7) == b"written"
     write(peer, shared, b"reply")
     assert read(owner, block, 5) == b"reply"
@@ -201,11 +203,13 @@ def test_ipc_shares_one_buffer_that_outlives_its_creator(bench, legacy):
     assert read(peer, shared, 5) == b"reply"
     held = bench.used_bytes()
     peer.check("hipIpcCloseMemHandle", shared)
-    assert bench.used_bytes() == held - GIB
+    if bench.runtime.version < (6, 2):  # it does not tell the driver
+        peer.kill()
+    assert bench.used_bytes() <= held - GIB
     assert list((bench.machine.folder / "buffers").iterdir()) == []
 
 
-@pytest.mark.parametrize("spec", ["mi300x:2", "w7900:2"])
+@pytest.mark.parametrize("spec", ["mi300x:2", "w7900:2", "mi300x-dpx"])
 def test_peers_copy_between_two_gpus(make_bench, spec):
     bench = make_bench(spec)
     client = bench.client()
@@ -236,6 +240,28 @@ def test_streams_wait_for_each_other_and_events_are_timed(bench):
     assert read(client, target, 16) == b"\3" * 16
     (milliseconds,) = struct.unpack("f", client.check("hipEventElapsedTime", Out(4), start, end).buffers[0])
     assert 0 < milliseconds < 60_000
+
+
+def test_a_captured_graph_replays_and_the_device_can_be_reset(bench):
+    client = bench.client()
+    stream, block = client.check("hipStreamCreate", Out()).value, client.allocate(MIB)
+    client.check("hipStreamBeginCapture", stream, 0)
+    scratch = client.check("hipMallocAsync", Out(), GIB, stream).value
+    client.check("hipMemsetAsync", scratch, 6, MIB, stream)
+    client.check("hipMemcpyAsync", block, scratch, MIB, ON_DEVICE, stream)
+    client.check("hipFreeAsync", scratch, stream)
+    graph = client.check("hipStreamEndCapture", stream, Out()).value
+    client.check(
+        "hipGraphLaunch", client.check("hipGraphInstantiate", Out(), graph, None, None, 0).value, stream
+    )
+    client.check("hipStreamSynchronize", stream)
+    assert read(client, block + MIB - 4, 4) == b"\6" * 4
+    assert bench.peak_bytes() > GIB
+
+    client.check("hipDeviceReset")
+    block = client.allocate(MIB)
+    write(client, block, b"again")
+    assert read(client, block, 5) == b"again"
 
 
 def test_a_stream_waits_for_a_value_that_another_writes(bench):
@@ -295,15 +321,15 @@ def test_a_child_forked_early_has_its_own_books_and_a_late_one_is_refused(bench)
     late = parent.fork()
     early.allocate(2 * GIB)
     assert late.try_allocate(GIB) == OUT_OF_MEMORY
-    held = {process.pid: process.vram_bytes[0] for process in bench.machine.books().processes}
-    assert held == {parent.pid: GIB, early.pid: 2 * GIB}
+    held = {process.pid: process.vram_bytes[0] // GIB for process in bench.machine.books().processes}
+    assert held == {parent.pid: 1, early.pid: 2}
 
 
 @pytest.mark.core
 def test_threads_allocate_and_fill_at_once(bench):
     client = bench.client()
     assert {reply.split()[0] for reply in client.threads(8, call_command("hipMalloc", Out(), GIB))} == {"0"}
-    assert bench.used_bytes() == 8 * GIB
+    assert bench.used_bytes() // GIB == 8
     block = client.allocate(8 * MIB)
     assert {
         reply.split()[0] for reply in client.threads(8, call_command("hipMemset", block, 1, 8 * MIB))

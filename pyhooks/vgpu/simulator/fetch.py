@@ -74,7 +74,8 @@ async def _install(channel: str, draft: Path, prefix: Path, progress: Progress) 
     try:
         records = await rattler.solve([channel], [PACKAGE], virtual_packages=rattler.VirtualPackage.detect())
         sizes.update((record.name.normalized, record.size or 0) for record in records)
-        await rattler.install(records, draft, reporter=Reporter(), alternative_target_prefix=prefix)
+        reporter = Reporter()  # type: ignore[abstract]  # the other callbacks do nothing by default
+        await rattler.install(records, draft, reporter=reporter, alternative_target_prefix=prefix)
     except Exception as error:  # rattler's errors have no base class of their own
         reason = " ".join(str(error).split())
         raise SimulatorError(

@@ -21,6 +21,8 @@ from vgpu.simulator.spec import parse_spec
 if TYPE_CHECKING:
     from vgpu.simulator.books import Allocation, Books
 
+_ONLY_IF_IDLE, _EVEN_IF_IN_USE = False, True
+
 
 class Machine:
     """`spec` names it from any working folder, and `sysroot` holds its sys/ and dev/."""
@@ -87,7 +89,7 @@ class Machine:
 
     def reset(self) -> None:
         """Forget peaks, past queues, graphics memory and injected faults."""
-        self._clear(even_if_in_use=False)
+        self._check("reset", _ONLY_IF_IDLE)
 
     def reset_peaks(self) -> None:
         self._check("reset_peaks")
@@ -108,20 +110,13 @@ class Machine:
         from vgpu.simulator import driver
 
         error = driver.call(self.folder, name, *arguments)
-        if error == errno.ENOSYS and isinstance(arguments[0], bytes):
+        if error == errno.ENOSYS and arguments and isinstance(arguments[0], bytes):
             raise SimulatorError(f"the simulated driver has no ioctl named {arguments[0].decode()!r}")
         if error == errno.EBUSY:
             pids = ", ".join(str(process.pid) for process in self.books().processes[:10])
             raise SimulatorError(f"the simulated {self.spec} is in use", f"end its processes first: {pids}")
         if error:
             raise SimulatorError(f"cannot {name.replace('_', ' ')} on {self.spec}: {os.strerror(error)}")
-
-    def _clear(self, even_if_in_use: bool) -> None:
-        self._check("reset", even_if_in_use)
-        for name in (layout.PROCESSES, layout.BUFFERS):
-            for path in (self.folder / name).iterdir():
-                path.unlink(missing_ok=True)
-        self.refresh_sysfs()
 
     def _clear_if_stale(self) -> None:
         stamp = layout.current_stamp()
@@ -130,7 +125,7 @@ class Machine:
         with open(os.open(self.folder / layout.STAMP, os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             if file.read() != stamp:
-                self._clear(even_if_in_use=True)
+                self._check("reset", _EVEN_IF_IN_USE)
                 file.seek(0)
                 file.write(stamp)
                 file.truncate()

@@ -15,7 +15,7 @@ FETCHED_VERSION = (6, 3, 3)
 
 _HIP = "libamdhip64.so"
 _LIBRARY_FOLDERS = ("lib", "lib64", "lib/x86_64-linux-gnu", ".")
-_SYSTEM_PREFIXES = ("/usr", "/usr/local")
+_USUAL_PREFIXES = ("/opt/rocm", "/usr", "/usr/local")
 
 
 class Runtime(NamedTuple):
@@ -70,7 +70,7 @@ def find_runtime(environ: Mapping[str, str] = os.environ, oldest: tuple[int, ...
 
 
 def _prefixes(environ: Mapping[str, str]) -> Iterator[str | Path]:
-    yield from filter(None, [environ.get("ROCM_PATH"), "/opt/rocm", *_SYSTEM_PREFIXES])
+    yield from filter(None, [environ.get("ROCM_PATH"), *_USUAL_PREFIXES])
     yield from filter(None, [environ.get("CONDA_PREFIX"), sys.base_prefix])
     yield fetched_prefix(environ)
 

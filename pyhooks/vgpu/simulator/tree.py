@@ -104,7 +104,7 @@ def _add_card(sysroot: Path, number: int, partitions: Sequence[Gpu]) -> None:
         "class": "0x030000" if gpu.cus_per_wgp > 1 else "0x120000",
         "revision": "0x00",
         "numa_node": gpu.numa_node if gpu.numa_node is not None else -1,
-        "uevent": f"DRIVER=amdgpu\nPCI_ID={AMD_VENDOR_ID:04X}:{device_id:04X}\nPCI_SLOT_NAME={gpu.pci_address}",
+        "uevent": f"DRIVER=amdgpu\nPCI_SLOT_NAME={gpu.pci_address}",
         "unique_id": f"{gpu.unique_id:016x}",
         "mem_info_vram_total": total_bytes,
         "mem_info_vram_used": 0,
