@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
+import importlib.util
 import os
+import re
+import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -15,7 +18,7 @@ DEFAULT_CHANNEL = "conda-forge"
 PACKAGE = f"hip-runtime-amd=={'.'.join(map(str, FETCHED_VERSION))}"
 
 Progress = Callable[[int, int], None]
-"""Takes the bytes fetched so far, and their total. It is called from other threads."""
+"""Takes the bytes fetched so far, and their total."""
 
 
 def fetch_runtime(
@@ -28,7 +31,7 @@ def fetch_runtime(
     if not os.path.lexists(prefix):
         try:
             with published(prefix) as draft:
-                asyncio.run(_install(channel, draft, prefix, progress))
+                _install(channel, draft, prefix, progress)
                 draft.chmod(0o755)
         except OSError as error:
             raise SimulatorError(
@@ -40,45 +43,29 @@ def fetch_runtime(
         raise NoRuntimeError(error.problem, "remove that folder and fetch again") from None
 
 
-async def _install(channel: str, draft: Path, prefix: Path, progress: Progress) -> None:
-    try:
-        import rattler
-        from rattler.install import InstallerReporter
-    except ImportError:
-        raise SimulatorError("fetching ROCm needs py-rattler", "pip install 'py-rattler>=0.30'") from None
-
-    sizes: dict[str, int] = {}
-    names: list[str] = []
-    done: dict[int, int] = {}
-
-    class Reporter(InstallerReporter):
-        """Each callback gets the number that the one before it returned."""
-
-        def on_populate_cache_start(self, operation: int, package_name: str) -> int:
-            names.append(package_name)
-            return names.index(package_name)
-
-        def on_download_start(self, cache_entry: int) -> int:
-            return cache_entry
-
-        def on_download_progress(self, download_idx: int, progress: int, total: int | None) -> None:
-            report(download_idx, progress)
-
-        def on_populate_cache_complete(self, cache_entry: int) -> None:
-            report(cache_entry, sizes.get(names[cache_entry], 0))
-
-    def report(package: int, done_bytes: int) -> None:
-        done[package] = done_bytes
-        progress(sum(list(done.values())), sum(sizes.values()))
-
-    try:
-        records = await rattler.solve([channel], [PACKAGE], virtual_packages=rattler.VirtualPackage.detect())
-        sizes.update((record.name.normalized, record.size or 0) for record in records)
-        reporter = Reporter()  # type: ignore[abstract]  # the other callbacks do nothing by default
-        await rattler.install(records, draft, reporter=reporter, alternative_target_prefix=prefix)
-    except Exception as error:  # rattler's errors have no base class of their own
-        reason = " ".join(str(error).split())
+def _install(channel: str, draft: Path, prefix: Path, progress: Progress) -> None:
+    if importlib.util.find_spec("rattler") is None:
+        raise SimulatorError("fetching ROCm needs py-rattler", "pip install 'py-rattler>=0.30'")
+    script = Path(__file__).with_name("conda_install.py")
+    command = [sys.executable, str(script), channel, PACKAGE, str(draft), str(prefix)]
+    messages = []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as installer:
+        try:
+            for line in installer.stdout or ():
+                if numbers := re.fullmatch(r"(\d+) (\d+)\n", line):
+                    progress(int(numbers[1]), int(numbers[2]))
+                else:
+                    messages += line.split()
+        except BaseException:
+            # It must have stopped writing before the draft is removed.
+            installer.kill()
+            installer.wait()
+            raise
+    if installer.returncode != 0:
+        reason = " ".join(messages) or f"the installer ended with status {installer.returncode}"
         raise SimulatorError(
             f"cannot fetch {PACKAGE} from {channel}: {reason}",
             "check the network and the disk, or name a mirror with --channel",
-        ) from error
+        )

@@ -68,7 +68,7 @@ def parse_spec(text: str) -> Spec:
     if count > MAX_GPUS:
         raise SimulatorError(f"{text!r:.60} has {count} GPUs", f"a machine holds {MAX_GPUS} at most")
     canonical = "+".join(map(str, cards))
-    name = canonical.replace(":", "x").replace("@", "-")
+    name = re.sub("[:@]", "-", canonical)
     if len(name) > _LONGEST_NAME:
         name = f"{name[:_LONGEST_NAME]}-{zlib.crc32(name.encode()):08x}"
     return Spec(canonical, name, cards)
