@@ -150,10 +150,12 @@ static const struct {
     {"copyBuffer", 6, copy_words},               /* to 6.0 */
     {"copyBuffer", 9, copy_from_offsets},        /* 6.1 */
     {"copyBuffer", 7, copy_bytes},               /* from 6.2 */
+    {"copyBuffer", 8, copy_bytes},               /* 7 */
     {"fillBuffer", 6, fill_unaligned},           /* 5 */
     {"fillBufferAligned", 8, fill_by_count},     /* to 6.0 */
     {"fillBufferAligned", 10, fill_from_offset}, /* 6.1 */
     {"fillBufferAligned", 6, fill_to_end},       /* from 6.2 */
+    {"fillBufferAligned", 7, fill_to_end},       /* 7 */
     {"fillBufferAligned2D", 10, fill_rows},
     {"copyBufferAligned", 6, copy_elements},
     {"copyBufferRect", 5, copy_box},
