@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import os
+import sys
 from collections.abc import Iterable, Sequence
 
 from vgpu.errors import VgpuError
@@ -15,12 +17,14 @@ EXAMPLES = """
   vgpu completion fish | source      # in ~/.config/fish/config.fish
 """
 
-# The scripts know no flags: they ask `--complete`, which reads the real parsers. Where the answer is
-# empty, the shell completes file names.
+# The scripts know no flags: they send the words so far, one a line, to `--complete`, which reads the
+# real parsers. Where the answer is empty, the shell completes file names.
 _SCRIPTS = {
     "bash": """\
 _vgpu_complete() {
-    mapfile -t COMPREPLY < <(vgpu completion bash --complete "${COMP_WORDS[@]:0:COMP_CWORD+1}" 2>/dev/null)
+    mapfile -t COMPREPLY < <(
+        printf '%s\\n' "${COMP_WORDS[@]:0:COMP_CWORD+1}" | vgpu completion bash --complete 2>/dev/null
+    )
     if [[ ${#COMPREPLY[@]} -eq 0 && $3 == -- ]]; then
         mapfile -t COMPREPLY < <(compgen -c -- "$2")
     fi
@@ -29,7 +33,7 @@ complete -o default -F _vgpu_complete vgpu vgpu-run""",
     "zsh": """\
 _vgpu_complete() {
     local -a found
-    found=(${(f)"$(vgpu completion zsh --complete "${(@)words[1,CURRENT]}" 2>/dev/null)"})
+    found=(${(f)"$(print -rl -- "${(@)words[1,CURRENT]}" | vgpu completion zsh --complete 2>/dev/null)"})
     if (( $#found )); then compadd -a found
     elif [[ $words[CURRENT-1] == -- ]]; then _command_names -e
     else _files
@@ -39,7 +43,7 @@ compdef _vgpu_complete vgpu vgpu-run""",
     "fish": """\
 function __vgpu_complete
     set -l current (commandline -ct)
-    vgpu completion fish --complete (commandline -opc) "$current" 2>/dev/null
+    printf '%s\\n' (commandline -opc) "$current" | vgpu completion fish --complete 2>/dev/null
 end
 complete -c vgpu -a '(__vgpu_complete)'
 complete -c vgpu-run -a '(__vgpu_complete)'""",
@@ -48,16 +52,14 @@ complete -c vgpu-run -a '(__vgpu_complete)'""",
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shell", choices=sorted(_SCRIPTS))
-    parser.add_argument("--complete", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    # argparse ends a remainder at `--`; what follows lands here.
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("--complete", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.complete is None:
+    if not arguments.complete:
         print(_SCRIPTS[arguments.shell])
-    elif len(arguments.complete) > 1:
-        *before, current = arguments.complete
+    elif len(words := sys.stdin.read().splitlines()) > 1:
+        *before, current = words
         with contextlib.suppress(VgpuError):
             for word in _candidates(before, current):
                 if word.startswith(current):
@@ -100,7 +102,7 @@ def _values(action: argparse.Action, words: Sequence[str]) -> Iterable[str]:
     if action.dest not in ("slice", "gpu"):
         return action.choices or []
     flags = dict(itertools.pairwise(words))
-    host = open_host(flags.get("--simulate"))
+    host = open_host(flags.get("--simulate"), os.environ)
     if action.dest == "gpu":
         return [gpu.id for gpu in host.gpus()]
     return sorted({entry.name for entry in host.registry.live_entries()})

@@ -19,6 +19,7 @@ from vgpu.slices.units import GIB, MIB, format_cu_list, format_size, mask_of
 
 _MODEL = "mi300x"
 _CORES_PERCENT = 25
+_STORY = [("steady", "look"), ("greedy", "look"), ("steady", "work"), ("greedy", "fill"), ("steady", "work")]
 
 
 def demo() -> int:
@@ -52,9 +53,7 @@ def demo() -> int:
             command = [sys.executable, "-m", "vgpu.cli.demo", "tenant"]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             tenants[name] = stack.enter_context(slices[name].popen(command, **pipes))
-        for name, action in [
-            ("steady", "look"), ("greedy", "look"), ("steady", "work"), ("greedy", "fill"), ("steady", "work"),
-        ]:  # fmt: skip
+        for name, action in _STORY:
             print(f"  {name}  {_ask(tenants[name], action)}", flush=True)
         print(f"\n  {'TENANT':8}{'CUS':10}{'LIMIT':11}{'USED':11}REFUSALS")
         for name, held in slices.items():

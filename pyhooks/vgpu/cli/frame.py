@@ -81,9 +81,12 @@ def print_json(value: object) -> None:
 
 
 def print_version(program: str) -> int:
-    from importlib.metadata import version
+    from importlib import metadata
 
-    print(program, version("vgpu"))
+    try:
+        print(program, metadata.version("vgpu"))
+    except metadata.PackageNotFoundError:
+        print(program, "(not installed, so its version is unknown)")
     return 0
 
 

@@ -7,6 +7,7 @@ The exit status is the command's; 125 if vgpu-run itself fails, 126 if the comma
 from __future__ import annotations
 
 import argparse
+import gc
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -67,6 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             say(_PROGRAM, error)
             return error.status
 
+    # Spares the interpreter's exit from collecting every imported module.
+    gc.freeze()
     return guarded(_PROGRAM, run, failure_status=_OWN_FAILURE, usage_status=_OWN_FAILURE)
 
 

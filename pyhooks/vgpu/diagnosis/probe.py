@@ -23,6 +23,7 @@ from vgpu.slices.units import MIB, format_cu_list, format_size, mask_of
 Verdict = Literal["live", "absent", "unproven"]
 
 _TIMEOUT_SECONDS = 300
+_ANSWER = "vgpu-findings:"
 # The driver keeps some memory that sysfs counts as free.
 _CARD_IS_FULL_BYTES = 128 * MIB
 
@@ -74,7 +75,9 @@ def probe(environment: Mapping[str, str], fill_unlimited: bool = False) -> list[
     if done.returncode != 0:
         ending = f"signal {-done.returncode}" if done.returncode < 0 else f"status {done.returncode}"
         raise VgpuError("; ".join(done.stderr.splitlines()[-3:]) or f"the HIP client ended with {ending}")
-    return [Finding(*fields) for fields in json.loads(done.stdout.splitlines()[-1])]
+    # The runtime may print too.
+    answer = done.stdout.partition(_ANSWER)[2].partition("\n")[0]
+    return [Finding(*fields) for fields in json.loads(answer)]
 
 
 def broken_promises(findings: list[Finding], environ: Mapping[str, str]) -> list[str]:
@@ -102,7 +105,7 @@ def observe_all() -> None:
         findings = [_observe(host, hip, device, bool(sys.argv[1])) for device in range(hip.device_count())]
     except VgpuError as error:
         sys.exit(str(error))
-    print(json.dumps(findings))
+    print(_ANSWER, json.dumps(findings))
 
 
 def _observe(host: Host, hip: Hip, device: int, fill_unlimited: bool) -> Finding:
@@ -118,10 +121,10 @@ def _observe(host: Host, hip: Hip, device: int, fill_unlimited: bool) -> Finding
         hip.free_all()
 
     card_bytes = card.memory_bytes if card else None
-    is_smaller = card_bytes is not None and total_bytes < card_bytes
     # Filling a card that has no limit would starve its other users.
-    allocated_bytes, refused = hip.fill(total_bytes) if is_smaller or fill_unlimited else (None, False)
-    limit = _judge_limit(is_smaller, refused, card, _card_free_bytes(host, card))
+    seems_limited = card_bytes is not None and total_bytes < card_bytes and host.environ.get("LD_AUDIT")
+    allocated_bytes, refused = hip.fill(total_bytes) if seems_limited or fill_unlimited else (None, False)
+    limit = _judge_limit(total_bytes, allocated_bytes, card_bytes, _card_free_bytes(host, card))
     hip.free_all()
 
     cus = hip.processor_count() * (card.cus_per_wgp if card else 1)
@@ -132,16 +135,18 @@ def _observe(host: Host, hip: Hip, device: int, fill_unlimited: bool) -> Finding
 
 
 def _judge_limit(
-    is_smaller: bool, refused: bool, card: Gpu | None, card_free_bytes: int | None
+    total_bytes: int, allocated_bytes: int | None, card_bytes: int | None, card_free_bytes: int | None
 ) -> tuple[Verdict, str]:
-    if card is None or card.memory_bytes is None:
-        return "unproven", "the driver's topology does not give the card's size"
-    if not is_smaller:
+    if total_bytes == card_bytes:
         return "absent", "the program sees the whole card"
-    if not refused:
+    if card_bytes is None:
+        return "unproven", "the driver's topology does not give the card's size"
+    if allocated_bytes is None:
+        return "unproven", "the total is not the card's, but only filling would show a limit"
+    if allocated_bytes > total_bytes:
         return "absent", "more than the total could be allocated"
     if card_free_bytes is None:
-        return "live", "refused within a total that is less than the card's"
+        return "live", "refused within a total that is not the card's"
     if card_free_bytes < _CARD_IS_FULL_BYTES:
         return "unproven", "the card itself was full"
     return "live", f"refused while the card had {format_size(card_free_bytes)} free"

@@ -18,7 +18,6 @@ from vgpu_shim import UNLIMITED, Grant, ShimError
 
 _SLURM = "SLURM_SHARD_MEM_PER_GPU"
 _LIMIT = "HIP_DEVICE_MEMORY_LIMIT"
-_BARE_ENVIRONMENT = "environment"
 
 
 class Enclosure(NamedTuple):
@@ -29,12 +28,12 @@ class Enclosure(NamedTuple):
 
     @property
     def is_slice(self) -> bool:
-        return any(bound.is_slice for bound in (self.bounds or {}).values())
+        return self.grant_inode is not None
 
     def parent(self, live: Sequence[Entry]) -> str | None:
         """What slices carved from this one name as their parent."""
         if self.grant_inode is None:
-            return _BARE_ENVIRONMENT if self.is_slice else None
+            return None
         # In a container, the enclosing slice's folder is mounted and its registry is not.
         unlisted = "grant-{}-{}".format(*self.grant_inode)
         return next((entry.id for entry in live if entry.grant_inode == self.grant_inode), unlisted)
@@ -103,7 +102,6 @@ def _apply_variables(bounds: dict[str, Bound], visible: Sequence[Gpu], environ: 
         masks = vgpu_shim.parse_cu_mask(text) if (text := environ.get("HSA_CU_MASK", "").strip()) else {}
     except ShimError as error:
         raise VgpuError(f"HSA_CU_MASK: {error.problem}", error.hint) from error
-    is_slice = False
     for index, gpu in enumerate(visible):
         if index in masks:
             geometry = vgpu_shim.Geometry(gpu.cus, gpu.xcds, gpu.cus_per_wgp > 1)
@@ -112,8 +110,6 @@ def _apply_variables(bounds: dict[str, Bound], visible: Sequence[Gpu], environ: 
         name = f"{_LIMIT}_{index}" if environ.get(f"{_LIMIT}_{index}") else _LIMIT
         if environ.get("LD_AUDIT") and (limit_bytes := _size(name, environ.get(name, ""))) is not None:
             bounds[gpu.id] = _tightened(bounds[gpu.id], name, limit_bytes)
-            is_slice = True
-    bounds.update({name: bound._replace(is_slice=is_slice) for name, bound in bounds.items()})
 
 
 def _slurm_caps(environ: Mapping[str, str]) -> dict[str, int]:

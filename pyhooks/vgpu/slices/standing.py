@@ -60,17 +60,19 @@ def remove(site: Site, name: str) -> bool:
         admission.check_ours(entry, "remove")
         if not entry.is_standing:
             raise VgpuError(f"slice {name!r} is not a standing slice", "it ends with its processes")
-        content = admission.current_record(entry, "remove")
+        content = entry.record and admission.current_record(entry, "remove")
         if entry.store is not None:
             with (
                 state_errors(entry.store),
                 folders.closing(folders.open_folder(entry.store / entry.id)) as kept,
             ):
-                os.unlink(record.FILE_NAME, dir_fd=kept)
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(record.FILE_NAME, dir_fd=kept)
                 os.fsync(kept)
             folders.remove_tree(str(entry.store / entry.id))
         with contextlib.suppress(FileNotFoundError), site.registry.opened(entry.id) as folder:
-            entries.write_record(folder, content._replace(kind=record.RUN))
+            ended = content or Record(name, record.RUN, user_name(entry.uid), 0.0, ())
+            entries.write_record(folder, ended._replace(kind=record.RUN))
     with site.registry.locked() as live:
         return all(other.id != entry.id for other in live)
 
@@ -152,13 +154,13 @@ def _regain(site: Site, entry: Entry, share: RecordGpu, others: Sequence[Entry])
     if share.shared:
         return attempt()
     with contextlib.suppress(NoRoomError):
-        return attempt(cu_mask=format_cu_list(share.cu_mask))
+        return attempt(cu_mask=f"0:{format_cu_list(share.cu_mask)}")
     return attempt(cus=share.cu_mask.bit_count())
 
 
 def _check_within_reach(site: Site, entry: Entry, grants: Sequence[GpuGrant]) -> None:
     enclosure = site.enclosure()
-    if enclosure.bounds is None or (enclosure.grant_inode and enclosure.grant_inode == entry.grant_inode):
+    if enclosure.bounds is None or (enclosure.is_slice and enclosure.grant_inode == entry.grant_inode):
         return
     for grant in grants:
         bound = enclosure.bounds.get(grant.gpu.id)

@@ -41,7 +41,7 @@ class Pace(NamedTuple):
 
 def inherited_environment() -> dict[str, str]:
     """The environment that this process was given. Python rewrites LC_CTYPE at start in a C locale."""
-    environment = dict(os.environ)
+    environment = {name: value for name, value in os.environ.items() if name}
     if "LC_CTYPE" in environment:
         with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
             given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]

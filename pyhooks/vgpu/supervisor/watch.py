@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from vgpu.errors import VgpuError
 from vgpu.slices.lease import Lease
 from vgpu.slices.site import Site
 from vgpu.supervisor.child import Pace
@@ -38,18 +39,27 @@ class Watch:
         self._pause_seconds = _SHORTEST_PAUSE_SECONDS
         self._reported: set[psutil.Process] = set()
         self._uncharged: set[psutil.Process] = set()
+        # Another PID namespace's /proc would show strangers under our numbers.
+        self._can_see = os.path.realpath("/proc/self") == f"/proc/{os.getpid()}"
+        if kill and not self._can_see:
+            report("cannot watch for escapes, because this PID namespace has no /proc of its own")
 
     def look(self) -> Pace:
         started = time.process_time()
         if self._notices is not None:
             with contextlib.suppress(BlockingIOError):
                 os.read(self._notices, 1 << 16)
-        with contextlib.suppress(psutil.Error, OSError):  # no /proc
-            self._examine_all(psutil.Process().children(recursive=True))
+        # Nothing that goes wrong here may end the supervision.
+        with contextlib.suppress(psutil.Error, OSError, VgpuError):
+            if self._can_see:
+                self._examine_all(psutil.Process().children(recursive=True))
         cost_seconds = time.process_time() - started
         longest = _LONGEST_PAUSE_SECONDS if self._notices is None else _LONGEST_NOTIFIED_PAUSE_SECONDS
         self._pause_seconds = min(1.5 * self._pause_seconds, longest)
-        return Pace(cost_seconds / _BUSY_LOAD, max(self._pause_seconds, cost_seconds / _IDLE_LOAD))
+        soonest_seconds = cost_seconds / _BUSY_LOAD
+        if self._uncharged:
+            return Pace(soonest_seconds, max(_SHORTEST_PAUSE_SECONDS, soonest_seconds))
+        return Pace(soonest_seconds, max(self._pause_seconds, cost_seconds / _IDLE_LOAD))
 
     def _examine_all(self, descendants: Sequence[psutil.Process]) -> None:
         usage, namespace = self._lease.usage(), os.stat("/proc/self/ns/pid").st_ino

@@ -1,0 +1,136 @@
+"""vgpu probe, vgpu doctor and the demo, on the real runtime."""
+
+import json
+import os
+import sys
+
+import pytest
+
+import vgpu_shim
+from cli.commands import ALICE, VGPU, User, booked
+from support.bench import Launcher
+from support.client import GIB, MIB
+
+
+def probe(bench, *prefix, options=(), status=0):
+    done = Launcher(bench, bench.command_environment).run(*prefix, VGPU, "probe", "--json", *options)
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.core
+def test_probe_shows_a_live_slice(bench):
+    done = bench.vgpu_run("--memory", "16G", "--cores", "25", "--", VGPU, "probe")
+    assert (done.returncode, done.stderr) == (0, "")
+    for text in (
+        "16 GiB total",
+        "hipErrorOutOfMemory",
+        "limit      live",
+        f"CUs 0-{bench.gpus[0].cus // 4 - 1}",
+    ):
+        assert text in done.stdout
+    assert 15.8 * GIB < bench.peak_bytes() <= 16 * GIB
+
+
+@pytest.mark.slow
+def test_probe_covers_every_device_and_counts_a_radeon_s_pairs(make_bench):
+    found = probe(make_bench("mi210+w7900"), "vgpu-run", "--gpu", "1,0", "--memory", "1G", "--cores", "50")
+    seen = [
+        (each["cus"], each["card_cus"], each["total_bytes"], each["limit"], each["mask"]) for each in found
+    ]
+    assert seen == [(48, 96, GIB, "live", "live"), (52, 104, GIB, "live", "live")]
+
+
+def test_probe_does_not_believe_variables(bench):
+    launcher = [
+        "vgpu-run",
+        "--memory",
+        "1G",
+        "--cores",
+        "25",
+        "env",
+        "-u",
+        "LD_AUDIT",
+        "HSA_CU_MASK_SKIP_INIT=1",
+    ]
+    (found,) = probe(bench, *launcher, status=1)
+    assert (found["limit"], found["mask"]) == ("absent", "absent")
+
+
+@pytest.mark.slow
+def test_probe_fills_an_unlimited_card_only_when_told(bench):
+    (found,) = probe(bench)
+    assert (found["limit"], found["allocated_bytes"]) == ("absent", None)
+    assert bench.peak_bytes() < GIB
+    (found,) = probe(bench, options=["--fill"])
+    assert (found["limit"], found["refused"]) == ("absent", True)
+    assert found["allocated_bytes"] > 0.99 * found["card_bytes"]
+
+
+def test_probe_does_not_take_a_full_card_for_a_limit(bench):
+    neighbour, route = bench.light_client()
+    neighbour.allocate(bench.gpus[0].memory_bytes - 512 * MIB, route)
+    (found,) = probe(bench, "vgpu-run", "--memory", "4G")
+    assert found["limit"] == "unproven"
+
+
+def test_probe_passes_on_why_the_gpu_is_refused(bench):
+    done = bench.hami(HIP_DEVICE_MEMORY_LIMIT="lots").run(VGPU, "probe")
+    assert done.returncode == 1
+    assert "lots" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def examine(launcher, **variables):
+    done = launcher.vgpu("doctor", "--json", **variables)
+    results = {result["check"]: result for result in json.loads(done.stdout)}
+    failed = {name for name, result in results.items() if result["status"] == "failed"}
+    assert done.returncode == bool(failed)
+    assert all(result["fix"] for result in results.values() if result["status"] in ("failed", "warning"))
+    return results, failed
+
+
+def test_doctor_passes_a_healthy_machine_with_a_real_allocation(bench):
+    results, failed = examine(bench)
+    assert (results["trial"]["status"], failed) == ("ok", set())
+    assert 200 * MIB < bench.peak_bytes() <= 256 * MIB
+    assert booked(bench) == []
+    bench.run_client()
+    assert "warning  trial         no room" in bench.vgpu("doctor").stdout
+
+
+def test_doctor_finds_every_fault_at_once(bench):
+    (bench.folder / "admin.toml").write_text("nonsense")
+    broken = {
+        "VGPU_SYSROOT": bench.folder,
+        "VGPU_ROCM_PATH": bench.folder,
+        "VGPU_STATE_DIR": "/dev/null/state",
+    }
+    results, failed = examine(bench, VGPU_SIMULATE=None, **broken)
+    assert failed >= {"driver", "runtime", "state folder", "admin file"}
+    assert "--simulate" in results["driver"]["fix"]
+    assert results["trial"]["status"] == "skipped"
+
+
+def test_doctor_names_the_group_to_join(bench):
+    alice, kfd = User(bench, ALICE), bench.sysroot / "dev/kfd"
+    kfd.chmod(0o660)
+    os.chown(kfd, 0, 1)
+    bench.state.chmod(0o777)
+    results, _ = examine(alice, VGPU_SIMULATE=None, VGPU_SYSROOT=bench.sysroot)
+    assert "usermod -aG" in results["permissions"]["fix"]
+    assert "chmod 1777" in results["state folder"]["fix"]
+
+
+def test_shim_path(bench):
+    assert bench.vgpu("shim-path").stdout == f"{vgpu_shim.shim_path()}\n"
+
+
+def test_the_demo_limits_one_tenant_while_the_other_carries_on(bench):
+    done = Launcher(bench, bench.command_environment).run(sys.executable, "-m", "vgpu.cli.demo")
+    assert done.returncode == 0, done.stderr
+    assert "simulated" in done.stdout
+    assert "hipErrorOutOfMemory\n  steady  allocates" in done.stdout
+    limit_bytes = min(16 * GIB, bench.gpus[0].memory_bytes // 4)
+    assert 1.4 * limit_bytes < bench.peak_bytes() < 1.51 * limit_bytes
+    assert booked(bench) == []
