@@ -55,6 +55,11 @@ class Gpu(NamedTuple):
             return 6
         return 13 if self.series in ("CDNA1", "CDNA2", "CDNA3", "CDNA4") else 8
 
+    def is_among(self, names: frozenset[str]) -> bool:
+        """By index, id or PCI address, in lower case. A card's id or address also names its partitions."""
+        name = self.id.lower()
+        return not names.isdisjoint((str(self.index), name, name.partition("-p")[0], self.pci_address))
+
 
 class _Node(NamedTuple):
     number: int

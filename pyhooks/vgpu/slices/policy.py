@@ -43,11 +43,7 @@ class Policy(NamedTuple):
         return max(0, total_bytes - held_bytes) // MIB * MIB
 
     def excludes(self, gpu: Gpu) -> bool:
-        """A card's id or PCI address also excludes its partitions."""
-        name = gpu.id.lower()
-        return not self.excluded_gpus.isdisjoint(
-            (str(gpu.index), name, name.partition("-p")[0], gpu.pci_address)
-        )
+        return gpu.is_among(self.excluded_gpus)
 
     def caps_for(self, uid: int) -> UserCaps:
         if not self.caps_by_user:

@@ -58,7 +58,7 @@ def _parse(document: dict[str, Any]) -> Policy:
     return Policy(
         held_back=_parse_held_back(document["held_back_memory"]) if "held_back_memory" in document else None,
         shared_cores_percent=parse_percent(document.get("shared_cores", 100), "shared_cores", least=0),
-        excluded_gpus=_parse_gpus(document.get("excluded_gpus", [])),
+        excluded_gpus=parse_gpu_names(document.get("excluded_gpus", []), "excluded_gpus"),
         default_caps=default_caps,
         caps_by_user=caps,
     )
@@ -83,17 +83,14 @@ def _parse_held_back(value: object) -> int | Share:
     return parse_size(value, "held_back_memory")
 
 
-def _parse_gpus(value: object) -> frozenset[str]:
+def parse_gpu_names(value: object, option: str) -> frozenset[str]:
     names = set()
     for item in value if isinstance(value, list) else [value]:
         name = str(item).strip().lower()
         name = f"0000:{name}" if re.fullmatch(_PCI_ADDRESS, name) else name  # as lspci prints it
         if not re.fullmatch(_GPU_NAME, name):
             raise bad_value(
-                "excluded_gpus",
-                item,
-                "it names no GPU",
-                "list indices, ids or PCI addresses from vgpu devices",
+                option, item, "it names no GPU", "list indices, ids or PCI addresses from vgpu devices"
             )
         names.add(name)
     return frozenset(names)

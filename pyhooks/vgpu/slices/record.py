@@ -17,6 +17,7 @@ MOST_BYTES = 256 * 1024
 
 RUN = "run"  # lives while a process holds its grant
 STANDING = "standing"  # lives until it is removed
+POD = "pod"  # lives until the device plugin sees its pod end
 
 LONGEST_NAME = 63
 _MOST_LABELS = 32
@@ -59,6 +60,8 @@ class Record(NamedTuple):
     turn: str | None = None
     cgroup: str | None = None
     resized_at: float | None = None
+    earlier_byte_seconds: float = 0.0
+    """Memory booked over time, up to `resized_at`."""
     version: int = VERSION
 
     def encode(self) -> bytes:
@@ -87,6 +90,7 @@ def decode(content: bytes) -> Record:
             turn=_optional(fields.get("turn"), str),
             cgroup=_optional(fields.get("cgroup"), str),
             resized_at=None if fields.get("resized_at") is None else float(fields["resized_at"]),
+            earlier_byte_seconds=float(fields.get("earlier_byte_seconds", 0)),
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError, VgpuError) as error:
         raise RecordError("its record is damaged") from error
