@@ -11,6 +11,7 @@ from pathlib import Path
 C_FLAGS = {
     "core": ["-ffreestanding"],
     "audit": ["-ffreestanding", "-Icsrc/core"],
+    "preload": ["-ffreestanding", "-Icsrc/core"],
     "sim": ["-D_GNU_SOURCE=1"],
 }
 

@@ -66,6 +66,7 @@ __all__ = [
     "parse_cu_list",
     "parse_cu_mask",
     "parse_size",
+    "preload_path",
     "read_grant",
     "read_ledger",
     "repair_cu_set",
@@ -81,6 +82,11 @@ __all__ = [
 def shim_path() -> Path:
     """The LD_AUDIT library."""
     return Path(__file__).resolve().with_name("libvgpu.abi3.so")
+
+
+def preload_path() -> Path:
+    """The library for a container's /etc/ld.so.preload, which brings back a lost LD_AUDIT."""
+    return Path(__file__).resolve().with_name("libvgpupreload.abi3.so")
 
 
 def simulator_path() -> Path:

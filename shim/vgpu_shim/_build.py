@@ -1,4 +1,4 @@
-"""The cffi builders of the three native parts. setup.py hands them to setuptools."""
+"""The cffi builders of the four native parts. setup.py hands them to setuptools."""
 
 from __future__ import annotations
 
@@ -45,13 +45,14 @@ binding.set_source(
     extra_compile_args=_WARNINGS,
 )
 
-shim = _library(
-    "libvgpu",
-    ("audit", "core"),
-    # With no libc there is nobody to call for a smashed stack or a checked copy.
-    ["-ffreestanding", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"],
-    # Two segments and no RELRO: every mapping and mprotect adds to the start of every process.
-    ["-nostdlib", "-Wl,-z,defs", "-Wl,-z,noseparate-code", "-Wl,-z,norelro", "-Wl,--as-needed"],
-)
+# With no libc there is nobody to call for a smashed stack or a checked copy.
+_FREESTANDING = ["-ffreestanding", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
+# Two segments and no RELRO: every mapping and mprotect adds to the start of every process.
+_NO_LIBC = ["-nostdlib", "-Wl,-z,defs", "-Wl,-z,noseparate-code", "-Wl,-z,norelro", "-Wl,--as-needed"]
+
+shim = _library("libvgpu", ("audit", "core"), _FREESTANDING, _NO_LIBC)
+
+# It restarts the process, so its constructor must run before any other.
+preload = _library("libvgpupreload", ("preload", "core"), _FREESTANDING, [*_NO_LIBC, "-Wl,-z,initfirst"])
 
 simulator = _library("libvgpusim", ("sim",), ["-D_GNU_SOURCE=1", "-pthread"], ["-pthread", "-ldl"])

@@ -3,12 +3,16 @@
 Root's workload may drop its privileges and must still write the ledger, which other users must not.
 So root's ledger is writable by all, at a path that only the workload is told:
 `private/<token>/`. A second link to the grant stays in view, for everyone's admission.
+
+Any user of a container must write the ledger too, and every user of the host can read a container's
+mount paths. So containers mount `containers/slice/`, whose parent only the owner can enter.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +25,8 @@ from vgpu.slices.units import cus_of, mask_of
 from vgpu_shim import GRANT_NAME, LEDGER_NAME, LINK_NAME, Grant, ShimError, Usage
 
 _PRIVATE = "private"
+_CONTAINERS = "containers"
+_MOUNTED = "slice"
 
 
 class Entry(NamedTuple):
@@ -117,11 +123,20 @@ def open_grant(folder: int, flags: int = os.O_RDONLY) -> int:
     return folders.open_file(GRANT_NAME, folder, flags)
 
 
+def last_sign_of_life(folder: int) -> float:
+    """When the record was last written, or a supervisor last touched the grant."""
+    times = [0.0]
+    for name in (GRANT_NAME, record.FILE_NAME):
+        with contextlib.suppress(OSError):
+            times.append(os.lstat(name, dir_fd=folder).st_mtime)
+    return max(times)
+
+
 def read_usage(folder: int) -> Usage | None:
-    """None where the ledger is damaged, or is root's and we are not."""
+    """None where the ledger is damaged, or is private (root's, or a container's) and not ours."""
     try:
         with (
-            _workload_folder(folder) as (inner, _),
+            _ledger_folder(folder) as inner,
             folders.closing(folders.open_file(LEDGER_NAME, inner)) as ledger,
         ):
             return vgpu_shim.read_ledger(ledger)
@@ -160,6 +175,7 @@ def write_grant(folder: int, content: Record, gpus: Sequence[Gpu]) -> None:
     )
     with _workload_folder(folder) as (inner, path):
         is_private = path != Path()
+        folders.remove_tree(_CONTAINERS, folder)
         folders.remove_tree(GRANT_NAME, folder)
         with (
             folders.closing(folders.create_file(GRANT_NAME, inner, 0o644)) as grant,
@@ -189,13 +205,51 @@ def link_shim(folder: int) -> Path:
         return path / LINK_NAME
 
 
+def open_to_containers(folder: int) -> Path:
+    """Link the grant and the ledger into the folder that containers mount, and return its path."""
+    with contextlib.suppress(FileExistsError):
+        os.close(folders.make_folder(_CONTAINERS, 0o700, folder))
+    with (
+        folders.closing(folders.open_folder(_CONTAINERS, folder)) as gate,
+        _workload_folder(folder) as (inner, path),
+    ):
+        with contextlib.suppress(FileExistsError):
+            os.close(folders.make_folder(_MOUNTED, 0o755, gate))
+        with folders.closing(folders.open_folder(_MOUNTED, gate)) as mounted:
+            for name in (GRANT_NAME, LEDGER_NAME):
+                with contextlib.suppress(FileExistsError):
+                    os.link(name, name, src_dir_fd=inner, dst_dir_fd=mounted, follow_symlinks=False)
+            if path == Path():
+                # The public name must go behind the gate before the file is opened to all.
+                draft = f".link.{os.urandom(4).hex()}"
+                os.symlink(f"{_CONTAINERS}/{_MOUNTED}/{LEDGER_NAME}", draft, dir_fd=inner)
+                os.rename(draft, LEDGER_NAME, src_dir_fd=inner, dst_dir_fd=inner)
+            with folders.closing(folders.open_file(LEDGER_NAME, mounted)) as ledger:
+                os.fchmod(ledger, 0o666)
+    return Path(_CONTAINERS, _MOUNTED)
+
+
 def revoke(folder: int) -> None:
     """Leave only the link: a straggler is then refused the GPU. With no link it would run unlimited."""
+    folders.remove_tree(_CONTAINERS, folder)
     with _workload_folder(folder) as (inner, _):
         folders.remove_tree(GRANT_NAME, inner)
         folders.remove_tree(LEDGER_NAME, inner)
     folders.remove_tree(GRANT_NAME, folder)
     folders.remove_tree(record.FILE_NAME, folder)
+
+
+@contextlib.contextmanager
+def _ledger_folder(folder: int) -> Iterator[int]:
+    with _workload_folder(folder) as (inner, _):
+        if not stat.S_ISLNK(os.lstat(LEDGER_NAME, dir_fd=inner).st_mode):
+            yield inner
+            return
+    with (
+        folders.closing(folders.open_folder(_CONTAINERS, folder)) as gate,
+        folders.closing(folders.open_folder(_MOUNTED, gate)) as mounted,
+    ):
+        yield mounted
 
 
 @contextlib.contextmanager

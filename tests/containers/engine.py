@@ -1,0 +1,138 @@
+"""Podman with the tests' images, and a simulated machine to use it on."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support import need_prefix, need_program
+from support.bench import Bench
+from support.client import Client
+from support.images import CLIENT, Image
+from support.sandbox import Sandbox
+from support.toolchain import Toolchain
+from vgpu.simulator.runtime import Runtime
+
+WORK, OWN_PRELOAD, STATIC, MUSL = (f"localhost/{name}:1" for name in ("work", "preload", "static", "musl"))
+MUSL_LOADER = "/lib/ld-musl-x86_64.so.1"
+_SETTINGS = "/etc/containers/containers.conf"
+_HELLO = '#include <stdio.h>\nint main(void) { puts("hello"); return 0; }\n'
+_MARKER = """#include <stdlib.h>
+#include <unistd.h>
+__attribute__((constructor)) static void mark(void) { if (getenv("MARK")) write(1, "marked\\n", 7); }
+"""
+_CONFIGURATION = """
+[containers]
+netns = "none"
+default_ulimits = []
+log_driver = "k8s-file"
+[engine]
+helper_binaries_dir = ["{prefix}/lib/podman"]
+conmon_path = ["{prefix}/bin/conmon"]
+runtime = "runc"
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+stop_timeout = 0
+[engine.runtimes]
+runc = ["{prefix}/bin/runc"]
+crun = ["{prefix}/bin/crun"]
+"""
+
+
+class Engine(Sandbox):
+    """`docker` is podman under that name, as Debian's podman-docker has it."""
+
+    def __init__(self, folder: Path, toolchain: Toolchain, runtime: Runtime) -> None:
+        self.folder, self.toolchain, self.runtime = folder, toolchain, runtime
+        prefix = need_prefix("podman")
+        archives = self._make_images()
+        (folder / "bin").mkdir()
+        for name in ("podman", "docker"):
+            (folder / "bin" / name).symlink_to(prefix / "bin/podman")
+        super().__init__([folder], [folder / "bin"])
+        self.environment |= {"PODMAN_IGNORE_CGROUPSV1_WARNING": "1", "CONTAINERS_CONF": _SETTINGS}
+        try:
+            settings = self.path("/etc/containers")
+            settings.mkdir(exist_ok=True)
+            (settings / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
+            self.path(_SETTINGS).write_text(_CONFIGURATION.format(prefix=prefix))
+            for archive in archives:
+                self.run("podman", "load", "--quiet", "--input", archive, check=True)
+        except BaseException:
+            self.close()
+            raise
+
+    def _make_images(self) -> list[Path]:
+        hello, marker = self.folder / "hello.c", self.folder / "marker.c"
+        hello.write_text(_HELLO)
+        marker.write_text(_MARKER)
+        static, musl, work = (Image(self.folder / name) for name in ("static", "musl", "work"))
+        musl.copy(self.toolchain.build("hello", hello, compiler=need_program("musl-gcc")), "/usr/bin/hello")
+        musl.copy(MUSL_LOADER, MUSL_LOADER)
+        musl.write("/bin/script", "#!/usr/bin/hello\n", 0o755)
+        work.add_client(self.toolchain, self.runtime)
+        work.add_program(need_program("su"))
+        (work.root / "bin/su").chmod(0o4755)
+        work.add_program("/lib/x86_64-linux-gnu/security/pam_permit.so", "/lib/security/pam_permit.so")
+        rules = (f"{step} required /lib/security/pam_permit.so\n" for step in ("auth", "account", "session"))
+        work.write("/etc/pam.d/other", "".join(rules))
+        archives = [
+            static.save(self.folder / "static.tar", STATIC),
+            musl.save(self.folder / "musl.tar", MUSL, ["hello"]),
+            work.save(self.folder / "work.tar", WORK),
+        ]
+        work.copy(self.toolchain.library("libmarker.so", marker, "-w"), "/lib/libmarker.so")
+        work.write("/etc/ld.so.preload", "/lib/libmarker.so\n")
+        return [*archives, work.save(self.folder / "preload.tar", OWN_PRELOAD)]
+
+
+class Station:
+    """A bench whose commands run in the sandbox."""
+
+    def __init__(self, engine: Engine, spec: str) -> None:
+        self.engine = engine
+        folder = Path(tempfile.mkdtemp(prefix="bench-", dir=engine.folder))
+        folder.chmod(0o755)
+        self.bench = Bench(spec, engine.runtime, engine.toolchain, folder)
+        self.environment = {
+            name: value for name, value in self.bench.command_environment.items() if name.startswith("VGPU_")
+        }
+
+    def run(
+        self, *words: str | Path, check: bool = False, **variables: str
+    ) -> subprocess.CompletedProcess[str]:
+        return self.engine.run(*words, env={**self.environment, **variables}, check=check)
+
+    def create(self, name: str, *options: str) -> list[str]:
+        """Makes a standing slice, and returns podman's flag for it."""
+        self.run("vgpu", "create", name, *options, "--cdi-dir", "/etc/cdi", check=True)
+        return ["--device", f"amd.com/vgpu={name}"]
+
+    def arguments(self, name: str, *options: str) -> list[str]:
+        """As a shell splits `$(vgpu container-args NAME)`."""
+        return self.run("vgpu", "container-args", name, *options, check=True).stdout.split()
+
+    def simulator(self) -> list[str]:
+        """NAME=VALUE words that bring the simulated driver back after `env -i`. None of them is the shim's."""
+        names = ("LD_PRELOAD", "LD_LIBRARY_PATH", "VGPU_SIM_MACHINE")
+        return [f"{name}={self.bench.environment[name]}" for name in names]
+
+    def client(self, *start: str | Path, image: str = WORK, inside: tuple[str, ...] = ()) -> Client:
+        """The HIP client in a new container. `start` is the command up to the image's name."""
+        return self.attach([*start, "--interactive", image, *inside, CLIENT])
+
+    def attach(self, words: list[str | Path]) -> Client:
+        """An engine gives a container pipes, but the client wants a socket. The engine passes one as fd 3."""
+        position = next(at for at, word in enumerate(words) if word in ("run", "exec")) + 1
+        words = [*words[:position], "--preserve-fds=1", *words[position:-1]]
+        words += ["/bin/sh", "-c", f"exec {CLIENT} <&3"]
+        command = self.engine.command("sh", "-c", 'exec "$@" 3<&0 </dev/null', "sh", *words)
+        environment = {**self.engine.environment, **self.environment}
+        return self.bench.start(command, environment, start_new_session=True)
+
+    def close(self) -> None:
+        self.run("podman", "rm", "--all", "--force", "--time=0")
+        shutil.rmtree(self.engine.path("/etc/cdi"), ignore_errors=True)
+        self.bench.close()
