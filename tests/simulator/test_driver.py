@@ -8,6 +8,7 @@ import random
 import signal
 import struct
 import time
+from pathlib import Path
 
 import pytest
 
@@ -196,6 +197,18 @@ def test_the_books_show_every_packet_that_ran_open(bench):
     # Four of the eight XCDs have no bit, so they run on all their 38 CUs.
     assert len(run_packets(2).cus_reached) == 8 + 4 * 38
     assert run_packets(3).ran_with == (set(range(16)), set(range(4)))
+
+
+def test_the_pool_has_24_threads_at_most(small, toolchain, tmp_path):
+    source = tmp_path / "many_cpus.c"
+    source.write_text("""#include <string.h>
+        int sched_getaffinity(int pid, size_t bytes, void *set) { memset(set, 0xff, bytes); return 0; }""")
+    preload = f"{toolchain.library('many_cpus.so', source)}:{small.environment['LD_PRELOAD']}"
+    driver = Driver(small, small.client(LD_PRELOAD=preload))
+    for _ in range(40):
+        driver.create_queue(driver.client.store(bytes(4096)), driver.client.store(bytes(256)))
+    names = [path.read_text() for path in Path(f"/proc/{driver.client.pid}/task").glob("*/comm")]
+    assert names.count("vgpu-sim-engine\n") == 24
 
 
 def test_faults_can_be_injected(small):

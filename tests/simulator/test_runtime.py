@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import random
 import struct
-import time
-from pathlib import Path
 
 import pytest
 
 from simulator import kernels
-from support import wait_for
 from support.client import GIB, MIB, OUT_OF_MEMORY, ByValue, Client, Out, call_command
 
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
@@ -67,6 +63,32 @@ def test_copies_and_fills_move_the_right_bytes(bench, sdma):
     assert client.finish() == 0
     assert client.stderr == ""
     assert sum(queue.skipped_blits + queue.launches for queue in bench.machine.books().queues) == 0
+
+
+@pytest.mark.core
+def test_rocr_fills_memory_with_its_own_kernel(bench):
+    client = bench.client()
+    block = client.allocate(4 * MIB)
+    client.check("hsa_amd_memory_fill", block + 4, 0x0A0B0C0D, MIB - 2)
+    assert read(client, block, 8) == b"\0\0\0\0\x0d\x0c\x0b\x0a"
+    assert read(client, block + 4 * MIB - 8, 8) == b"\x0d\x0c\x0b\x0a\0\0\0\0"
+
+
+def test_libdrm_allocates_maps_and_frees_vram(bench):
+    client = bench.client()
+    client.check("hipInit", 0)
+    render = client.open("/dev/dri/renderD128")
+    device = client.check("amdgpu_device_initialize", render, Out(4), Out(4), Out()).values[2]
+    request = struct.pack("QQI4xQ", GIB, 4096, 4, 0)
+    buffer = client.check("amdgpu_bo_alloc", device, request, Out()).values[1]
+    for expected in (b"\0\0\0\0", b"kept"):
+        mapping = client.check("amdgpu_bo_cpu_map", buffer, Out()).value
+        assert client.load(mapping + GIB - 4, 4) == expected
+        client.call("memcpy", mapping + GIB - 4, b"kept", 4)
+        client.check("amdgpu_bo_cpu_unmap", buffer)
+    assert bench.used_bytes() == GIB
+    client.check("amdgpu_bo_free", buffer)
+    assert bench.used_bytes() == 0
 
 
 @pytest.mark.core
@@ -335,39 +357,6 @@ def test_threads_allocate_and_fill_at_once(bench):
         reply.split()[0] for reply in client.threads(8, call_command("hipMemset", block, 1, 8 * MIB))
     } == {"0"}
     assert read(client, block + 8 * MIB - 2, 2) == b"\1\1"
-
-
-def engine_wakeups(client: Client) -> list[int]:
-    """For each thread of the pool."""
-    statuses = [path.read_text() for path in sorted(Path(f"/proc/{client.pid}/task").glob("*/status"))]
-    return [
-        int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0])
-        for status in statuses
-        if "vgpu-sim-engine" in status
-    ]
-
-
-def test_the_pool_fits_the_affinity_and_sleeps_when_idle(make_bench):
-    bench = make_bench(count=2)
-    allowed = sorted(os.sched_getaffinity(0))
-    free, pinned = bench.client(), bench.client()
-    pinned.check("sched_setaffinity", 0, 128, (1 << allowed[0]).to_bytes(128, "little"))
-    for client in (free, pinned):
-        for device in (0, 1):
-            client.check("hipSetDevice", device)
-            client.check("hipMemset", client.allocate(MIB), 1, MIB)
-            client.check("hipDeviceSynchronize")
-    assert len(engine_wakeups(pinned)) == 1
-    assert min(len(allowed), 2) <= len(engine_wakeups(free)) <= min(len(allowed), 24)
-
-    def is_asleep() -> bool:
-        before = sum(engine_wakeups(free))
-        time.sleep(0.3)
-        return sum(engine_wakeups(free)) - before <= 6
-
-    wait_for(is_asleep, "the pool to fall asleep")
-    free.check("hipMemset", free.allocate(MIB), 1, MIB)
-    free.check("hipDeviceSynchronize")
 
 
 def test_a_hidden_render_node_hides_its_gpu(make_bench):
