@@ -18,10 +18,10 @@ EXPORTED unsigned la_objclose(uintptr_t *cookie);
  * instance can find it, and exec resets it. */
 #define INSTANCE_TAG UINT64_C(0x7667707500000000)
 
-static struct vgpu_command command;
-static uint64_t *instance_counter;
-static const struct loaded_object *program;
-static bool is_spare, has_loaded_program;
+static STARTUP_STATE struct vgpu_command command;
+static STARTUP_STATE uint64_t *instance_counter;
+static STARTUP_STATE const struct loaded_object *program;
+static STARTUP_STATE bool is_spare, has_loaded_program;
 
 __attribute__((constructor)) static void count_instance(UNUSED int argc, char **argv, char **environment)
 {

@@ -92,13 +92,21 @@ static uint64_t process_started_at_ns(void)
     return now_ns - (sys_clock_ns(SINCE_BOOT_CLOCK) - ticks * TICK_MS * MILLISECOND_NS);
 }
 
-/* exec lets go of the ledger for a moment. An entry script that changes the variables and execs must not get a fresh
- * start by that. A process with this PID that was alive when the grant was recorded is the one that recorded it. */
-static bool was_recorded_before_exec(int fd)
+/* Asked when no lock is left on the ledger. */
+static bool is_still_in_use(int fd)
 {
     struct vgpu_ledger_head head;
-    return vgpu_ledger_read_head(fd, &head) == 0 && head.id && head.recorder_pid == sys_pid() &&
-           process_started_at_ns() <= head.created_at_ns;
+    if (vgpu_ledger_read_head(fd, &head) < 0 || !head.id)
+        return false;
+    /* exec lets go for a moment. An entry script that changes the variables and execs must not get a fresh start by
+     * that. A process with this PID that was alive when the grant was recorded is the one that recorded it. */
+    if (head.recorder_pid == sys_pid() && process_started_at_ns() <= head.created_at_ns)
+        return true;
+    struct vgpu_slot owner;
+    for (uint32_t slot = 0; slot < head.slot_count; slot++)
+        if (vgpu_ledger_read_slot(fd, slot, &owner) == 1)
+            return true;
+    return false;
 }
 
 static int join_holders(int fd)
@@ -118,9 +126,8 @@ static int try_to_hold(const char *path, int flags, const struct environment *en
     int fd = open_or_create(path, flags);
     if (fd < 0)
         return fd == -ERR_ACCES && is_being_created(path) ? VGPU_ERROR_BUSY : fd;
-    /* A lock on the whole file proves that there is no holder and no live slot. */
     int result = vgpu_file_lock(fd, VGPU_LOCK_EXCLUSIVE, 0, 0);
-    if (result == 0 && !was_recorded_before_exec(fd))
+    if (result == 0 && !is_still_in_use(fd))
         result = start_afresh(fd, environment);
     if (result == 0)
         result = vgpu_file_lock(fd, VGPU_LOCK_NONE, VGPU_FIRST_SLOT_LOCK, 0);
@@ -142,28 +149,4 @@ int bare_hold_ledger(const char *path, bool is_default_path, const struct enviro
         result = try_to_hold(path, flags, environment);
     }
     return result;
-}
-
-/* Each GPU user keeps a shared lock on the folder, on a byte made of the file's name and inode. */
-int bare_check_sole_ledger(const char *path, uint64_t inode)
-{
-    const char *name = path + vgpu_length(path);
-    while (name[-1] != '/')
-        name--;
-    char folder[PATH_BYTES];
-    struct vgpu_text text = vgpu_text_in(folder, sizeof folder);
-    vgpu_text_append(&text, path, (size_t)(name - path));
-    int fd = sys_open(folder, OPEN_READ);
-    if (fd < 0)
-        return 0;
-
-    const uint64_t span = UINT64_C(1) << 24, first = (vgpu_hash(name) >> 26) * span;
-    const uint64_t mine = first + 1 + inode % (span - 2);
-    if (vgpu_file_is_locked(fd, first, mine - first) == 1 ||
-        vgpu_file_is_locked(fd, mine + 1, first + span - mine - 1) == 1) {
-        sys_close(fd);
-        return VGPU_ERROR_REPLACED;
-    }
-    vgpu_file_lock(vgpu_file_move_aside(fd), VGPU_LOCK_SHARED, mine, 1);
-    return 0;
 }

@@ -10,7 +10,4 @@ const char *bare_default_path(char *buffer, size_t capacity);
 /* Returns a descriptor that holds the ledger, which has a grant in it. If nobody else held it, it starts afresh. */
 int bare_hold_ledger(const char *path, bool is_default_path, const struct environment *environment);
 
-/* Fails if processes are still using an earlier file of this name: a second ledger would double their budget. */
-int bare_check_sole_ledger(const char *path, uint64_t inode);
-
 #endif

@@ -3,7 +3,7 @@
 enum { THUNK_BYTES = 16 };
 
 static struct library libraries[MAX_LIBRARIES];
-static size_t library_count;
+static STARTUP_STATE size_t library_count;
 
 __attribute__((used)) struct site vgpu_sites[MAX_LIBRARIES * SITES_PER_LIBRARY];
 extern const char vgpu_thunks[] __attribute__((visibility("hidden")));

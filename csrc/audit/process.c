@@ -1,6 +1,5 @@
 #include "process.h"
 
-#include "bare.h"
 #include "log.h"
 #include "resolve.h"
 #include "slices.h"
@@ -60,11 +59,7 @@ static bool open_ledgers(struct vgpu_text *problem)
 static int take_slot(size_t depth)
 {
     struct vgpu_tenant *tenant = &process.tenants[depth];
-    int result = 0;
-    if (slices.list[depth].grant->flags & VGPU_GRANT_FROM_ENVIRONMENT)
-        result = bare_check_sole_ledger(tenant->path, tenant->inode);
-    if (result == 0)
-        result = vgpu_ledger_join(tenant);
+    int result = vgpu_ledger_join(tenant);
     for (struct gpu *gpu = process.gpus; result == 0 && gpu < process.gpus + process.gpu_count; gpu++) {
         struct share *share = &gpu->shares[depth];
         if (!gpu->is_granted || (result = vgpu_ledger_claim(tenant, gpu->node.gpu_id, &share->column)) < 0)

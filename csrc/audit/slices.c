@@ -3,11 +3,11 @@
 #include "bare.h"
 #include "grant.h"
 
-struct slices slices;
+STARTUP_STATE struct slices slices;
 
 /* Paths are copied, as programs overwrite their environment to set a title, and made absolute, as they change folder.
  */
-static struct vgpu_text paths;
+static STARTUP_STATE struct vgpu_text paths;
 static char path_storage[PATH_BYTES * 2];
 static char problem_storage[600];
 

@@ -47,7 +47,7 @@ static uint64_t room_bytes(const char *tunables)
 
 void tls_make_room(const struct image *image, const struct vgpu_command *command)
 {
-    static uint64_t needed_bytes;
+    static STARTUP_STATE uint64_t needed_bytes;
     const struct elf_dynamic *flags = image_entry(image, TAG_FLAGS);
     bool is_static = flags && flags->value & FLAG_STATIC_TLS;
     uint64_t bytes = is_static || image_find(image, "malloc", NULL) ? tls_bytes(image) : 0;

@@ -67,9 +67,9 @@ int vgpu_file_lock(int fd, enum vgpu_lock_kind kind, uint64_t start, uint64_t le
     return set_lock(fd, SET_FILE_LOCK, kind, start, length);
 }
 
-int vgpu_file_lock_for_process(int fd, uint64_t start)
+int vgpu_file_lock_for_process(int fd, enum vgpu_lock_kind kind, uint64_t start)
 {
-    return set_lock(fd, SET_PROCESS_LOCK, VGPU_LOCK_EXCLUSIVE, start, 1);
+    return set_lock(fd, SET_PROCESS_LOCK, kind, start, 1);
 }
 
 int vgpu_file_is_locked(int fd, uint64_t start, uint64_t length)

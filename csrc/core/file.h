@@ -23,9 +23,10 @@ enum vgpu_lock_kind { VGPU_LOCK_SHARED, VGPU_LOCK_EXCLUSIVE, VGPU_LOCK_NONE };
  * file, so it lasts as long as any descriptor or mapping of it. */
 int vgpu_file_lock(int fd, enum vgpu_lock_kind kind, uint64_t start, uint64_t length);
 
-/* An exclusive lock that belongs to the process: fork does not copy it, and closing any descriptor of the file ends it.
+/* A lock on one byte that belongs to the process: fork does not copy it, and closing any descriptor of the file ends
+ * it.
  */
-int vgpu_file_lock_for_process(int fd, uint64_t start);
+int vgpu_file_lock_for_process(int fd, enum vgpu_lock_kind kind, uint64_t start);
 
 /* 1 if someone else has a lock on the range, 0 if nobody has. */
 int vgpu_file_is_locked(int fd, uint64_t start, uint64_t length);

@@ -1,5 +1,6 @@
 /* Counting in a ledger. */
 #include "ledger.h"
+#include "ledger_read.h"
 
 enum { RESERVE_ATTEMPTS = 64, CROWD_SLOTS = 32 };
 #define CROWD_REAP_INTERVAL_NS (100 * MILLISECOND_NS)
@@ -11,9 +12,14 @@ static size_t slots_in_use(const struct vgpu_tenant *tenant)
 
 uint64_t vgpu_ledger_sum(const struct vgpu_tenant *tenant, const struct vgpu_column *column, enum vgpu_counter kind)
 {
+    const uint64_t *counters = column->counters[kind];
     uint64_t sum = 0;
-    for (size_t slot = 0, count = slots_in_use(tenant); slot < count; slot++)
-        sum += __atomic_load_n(&column->counters[kind][slot], __ATOMIC_SEQ_CST);
+    /* A cache line at a time; the counters beyond the last slot are zero. */
+    for (size_t first = 0, count = slots_in_use(tenant); first < count; first += 8) {
+#pragma GCC unroll 8
+        for (size_t i = 0; i < 8; i++)
+            sum += __atomic_load_n(&counters[first + i], __ATOMIC_SEQ_CST);
+    }
     return sum & VGPU_COUNTER_BYTES;
 }
 
@@ -21,6 +27,9 @@ bool vgpu_ledger_change(const struct vgpu_tenant *tenant, struct vgpu_column *co
                         int64_t delta_bytes)
 {
     uint64_t *counter = &column->counters[kind][tenant->slot];
+    /* Neighbours share the cache line: fetch it once, for writing, not first for the load and again for the exchange.
+     */
+    __asm__("prefetchw %0" : : "m"(*counter));
     uint64_t old = __atomic_load_n(counter, __ATOMIC_RELAXED), changed;
     do {
         changed = old + (uint64_t)delta_bytes;
@@ -41,15 +50,18 @@ static void back_off(unsigned attempt)
 
 /* Add, then sum: of two racers at least one sees the other's claim, so the ceiling is never passed. Both may see it
  * and undo; then they try again, and the last to undo finds the room. The first sum keeps a hopeless claim from ever
- * showing. */
+ * showing, and is skipped where the claim would have fitted even at the peak. */
 uint64_t vgpu_ledger_reserve(const struct vgpu_tenant *tenant, struct vgpu_column *column, enum vgpu_counter kind,
                              uint64_t bytes, uint64_t ceiling_bytes)
 {
     /* Half of the range, so that claims about to be undone have room before a sum wraps. */
     ceiling_bytes = min_u64(ceiling_bytes, VGPU_COUNTER_BYTES / 2);
-    for (unsigned attempt = 0; attempt < RESERVE_ATTEMPTS; attempt++) {
-        if (bytes > subtract_or_zero(ceiling_bytes, vgpu_ledger_sum(tenant, column, kind)) ||
-            !vgpu_ledger_change(tenant, column, kind, (int64_t)bytes))
+    uint64_t peak_bytes = __atomic_load_n(&column->totals.peak_bytes, __ATOMIC_RELAXED);
+    bool has_ample_room = kind == VGPU_USED && bytes <= subtract_or_zero(ceiling_bytes, peak_bytes);
+    for (unsigned attempt = 0; attempt < RESERVE_ATTEMPTS; attempt++, has_ample_room = false) {
+        if (!has_ample_room && bytes > subtract_or_zero(ceiling_bytes, vgpu_ledger_sum(tenant, column, kind)))
+            return 0;
+        if (!vgpu_ledger_change(tenant, column, kind, (int64_t)bytes))
             return 0;
         uint64_t sum = vgpu_ledger_sum(tenant, column, kind);
         if (sum <= ceiling_bytes)
@@ -75,7 +87,8 @@ void vgpu_ledger_reap(struct vgpu_tenant *tenant, struct vgpu_column *column)
             continue;
         if (fd < 0 && (fd = vgpu_ledger_descriptor(tenant)) < 0)
             return;
-        if (vgpu_file_is_locked(fd, VGPU_FIRST_SLOT_LOCK + slot, 1) != 0)
+        if (vgpu_file_is_locked(fd, VGPU_FIRST_SLOT_LOCK + slot, 1) != 0 ||
+            vgpu_slot_outlives_lock(&tenant->ledger->slots[slot]))
             continue;
         for (size_t kind = 0; kind < VGPU_COUNTER_KINDS; kind++)
             __atomic_compare_exchange_n(&column->counters[kind][slot], &seen[kind], 0, false, __ATOMIC_SEQ_CST,

@@ -79,17 +79,49 @@ static int lock_slot_by_mapping(const struct vgpu_tenant *tenant)
     return result < 0 ? result : slot;
 }
 
-static int lock_slot_for_process(int fd)
+static int lock_slot_for_process(const struct vgpu_ledger *ledger, int fd)
 {
-    for (int slot = 0; slot < VGPU_MAX_SLOTS; slot++) {
-        int result = vgpu_file_lock_for_process(fd, VGPU_FIRST_SLOT_LOCK + (uint64_t)slot);
-        if (result != VGPU_ERROR_BUSY)
-            return result < 0 ? result : slot;
+    for (uint32_t slot = 0; slot < VGPU_MAX_SLOTS; slot++) {
+        uint64_t byte = VGPU_FIRST_SLOT_LOCK + (uint64_t)slot;
+        int result = vgpu_file_lock_for_process(fd, VGPU_LOCK_EXCLUSIVE, byte);
+        if (result == VGPU_ERROR_BUSY)
+            continue;
+        if (result < 0)
+            return result;
+        if (slot >= __atomic_load_n(&ledger->head.slot_count, __ATOMIC_SEQ_CST) ||
+            !vgpu_slot_outlives_lock(&ledger->slots[slot]))
+            return (int)slot;
+        vgpu_file_lock_for_process(fd, VGPU_LOCK_NONE, byte);
     }
     return VGPU_ERROR_BUSY;
 }
 
-static void describe_owner(struct vgpu_slot *slot)
+/* Fails if processes are still using an earlier file of this name: a second ledger would double their budget. Each
+ * keeps a shared lock on the folder, on a byte made of the file's name and inode. */
+static int check_sole_ledger(const char *path, uint64_t inode)
+{
+    const char *name = path + vgpu_length(path);
+    while (name > path && name[-1] != '/')
+        name--;
+    char folder[PATH_BYTES];
+    struct vgpu_text text = vgpu_text_in(folder, sizeof folder);
+    vgpu_text_append(&text, path, (size_t)(name - path));
+    int fd = sys_open(folder, OPEN_READ);
+    if (fd < 0)
+        return 0;
+
+    const uint64_t span = UINT64_C(1) << 24, first = (vgpu_hash(name) >> 26) * span;
+    const uint64_t mine = first + 1 + inode % (span - 2);
+    if (vgpu_file_is_locked(fd, first, mine - first) == 1 ||
+        vgpu_file_is_locked(fd, mine + 1, first + span - mine - 1) == 1) {
+        sys_close(fd);
+        return VGPU_ERROR_REPLACED;
+    }
+    vgpu_file_lock(vgpu_file_move_aside(fd), VGPU_LOCK_SHARED, mine, 1);
+    return 0;
+}
+
+static void describe_owner(struct vgpu_slot *slot, const void *mapping)
 {
     struct vgpu_slot owner = {
         .generation = slot->generation % UINT16_MAX + 1,
@@ -97,6 +129,7 @@ static void describe_owner(struct vgpu_slot *slot)
         .pid_namespace_inode = vgpu_namespace_inode("/proc/self/ns/pid"),
         .joined_at_ns = sys_now_ns(),
         .uid = (uint32_t)sys_call(NR_GETEUID, 0, 0, 0, 0),
+        .mapping_address = (uintptr_t)mapping,
     };
     sys_call(NR_PRCTL, 16 /* PR_GET_NAME */, (long)owner.name, 0, 0);
     *slot = owner;
@@ -105,22 +138,24 @@ static void describe_owner(struct vgpu_slot *slot)
 int vgpu_ledger_join(struct vgpu_tenant *tenant)
 {
     int fd = vgpu_ledger_descriptor(tenant);
-    if (fd < 0)
-        return fd;
-    int locked = vgpu_file_mapping_keeps_locks(fd) ? lock_slot_by_mapping(tenant) : lock_slot_for_process(fd);
+    int result = fd < 0 ? fd : check_sole_ledger(tenant->path, tenant->inode);
+    if (result < 0)
+        return result;
+    struct vgpu_ledger *ledger = tenant->ledger;
+    bool by_mapping = vgpu_file_mapping_keeps_locks(fd);
+    int locked = by_mapping ? lock_slot_by_mapping(tenant) : lock_slot_for_process(ledger, fd);
     if (locked < 0)
         return locked == VGPU_ERROR_BUSY ? VGPU_ERROR_NO_SLOT : locked;
 
-    struct vgpu_ledger *ledger = tenant->ledger;
     uint32_t slot = (uint32_t)locked;
-    int result = vgpu_file_back(fd, offsetof(struct vgpu_ledger, slots), (slot + 1) * sizeof(struct vgpu_slot));
+    result = vgpu_file_back(fd, offsetof(struct vgpu_ledger, slots), (slot + 1) * sizeof(struct vgpu_slot));
     if (result < 0)
         return result;
     /* The last owner's charges would count again now that the slot is locked. */
     for (size_t i = 0; i < VGPU_MAX_GPUS && __atomic_load_n(&ledger->head.gpu_ids[i], __ATOMIC_ACQUIRE); i++)
         for (size_t kind = 0; kind < VGPU_COUNTER_KINDS; kind++)
             __atomic_store_n(&ledger->columns[i].counters[kind][slot], 0, __ATOMIC_SEQ_CST);
-    describe_owner(&ledger->slots[slot]);
+    describe_owner(&ledger->slots[slot], by_mapping ? NULL : ledger);
 
     uint32_t count = 0;
     while (count <= slot && !__atomic_compare_exchange_n(&ledger->head.slot_count, &count, slot + 1, false,

@@ -33,18 +33,30 @@ int vgpu_ledger_read_column(int fd, uint32_t index, uint32_t slot_count, struct 
     return vgpu_file_read(fd, &column->totals, offsetof(struct vgpu_totals, reserved), offset);
 }
 
+bool vgpu_slot_outlives_lock(const struct vgpu_slot *owner)
+{
+    if (!owner->mapping_address || owner->pid_namespace_inode != vgpu_namespace_inode("/proc/self/ns/pid"))
+        return false;
+    char path[80];
+    struct vgpu_text text = vgpu_text_in(path, sizeof path);
+    vgpu_text_format(&text, "/proc/%lu/map_files/%lx-%lx", (uint64_t)owner->pid, owner->mapping_address,
+                     owner->mapping_address + sizeof(struct vgpu_ledger));
+    struct sys_stat status;
+    return sys_call(NR_LSTAT, (long)path, (long)&status, 0, 0) == 0;
+}
+
 int vgpu_ledger_read_slot(int fd, uint32_t slot, struct vgpu_slot *owner)
 {
     if (slot >= VGPU_MAX_SLOTS)
         return -ERR_INVAL;
-    int result = vgpu_file_is_locked(fd, VGPU_FIRST_SLOT_LOCK + (uint64_t)slot, 1);
-    if (result <= 0)
-        return result;
-    result = vgpu_file_read(fd, owner, sizeof *owner, offsetof(struct vgpu_ledger, slots) + slot * sizeof *owner);
+    int is_locked = vgpu_file_is_locked(fd, VGPU_FIRST_SLOT_LOCK + (uint64_t)slot, 1);
+    if (is_locked < 0)
+        return is_locked;
+    int result = vgpu_file_read(fd, owner, sizeof *owner, offsetof(struct vgpu_ledger, slots) + slot * sizeof *owner);
     if (result < 0)
         return result;
     owner->name[sizeof owner->name - 1] = '\0';
-    return owner->generation != 0;
+    return owner->generation && (is_locked || vgpu_slot_outlives_lock(owner));
 }
 
 bool vgpu_ledger_use(const struct vgpu_column *column, uint32_t slot, const struct vgpu_slot *owner,

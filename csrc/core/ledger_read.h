@@ -16,6 +16,10 @@ int vgpu_ledger_read_head(int fd, struct vgpu_ledger_head *head);
 /* Fills in the totals and the counters of the first `slot_count` slots. */
 int vgpu_ledger_read_column(int fd, uint32_t index, uint32_t slot_count, struct vgpu_column *column);
 
+/* For a slot whose lock is free. On overlayfs the lock ends when its owner closes all descriptors, though the driver's
+ * memory stays. The owner's mapping then tells, to those in its PID namespace who may inspect it. */
+bool vgpu_slot_outlives_lock(const struct vgpu_slot *owner);
+
 /* 1 and the owner if the slot's process is alive, 0 if not. */
 int vgpu_ledger_read_slot(int fd, uint32_t slot, struct vgpu_slot *owner);
 

@@ -10,6 +10,9 @@
 #error "vgpu builds only for Linux on x86-64"
 #endif
 
+/* For what every process writes as it starts: kept in the one page that the loader has written already. */
+#define STARTUP_STATE __attribute__((section(".data")))
+
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define KIB (UINT64_C(1) << 10)
 #define MIB (UINT64_C(1) << 20)
@@ -25,6 +28,7 @@ enum {
     NR_CLOSE = 3,
     NR_STAT = 4,
     NR_FSTAT = 5,
+    NR_LSTAT = 6,
     NR_MMAP = 9,
     NR_MUNMAP = 11,
     NR_SIGPROCMASK = 14,

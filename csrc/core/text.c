@@ -20,13 +20,13 @@ void vgpu_text_append(struct vgpu_text *text, const char *part, size_t length)
     text->start[text->length] = '\0';
 }
 
-static void append_number(struct vgpu_text *text, uint64_t value)
+static void append_number(struct vgpu_text *text, uint64_t value, unsigned base)
 {
     char digits[20];
     size_t first = sizeof digits;
     do {
-        digits[--first] = (char)('0' + value % 10);
-        value /= 10;
+        digits[--first] = "0123456789abcdef"[value % base];
+        value /= base;
     } while (value);
     vgpu_text_append(text, digits + first, sizeof digits - first);
 }
@@ -54,8 +54,8 @@ void vgpu_text_vformat(struct vgpu_text *text, const char *format, __builtin_va_
             vgpu_text_append(text, string, vgpu_length(string));
         } else if ((rest = vgpu_after(format, "%q"))) {
             append_quoted(text, __builtin_va_arg(arguments, const char *));
-        } else if ((rest = vgpu_after(format, "%lu"))) {
-            append_number(text, __builtin_va_arg(arguments, uint64_t));
+        } else if ((rest = vgpu_after(format, "%lu")) || (rest = vgpu_after(format, "%lx"))) {
+            append_number(text, __builtin_va_arg(arguments, uint64_t), format[2] == 'x' ? 16 : 10);
         } else {
             vgpu_text_append(text, format, 1);
             rest = format + 1;

@@ -14,7 +14,7 @@ struct vgpu_text {
 struct vgpu_text vgpu_text_in(char *buffer, size_t capacity);
 void vgpu_text_append(struct vgpu_text *text, const char *part, size_t length);
 
-/* Takes %s; %q, a string from outside, shortened and with control characters replaced; and %lu. */
+/* Takes %s; %q, a string from outside, shortened and with control characters replaced; %lu; and %lx. */
 void vgpu_text_format(struct vgpu_text *text, const char *format, ...);
 void vgpu_text_vformat(struct vgpu_text *text, const char *format, __builtin_va_list arguments);
 
