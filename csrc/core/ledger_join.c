@@ -98,8 +98,9 @@ static int lock_slot_for_process(const struct vgpu_ledger *ledger, int fd)
 
 /* Fails if processes are still using an earlier file of this name: a second ledger would double their budget. Each
  * keeps a shared lock on the folder, on a byte made of the file's name and inode. */
-static int check_sole_ledger(const char *path, uint64_t inode)
+static int check_sole_ledger(const struct vgpu_tenant *tenant)
 {
+    const char *path = tenant->path;
     const char *name = path + vgpu_length(path);
     while (name > path && name[-1] != '/')
         name--;
@@ -109,9 +110,15 @@ static int check_sole_ledger(const char *path, uint64_t inode)
     int fd = sys_open(folder, OPEN_READ);
     if (fd < 0)
         return 0;
+    /* A file that is mounted there cannot be replaced, and another container may have its own at the same place. */
+    struct sys_stat status;
+    if (sys_fstat(fd, &status) < 0 || status.device != tenant->device) {
+        sys_close(fd);
+        return 0;
+    }
 
     const uint64_t span = UINT64_C(1) << 24, first = (vgpu_hash(name) >> 26) * span;
-    const uint64_t mine = first + 1 + inode % (span - 2);
+    const uint64_t mine = first + 1 + tenant->inode % (span - 2);
     if (vgpu_file_is_locked(fd, first, mine - first) == 1 ||
         vgpu_file_is_locked(fd, mine + 1, first + span - mine - 1) == 1) {
         sys_close(fd);
@@ -138,7 +145,7 @@ static void describe_owner(struct vgpu_slot *slot, const void *mapping)
 int vgpu_ledger_join(struct vgpu_tenant *tenant)
 {
     int fd = vgpu_ledger_descriptor(tenant);
-    int result = fd < 0 ? fd : check_sole_ledger(tenant->path, tenant->inode);
+    int result = fd < 0 ? fd : check_sole_ledger(tenant);
     if (result < 0)
         return result;
     struct vgpu_ledger *ledger = tenant->ledger;
