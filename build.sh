@@ -9,6 +9,8 @@ usage: ./build.sh COMMAND
   demo              run two tenants on one GPU, real or simulated
   test [ARGS...]    run the tests; ARGS go to pytest (--all, --rocm PREFIX, --hardware, -k NAME)
   lint              ruff, mypy, compiler warnings and clang-tidy
+  bench [ARGS...]   measure the cost, against no shim (--against FILE adds another audit library)
+  soak [SECONDS]    run 40 slices under kills, stops and resizes, and check them throughout
   fuzz [SECONDS]    fuzz the parsers with libFuzzer (needs clang; default 60 s)
   wheel             build an sdist and a wheel in dist/
   setup             only make the virtual environment
@@ -97,6 +99,11 @@ test)
 lint)
     install lint
     exec "$python" .ci/lint.py
+    ;;
+bench | soak)
+    install test
+    fetch_runtime
+    PYTHONPATH=tests exec "$python" "benchmarks/$command.py" "$@"
     ;;
 fuzz)
     install test

@@ -1,0 +1,155 @@
+"""What the shim adds to the calls of a running program."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import struct
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+
+from comparison import BASELINE, OURS, Row, alone, compare, interleave
+from simulator import kernels
+from stage import Options, Stage, open_stage
+from support.client import HIP, MIB, Client, Reply, Route, call_command
+
+_WAIT_EVENTS = 0xC0184B0C
+_PATIENCE_SECONDS = 600
+
+
+def _pairs_command(client: Client, route: Route, count: int, loop: str = "time_pairs") -> str:
+    functions = (client.symbol(str(route.allocate)), client.symbol(str(route.free)))
+    return call_command(loop, count, *functions, 4096, route.extra)
+
+
+def _per_call(client: Client, command: str, count: int) -> Callable[[], float]:
+    return lambda: Reply.parse(client.ask(command, _PATIENCE_SECONDS)).result / count
+
+
+def _pairs(client: Client, route: Route, count: int, loop: str = "time_pairs") -> Callable[[], float]:
+    return _per_call(client, _pairs_command(client, route, count, loop), count)
+
+
+def _calls(client: Client, count: int, function: str, *arguments: int) -> Callable[[], float]:
+    words = struct.pack("11Q", *arguments, *[0] * (11 - len(arguments)))
+    return _per_call(client, call_command("time_calls", count, client.symbol(function), words), count)
+
+
+def _add_siblings(parent: Client, route: Route, count: int) -> None:
+    command = call_command("add_siblings", count, parent.symbol(str(route.allocate)), route.extra)
+    parent.ask(command, _PATIENCE_SECONDS)
+
+
+def _crowd(stage: Stage, count: int) -> None:
+    """Brings our slice to `count` processes, the measured one among them."""
+    if missing := count - len(stage.ours.usage().processes):
+        _add_siblings(*stage.client_on_null_driver(OURS), missing - 1)
+    assert len(stage.ours.usage().processes) == count
+
+
+def hip_allocation(options: Options) -> Iterator[Row]:
+    with open_stage(options) as stage:
+        clients = {column: stage.client(column) for column in stage.columns}
+        timers = {column: _pairs(client, HIP, 2000) for column, client in clients.items()}
+        for client in clients.values():
+            client.allocate(4096)
+        others_count = 1
+        for count in (1, 32, 256, 2560):
+            _crowd(stage, count)
+            # Another library sees only HIP, so its siblings are whole HIP programs: too large for a crowd.
+            for column in set(timers) - {BASELINE, OURS}:
+                if count > 32:
+                    del timers[column]
+                    continue
+                for _ in range(count - others_count):
+                    stage.client(column).allocate(4096)
+            others_count = count
+            case = f"hipMalloc + hipFree, 4 KiB, {count} in the slice"
+            yield compare(case, "x", interleave(timers, 4 * stage.rounds), 1.10 if count <= 256 else None)
+
+
+def _two_threads(stage: Stage, column: str, count: int) -> Callable[[], float]:
+    client, route = stage.client_on_null_driver(column)
+    command = _pairs_command(client, route, count)
+    return lambda: max(Reply.parse(line).result for line in client.threads(2, command)) / count
+
+
+def _two_processes(stage: Stage, column: str, count: int) -> Callable[[], float]:
+    pair = [stage.client_on_null_driver(column) for _ in range(2)]
+    commands = [(client, _pairs_command(client, route, count)) for client, route in pair]
+
+    def measure() -> float:
+        for client, command in commands:
+            client.send(command)
+        return max(Reply.parse(client.receive()).result for client, _ in commands) / count
+
+    return measure
+
+
+def _system_calls(client: Client, work: Callable[[], object]) -> int:
+    """Those that the client makes during `work`, by strace."""
+    command = ["strace", "-f", "-e", "trace=!read,write,recvmsg,sendto,sendmsg", "-p", str(client.pid)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as tracer:
+        assert tracer.stderr
+        tracer.stderr.readline()  # "attached"
+        work()
+        tracer.terminate()
+        return len(re.findall(r"^(?:\[pid.*?\] )?\w+\(", tracer.stderr.read(), re.MULTILINE))
+
+
+def driver_allocation(options: Options) -> Iterator[Row]:
+    """Only ours: a library that hooks HIP alone never sees these calls."""
+    columns: Sequence[str] = (BASELINE, OURS)
+    with open_stage(options) as stage:
+        clients = {column: stage.client_on_null_driver(column) for column in columns}
+        timers = {column: _pairs(*clients[column], 20_000) for column in columns}
+        single = compare("Driver allocate + free, added", "ns", interleave(timers, stage.rounds), 100)
+        yield single
+        if shutil.which("strace"):
+            counts = [_system_calls(clients[column][0], timers[column]) for column in columns]
+            yield alone("  system calls of ours in 20,000 pairs", "calls", [counts[1] - counts[0]], 0)
+        for name, make in (("threads", _two_threads), ("processes", _two_processes)):
+            samples = interleave({column: make(stage, column, 200_000) for column in columns}, stage.rounds)
+            yield compare(f"  two {name} at once", "ns", samples, round(3 * single.figures[OURS].median))
+        for count in (100_000, 1_000_000):
+            many = {column: _pairs(*clients[column], count, "time_many") for column in columns}
+            yield compare(f"  with {count:,} live", "ns", interleave(many, 3), None)
+        for count, target in ((256, 1000), (2560, None)):
+            _crowd(stage, count)
+            yield compare(f"  {count} in the slice", "ns", interleave(timers, stage.rounds), target)
+
+
+def _work(client: Client, case: str) -> Callable[[], float]:
+    if case == "hipMemcpy":
+        return _calls(client, 50, case, client.allocate(MIB), client.store(bytes(4096)), 4096, 1)
+    if case == "hipDeviceSynchronize":
+        return _calls(client, 2000, case)
+    arguments = client.store(struct.pack("Q", client.store(bytes(8))))
+    function = kernels.load_kernel(client, kernels.EMPTY)[1]
+    launch = _calls(client, 200, case, function, 1, 1, 1, 64, 1, 1, 0, 0, arguments)
+    return lambda: (launch(), client.check("hipDeviceSynchronize"))[0]
+
+
+def gpu_work(options: Options) -> Iterator[Row]:
+    """These times are the simulator's and vary with its threads, so the target is that nothing is wrapped."""
+    cases = ("hipModuleLaunchKernel", "hipMemcpy", "hipDeviceSynchronize")
+    with open_stage(options) as stage:
+        clients = {column: stage.client(column) for column in stage.columns}
+        ours, library = clients[OURS], str(options.runtime.hip_library)
+        wrapped = [
+            case for case in cases if not ours.call("is_in_library", ours.symbol(case), library).status
+        ]
+        yield alone("Wrapped, of launch, copy and synchronise", "calls", [len(wrapped)], 0)
+        for case in cases:
+            timers = {column: _work(client, case) for column, client in clients.items()}
+            yield compare(f"  {case}", "x", interleave(timers, 2 * stage.rounds), None)
+
+        waits = {}
+        for column in (BASELINE, OURS):
+            client, route = stage.client_on_null_driver(column)
+            waits[column] = _calls(
+                client, 100_000, "drmIoctl", route.extra >> 32, _WAIT_EVENTS, client.store(bytes(24))
+            )
+        yield compare(
+            "  the ioctl that waits for the GPU, added", "ns", interleave(waits, stage.rounds), None
+        )

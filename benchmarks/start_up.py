@@ -1,0 +1,99 @@
+"""What the shim and vgpu-run add to starting a program."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from comparison import BASELINE, OURS, Row, alone, compare, interleave
+from stage import Options, open_stage
+from support import wait_for
+from support.bench import SCRIPTS, Launcher, changed
+from support.client import Client
+
+_IDLE_SECONDS = 5
+
+
+def _loading_only(launcher: Launcher) -> dict[str, str]:
+    """Without the simulator, which is in no real process."""
+    prefixes = ("LD_AUDIT", "GLIBC_", "HIP_", "HSA_")
+    return {name: value for name, value in launcher.environment.items() if name.startswith(prefixes)}
+
+
+def _starts(timer: Client, environment: Mapping[str, str]) -> Callable[[], float]:
+    variables = b"".join(os.fsencode(f"{name}={value}\0") for name, value in environment.items()) + b"\0"
+    return lambda: timer.call("time_starts", 20, "/bin/true", variables).result / 20
+
+
+def _private_kib(environment: Mapping[str, str]) -> Callable[[], float]:
+    def measure() -> float:
+        lines = subprocess.check_output(["/bin/cat", "/proc/self/smaps_rollup"], env=environment, text=True)
+        return next(int(line.split()[1]) for line in lines.splitlines() if line.startswith("Anonymous:"))
+
+    return measure
+
+
+def plain_programs(options: Options) -> Iterator[Row]:
+    with open_stage(options) as stage:
+        timer = stage.client(BASELINE)
+        environments = {column: _loading_only(launcher) for column, launcher in stage.columns.items()}
+
+        def start_up(case: str, target: float | None, chosen: Mapping[str, Mapping[str, str]]) -> Row:
+            timers = {column: _starts(timer, environment) for column, environment in chosen.items()}
+            return compare(case, "x", interleave(timers, 4 * stage.rounds), target)
+
+        yield start_up("Starting /bin/true", 1.15, environments)
+        bare = {BASELINE: environments[BASELINE], OURS: _loading_only(stage.bare_variables())}
+        yield start_up("  no slice folder, as the first process", None, bare)
+        stage.bare_variables().client()
+        yield start_up("  no slice folder, as a later process", 1.15, bare)
+        sizes = {column: _private_kib(environment) for column, environment in environments.items()}
+        yield compare("Private memory with no GPU use, added", "KiB", interleave(sizes, stage.rounds), 100)
+
+
+def _wall_time(command: Sequence[str | Path], environment: Mapping[str, str]) -> Callable[[], float]:
+    def measure() -> float:
+        start_ns = time.perf_counter_ns()
+        subprocess.run(command, env=environment, check=True)
+        return time.perf_counter_ns() - start_ns
+
+    return measure
+
+
+def supervisor(options: Options) -> Iterator[Row]:
+    with open_stage(options) as stage:
+        bench = stage.bench
+        # As on a real machine: a topology to read, no simulator to set up, and bytecode, which pip writes.
+        environment = changed(
+            bench.command_environment,
+            {
+                "VGPU_SIMULATE": None,
+                "VGPU_SYSROOT": bench.sysroot,
+                "PYTHONDONTWRITEBYTECODE": None,
+                "PYTHONPYCACHEPREFIX": bench.folder / "bytecode",
+            },
+        )
+        run = [SCRIPTS / "vgpu-run", "--memory", "256M", "--"]
+        commands = {BASELINE: [sys.executable, "-c", "pass"], OURS: [*run, "true"]}
+        timers = {column: _wall_time(command, environment) for column, command in commands.items()}
+        yield compare("vgpu-run -- true, over python -c pass", "ms", interleave(timers, stage.rounds), 50)
+
+        with subprocess.Popen([*run, "cat"], env=environment, stdin=subprocess.PIPE) as idle:
+            process = psutil.Process(idle.pid)
+            wait_for(process.children, "the command to start")
+            time.sleep(_IDLE_SECONDS)
+            before_ns = _cpu_ns(idle.pid)
+            time.sleep(_IDLE_SECONDS)
+            busy_percent = (_cpu_ns(idle.pid) - before_ns) / _IDLE_SECONDS / 1e7
+            yield alone("  the supervisor's resident memory", "MB", [process.memory_info().rss / 1e6], 25)
+            yield alone("  its use of a core when idle", "%", [busy_percent], 0.1)
+
+
+def _cpu_ns(pid: int) -> int:
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
