@@ -76,7 +76,7 @@ END
 }
 
 [ $# -gt 0 ] || { usage >&2; exit 2; }
-command=$1
+command=$1 option=
 shift
 case ${VGPU_VENV:-/} in /*) ;; *) VGPU_VENV=$PWD/$VGPU_VENV ;; esac
 cd "$(dirname "$0")"
@@ -93,7 +93,16 @@ demo)
     ;;
 test)
     install test
-    fetch_runtime
+    # pytest would take a separate value for a test path, and look there for its configuration.
+    for argument; do
+        shift
+        case $argument in
+        --rocm) option=--rocm= ;;
+        *) set -- "$@" "$option$argument" && option= ;;
+        esac
+    done
+    [ -z "$option" ] || die "--rocm needs a prefix, such as /opt/rocm"
+    case " $* " in *" --rocm="*) ;; *) fetch_runtime ;; esac
     exec "$python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"
     ;;
 lint)

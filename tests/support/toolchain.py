@@ -39,9 +39,11 @@ class Toolchain:
         output.parent.mkdir(parents=True, exist_ok=True)
         with (output.parent / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not output.exists():
+            log = output.parent / "log"
+            if not log.exists():
                 done = subprocess.run([*command, "-o", output], capture_output=True, text=True)
-                assert done.returncode == 0, f"{shlex.join(command)}\n{done.stderr}"
+                log.write_text(done.stderr)
+        assert output.exists(), f"{shlex.join(command)}\n{log.read_text()}"
         return output
 
     def library(self, name: str, *arguments: str | Path) -> Path:
