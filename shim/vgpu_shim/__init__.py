@@ -20,7 +20,18 @@ from .grant import (
     set_limit,
     write_slice,
 )
-from .ledger import MAX_PROCESSES, GpuUsage, ProcessUsage, Refusal, Usage, Use, read_ledger
+from .ledger import (
+    LEDGER_MAPPING_BYTES,
+    MAX_PROCESSES,
+    EnvironmentGrant,
+    GpuUsage,
+    ProcessUsage,
+    Refusal,
+    Usage,
+    Use,
+    read_environment_grant,
+    read_ledger,
+)
 from .parsing import (
     MIN_LIMIT_BYTES,
     OVERDRAFT_BYTES,
@@ -38,6 +49,7 @@ from .parsing import (
 
 __all__ = [
     "GRANT_NAME",
+    "LEDGER_MAPPING_BYTES",
     "LEDGER_NAME",
     "LINK_NAME",
     "MAX_GPUS",
@@ -46,6 +58,7 @@ __all__ = [
     "MIN_LIMIT_BYTES",
     "OVERDRAFT_BYTES",
     "UNLIMITED",
+    "EnvironmentGrant",
     "Geometry",
     "GpuGrant",
     "GpuUsage",
@@ -67,6 +80,7 @@ __all__ = [
     "parse_cu_mask",
     "parse_size",
     "preload_path",
+    "read_environment_grant",
     "read_grant",
     "read_ledger",
     "repair_cu_set",

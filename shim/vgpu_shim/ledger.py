@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterator
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._core import ffi, lib
 from .errors import checked, from_c
+from .grant import GpuGrant
+from .parsing import mask_from_c
 
 MAX_PROCESSES: int = lib.VGPU_MAX_SLOTS
+LEDGER_MAPPING_BYTES: int = ffi.sizeof("struct vgpu_ledger")
+
+_ACTION = "read the ledger"
+# A column is 132 KiB, of which a read fills, and we look at, only the slots in use.
+_new_uncleared = ffi.new_allocator(should_clear_after_alloc=False)
 
 
 class Use(NamedTuple):
@@ -62,16 +70,24 @@ class Usage(NamedTuple):
     recent_refusals: tuple[Refusal, ...]
 
 
-def read_ledger(ledger_fd: int) -> Usage:
-    """Dead processes count for nothing. Raises RegionError or OSError, whatever the file holds."""
-    action = "read the ledger"
-    head = ffi.new("struct vgpu_ledger_head *")
-    checked(lib.vgpu_ledger_read_head(ledger_fd, head), action)
+class EnvironmentGrant(NamedTuple):
+    """What a bare environment granted, on the GPUs that its processes have opened, in their own order."""
 
+    created_at_ns: int
+    gpus: tuple[GpuGrant, ...]
+
+
+def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
+    """Dead processes count for nothing. Raises RegionError or OSError, whatever the file holds.
+
+    With ``gpu_ids``, no time goes to any other GPU that the file names.
+    """
+    head = _read_head(ledger_fd)
     live = []
+    owners = _new_uncleared("struct vgpu_slot[]", head.slot_count)
     for slot in range(head.slot_count):
-        owner = ffi.new("struct vgpu_slot *")
-        if checked(lib.vgpu_ledger_read_slot(ledger_fd, slot, owner), action):
+        owner = owners + slot
+        if checked(lib.vgpu_ledger_read_slot(ledger_fd, slot, owner), _ACTION):
             name = from_c(owner.name)
             process = ProcessUsage(
                 owner.pid, owner.pid_namespace_inode, owner.uid, name, owner.joined_at_ns, {}
@@ -79,9 +95,8 @@ def read_ledger(ledger_fd: int) -> Usage:
             live.append((slot, owner, process))
 
     gpus = {}
-    column, use = ffi.new("struct vgpu_column *"), ffi.new("struct vgpu_use *")
-    for index, gpu_id in enumerate(takewhile(bool, head.gpu_ids)):
-        checked(lib.vgpu_ledger_read_column(ledger_fd, index, head.slot_count, column), action)
+    use = ffi.new("struct vgpu_use *")
+    for gpu_id, column in _read_columns(ledger_fd, head, head.slot_count, gpu_ids):
         uses = []
         for slot, owner, process in live:
             if lib.vgpu_ledger_use(column, slot, owner, use):
@@ -94,8 +109,45 @@ def read_ledger(ledger_fd: int) -> Usage:
         gpus[gpu_id] = GpuUsage(total, totals.peak_bytes, totals.peak_overdraft_bytes, totals.refusal_count)
 
     refusals = sorted(
-        Refusal(*(getattr(entry, field) for field in Refusal._fields))
-        for entry in head.refusals
-        if entry.at_ns
+        Refusal(e.at_ns, e.gpu_id, e.pid, e.pid_namespace_inode, e.request_bytes, e.used_bytes, e.limit_bytes)
+        for e in head.refusals
+        if e.at_ns
     )
     return Usage(gpus, tuple(process for _, _, process in live), tuple(refusals))
+
+
+def read_environment_grant(ledger_fd: int) -> EnvironmentGrant | None:
+    """None for the ledger of a slice folder, whose grant is a file of its own. Raises as `read_ledger`."""
+    head = _read_head(ledger_fd)
+    stored = ffi.new("struct vgpu_grant *")
+    result = lib.vgpu_grant_read(ledger_fd, ffi.offsetof("struct vgpu_ledger", "grant"), stored)
+    # In a folder's ledger that part is zeros, or lies beyond the end of the file.
+    if not stored.flags & lib.VGPU_GRANT_FROM_ENVIRONMENT:
+        return None
+    checked(result, _ACTION)
+    places = [(column.totals.grant_index, gpu_id) for gpu_id, column in _read_columns(ledger_fd, head, 0)]
+    gpus = tuple(
+        GpuGrant(gpu_id, stored.gpus[index].limit_bytes, mask_from_c(stored.gpus[index].cus) or None)
+        if index < stored.gpu_count
+        else GpuGrant(gpu_id, stored.other_gpus_limit_bytes)
+        for index, gpu_id in sorted(places)
+    )
+    return EnvironmentGrant(head.created_at_ns, gpus)
+
+
+def _read_head(ledger_fd: int) -> Any:
+    head = ffi.new("struct vgpu_ledger_head *")
+    checked(lib.vgpu_ledger_read_head(ledger_fd, head), _ACTION)
+    return head
+
+
+def _read_columns(
+    ledger_fd: int, head: Any, slot_count: int, gpu_ids: Container[int] | None = None
+) -> Iterator[tuple[int, Any]]:
+    """Each GPU's id and column, in one buffer. Like the shim, it takes the first column that has an id."""
+    column, seen = _new_uncleared("struct vgpu_column *"), set()
+    for index, gpu_id in enumerate(takewhile(bool, head.gpu_ids)):
+        if gpu_id not in seen and (gpu_ids is None or gpu_id in gpu_ids):
+            seen.add(gpu_id)
+            checked(lib.vgpu_ledger_read_column(ledger_fd, index, slot_count, column), _ACTION)
+            yield gpu_id, column

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vgpu.errors import VgpuError
+from vgpu.text import plain as plain
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -62,11 +63,6 @@ def add_simulate_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-def plain(text: object) -> str:
-    """Text made safe for one line of a terminal: control characters are spelt out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def say(program: str, text: object) -> None:

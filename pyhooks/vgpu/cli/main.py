@@ -16,6 +16,8 @@ from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, p
 
 COMMANDS = {
     "devices": "list the GPUs and what is free on them",
+    "ps": "show what each GPU, slice and process uses, or what finished slices used",
+    "top": "watch the same, live",
     "plan": "show what the containers of Kubernetes manifests would get",
     "create": "make a standing slice",
     "resize": "change the memory limit of a slice, also while it runs",
@@ -23,6 +25,7 @@ COMMANDS = {
     "probe": "show what a HIP program sees here, and whether a limit is live",
     "doctor": "check this machine, and say how to fix what is wrong",
     "sim": "manage simulated machines and the ROCm runtime they run",
+    "device-plugin": "offer this node's GPUs to Kubernetes",
     "shim-path": "print the path of the LD_AUDIT library",
     "completion": "print a completion script for bash, zsh or fish",
 }
@@ -48,7 +51,7 @@ def command_parser(name: str) -> Parser:
 
 
 def _top_parser() -> Parser:
-    listing = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:16}{summary}" for name, summary in COMMANDS.items())
     description = f"Share AMD GPUs between workloads. vgpu-run starts one in a slice.\n\ncommands:\n{listing}"
     parser = Parser("vgpu", description, _EXAMPLES)
     parser.usage = "vgpu [--simulate MODEL[:COUNT]] COMMAND [--help] ..."

@@ -123,6 +123,11 @@ def open_grant(folder: int, flags: int = os.O_RDONLY) -> int:
     return folders.open_file(GRANT_NAME, folder, flags)
 
 
+def open_ledger(folder: int) -> int:
+    with _ledger_folder(folder) as inner:
+        return folders.open_file(LEDGER_NAME, inner)
+
+
 def last_sign_of_life(folder: int) -> float:
     """When the record was last written, or a supervisor last touched the grant."""
     times = [0.0]
@@ -135,10 +140,7 @@ def last_sign_of_life(folder: int) -> float:
 def read_usage(folder: int) -> Usage | None:
     """None where the ledger is damaged, or is private (root's, or a container's) and not ours."""
     try:
-        with (
-            _ledger_folder(folder) as inner,
-            folders.closing(folders.open_file(LEDGER_NAME, inner)) as ledger,
-        ):
+        with folders.closing(open_ledger(folder)) as ledger:
             return vgpu_shim.read_ledger(ledger)
     except (OSError, ShimError):
         return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Mapping, Sequence
 
 import vgpu_shim
@@ -13,7 +12,7 @@ from vgpu.slices import folders
 from vgpu.slices.placement import GpuGrant
 from vgpu.slices.placement_variables import exported_variables, without_grant_variables
 from vgpu.slices.record import Record
-from vgpu.slices.registry import SECOND_LOOK_SECONDS, Registry
+from vgpu.slices.registry import Registry, glances
 from vgpu.slices.state import check_audit_path
 from vgpu_shim import GpuUsage, Usage, Use
 
@@ -37,6 +36,7 @@ class Lease:
             check_audit_path(registry.folder, self.link)
             self._grant: int | None = entries.open_grant(folder)
         self.grant_inode = entries.inode_of(self._grant)
+        self._holder_pid = os.getpid()
         vgpu_shim.hold(self._grant)
 
     def environment(self, base: Mapping[str, str], with_shim: bool = True) -> dict[str, str]:
@@ -63,30 +63,29 @@ class Lease:
                 pairs = zip(self.grants, vgpu_shim.read_grant(self._grant).gpus, strict=True)
                 self.grants = [grant._replace(memory_bytes=now.limit_bytes) for grant, now in pairs]
 
+    def note_alive(self) -> None:
+        """Dates the slice's end in its accounting record, should nobody be there to see it."""
+        if self._grant is not None:
+            with contextlib.suppress(OSError):
+                os.utime(self._grant)
+
     def release(self, processes_may_remain: bool) -> None:
         """Let go, and end the slice if nothing else keeps it. Otherwise a later admission clears it."""
         if self._grant is None:
             return
         self.refresh()
-        os.close(self._grant)
-        self._grant = None
-        entry = self._look()
-        if entry is not None and processes_may_remain:
-            time.sleep(SECOND_LOOK_SECONDS)
-            entry = self._look()
-        if entry is not None:
+        self.note_alive()
+        grant, self._grant = self._grant, None
+        # Held to the last, so that no admission ends the slice a second time.
+        with folders.closing(grant):
+            entry = self.registry.entry(self.id) or entries.Entry(self.id, os.geteuid(), None)
+            entry = entry._replace(record=entry.record or self.record)
+            # A fork shares its parent's hold, and so cannot see it.
+            if os.getpid() != self._holder_pid or entry.is_standing or vgpu_shim.is_held(grant):
+                return
+            if processes_may_remain and any(vgpu_shim.is_held(grant) for _ in glances()):
+                return
             self.registry.finish(entry, keep_link=processes_may_remain)
-
-    def _look(self) -> entries.Entry | None:
-        """The slice, if it seems to have ended."""
-        with (
-            contextlib.suppress(OSError),
-            folders.closing(folders.open_folder(self.registry.folder)) as folder,
-        ):
-            entry = entries.read_entry(self.id, folder)
-            if entry is not None and not entry.is_held and not entry.is_standing:
-                return entry
-        return None
 
 
 def slice_variables(record: Record, grants: Sequence[GpuGrant], base: Mapping[str, str]) -> dict[str, str]:

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 import vgpu_shim
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
-from vgpu.slices import admission, dmem, folders, standing
+from vgpu.slices import admission, dmem, folders, history, standing
 from vgpu.slices import entry as entries
 from vgpu.slices.enclosure import slice_bounds
 from vgpu.slices.entry import Entry
 from vgpu.slices.placement import Bound, resize_memory
 from vgpu.slices.record import RecordGpu
 from vgpu.slices.registry import used_bytes
-from vgpu.slices.request_values import Share
 from vgpu.slices.site import Site
+from vgpu.slices.units import Share
 
 
 def resize(site: Site, name: str, memory: int | Share) -> list[RecordGpu]:
@@ -27,10 +27,13 @@ def resize(site: Site, name: str, memory: int | Share) -> list[RecordGpu]:
     with site.registry.locked() as live:
         entry = admission.find_entry(live, name)
         admission.check_ours(entry, "resize")
-        content = admission.current_record(entry, "resize")._replace(resized_at=time.time())
+        content = admission.current_record(entry, "resize")
         if entry.grant_inode is not None and entry.grant is None:
             raise VgpuError(f"cannot resize slice {name!r}: its grant is damaged", "make the slice again")
-        old = entry.shares(gpus)
+        old, now = entry.shares(gpus), time.time()
+        content = content._replace(
+            resized_at=now, earlier_byte_seconds=history.booked_byte_seconds(content, old, now)
+        )
         # Placement knows slices by name, so a namesake from a private store goes by its id.
         rivals = [e._replace(id=f"{e.id}@") if e.name == name and e is not entry else e for e in live]
         bookings = site.registry.bookings(rivals, gpus, entry.parent)

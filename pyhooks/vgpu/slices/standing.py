@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import find_gpu
-from vgpu.slices import admission, folders, record
+from vgpu.slices import admission, folders, history, record
 from vgpu.slices import entry as entries
 from vgpu.slices.admission import Description, Offer
 from vgpu.slices.entry import Entry
@@ -70,6 +70,8 @@ def remove(site: Site, name: str) -> bool:
                     os.unlink(record.FILE_NAME, dir_fd=kept)
                 os.fsync(kept)
             folders.remove_tree(str(entry.store / entry.id))
+        if entry.grant_inode is None:  # unused since the reboot, so no sweep will find it
+            history.note_end(site.registry.state, entry, None, time.time(), is_end_exact=True)
         with contextlib.suppress(FileNotFoundError), site.registry.opened(entry.id) as folder:
             ended = content or Record(name, record.RUN, user_name(entry.uid), 0.0, ())
             entries.write_record(folder, ended._replace(kind=record.RUN))

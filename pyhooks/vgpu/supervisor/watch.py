@@ -46,6 +46,7 @@ class Watch:
 
     def look(self) -> Pace:
         started = time.process_time()
+        self._lease.note_alive()
         if self._notices is not None:
             with contextlib.suppress(BlockingIOError):
                 os.read(self._notices, 1 << 16)

@@ -1,0 +1,46 @@
+groups:
+  - name: vgpu
+    rules:
+      # Programs that size themselves to the card, such as vLLM, stay near 90 %.
+      - alert: VgpuSliceNearLimit
+        expr: vgpu_slice_memory_used_bytes / vgpu_slice_memory_limit_bytes > 0.93
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Slice {{ $labels.slice }} uses {{ $value | humanizePercentage }} of its limit on {{ $labels.gpu }}"
+
+      # The second half catches a slice that was refused before its first scrape.
+      - alert: VgpuSliceRefused
+        expr: >-
+          increase(vgpu_slice_refusals_total[10m]) > 0
+          or (vgpu_slice_refusals_total > 0 unless vgpu_slice_refusals_total offset 10m)
+        labels:
+          severity: warning
+        annotations:
+          summary: "Slice {{ $labels.slice }} was refused memory on {{ $labels.gpu }}"
+
+      # The driver and a desktop hold some memory too.
+      - alert: VgpuUseOutsideSlices
+        expr: vgpu_gpu_memory_outside_bytes > 1024 ^ 3
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanize1024 }}B of {{ $labels.gpu }} is held outside any slice; vgpu ps shows by whom"
+
+      # While this fires, the alert above may be blind.
+      - alert: VgpuSlicesUnreadable
+        expr: vgpu_unreadable_slices > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "vgpud cannot read {{ $value }} of the slices ({{ $labels.reason }})"
+
+      - alert: VgpuGpuReset
+        expr: increase(vgpu_gpu_resets_total[15m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.gpu }} was reset"

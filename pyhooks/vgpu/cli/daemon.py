@@ -1,0 +1,88 @@
+"""Serve the use of this machine's GPUs over HTTP: Prometheus metrics, JSON and a status page.
+
+It changes nothing, and shows what its user may read. Paths: / /metrics /api/v1/snapshot /healthz
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+
+from vgpu.cli.frame import Parser, add_simulate_argument, guarded, print_version, say
+from vgpu.daemon.metrics import Settings
+from vgpu.daemon.server import Server, listen, url_of
+from vgpu.daemon.service import Service
+from vgpu.host import open_host
+from vgpu.usage import untrusted
+
+_PROGRAM = "vgpud"
+_EXAMPLES = """
+  vgpud
+  vgpud --listen :9394
+  vgpud --simulate mi300x:2
+"""
+
+
+def _parser() -> Parser:
+    parser = Parser(_PROGRAM, __doc__, _EXAMPLES)
+    parser.add_argument(
+        "--listen",
+        metavar="HOST:PORT",
+        default="127.0.0.1:9394",
+        help="where to listen; :PORT is every address (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--node-name",
+        metavar="NAME",
+        default=os.environ.get("NODE_NAME") or socket.gethostname(),
+        help="the node label of HAMi's series (default: $NODE_NAME, else the host name)",
+    )
+    parser.add_argument(
+        "--hami-scheduler",
+        action="store_true",
+        help="leave out the hami_gpu_* series, because HAMi's scheduler exports them",
+    )
+    add_simulate_argument(parser)
+    parser.add_argument("--version", action="store_true", help="print the version")
+    return parser
+
+
+async def _serve_until_stopped(service: Service, listener: socket.socket) -> None:
+    serving = asyncio.create_task(Server(service.respond).serve(listener))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+    say(_PROGRAM, f"listening on {url_of(listener)}")
+    await asyncio.wait([serving])
+    if not serving.cancelled():
+        serving.result()
+
+
+def _run(argv: Sequence[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    if arguments.version:
+        return print_version(_PROGRAM)
+    host = open_host(arguments.simulate)
+    with listen(arguments.listen) as listener:
+        if not host.gpus():
+            say(
+                _PROGRAM,
+                "found no AMD GPU yet (vgpu doctor says why; --simulate mi300x shows a simulated one)",
+            )
+        settings = Settings(untrusted.text(arguments.node_name), arguments.hami_scheduler)
+        service = Service(host, settings, lambda text: say(_PROGRAM, text))
+        service.start()
+        asyncio.run(_serve_until_stopped(service, listener))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    return guarded(_PROGRAM, lambda: _run(words), failure_status=1, usage_status=2)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

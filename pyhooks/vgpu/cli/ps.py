@@ -1,0 +1,87 @@
+"""Show what each GPU, slice and process is using, or what finished slices used.
+
+A dash is a figure that is not known, and ~ marks CUs that are shared. OUTSIDE is memory that no slice
+holds. In the history, > marks a slice whose end nobody saw.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from vgpu.cli import ps_tables
+from vgpu.cli.frame import UsageError, add_json_argument, console, print_json, say
+from vgpu.host import Host, open_host
+from vgpu.slices.units import format_count
+from vgpu.usage.accounts import read_accounts, write_csv
+from vgpu.usage.observer import Observer
+from vgpu.usage.snapshot import as_json
+
+EXAMPLES = """
+  vgpu ps
+  vgpu ps --json
+  vgpu ps --history --csv > usage.csv
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--history", action="store_true", help="list finished slices instead")
+    add_json_argument(parser)
+    parser.add_argument("--csv", action="store_true", help="print the history as CSV")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.csv and arguments.json:
+        raise UsageError("--csv and --json exclude each other", "give one")
+    if arguments.csv and not arguments.history:
+        raise UsageError("--csv is for finished slices", "add --history, or use --json")
+    host = open_host(arguments.simulate)
+    if arguments.history:
+        _show_history(host, arguments)
+    else:
+        _show_present(host, arguments)
+    return 0
+
+
+def _show_present(host: Host, arguments: argparse.Namespace) -> None:
+    host.require_gpus()
+    snapshot = Observer(host).take()
+    if arguments.json:
+        print_json(snapshot.to_json())
+        return
+    _print(ps_tables.gpu_table(snapshot, _width()))
+    for lines in (ps_tables.slice_table(snapshot, _width()), ps_tables.process_table(snapshot, _width())):
+        if len(lines) > 1:
+            _print([Text(), *lines])
+    for problem in snapshot.errors:
+        say("vgpu", f"slice {problem.slice}: {problem.message}")
+
+
+def _show_history(host: Host, arguments: argparse.Namespace) -> None:
+    if any(not (e.is_held or e.is_standing) and e.grant_inode for e in host.registry.all_entries()):
+        # A slice that crashed gets its record when it is cleared, which taking the lock does.
+        with host.registry.locked():
+            pass
+    accounts = read_accounts(host.registry.state)
+    if arguments.json:
+        print_json(as_json(accounts.slices))
+    elif arguments.csv:
+        write_csv(accounts.slices, sys.stdout)
+    else:
+        _print(ps_tables.history_table(accounts.slices, _width()))
+    if accounts.skipped:
+        say("vgpu", f"skipped {format_count(accounts.skipped, 'record')}: damaged, or from a newer vgpu")
+
+
+def _width() -> int | None:
+    return console().width if sys.stdout.isatty() else None
+
+
+def _print(lines: Sequence[Text]) -> None:
+    if sys.stdout.isatty():
+        console().print(Text("\n").join(lines), soft_wrap=True)
+    else:
+        print("\n".join(line.plain for line in lines))

@@ -1,0 +1,211 @@
+"""The tables of `vgpu ps` and `vgpu top`. Where a terminal is narrow, the lesser columns go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+
+from vgpu.text import plain
+from vgpu.usage import figures
+from vgpu.usage.accounts import Account
+from vgpu.usage.figures import UNKNOWN, number, size
+from vgpu.usage.snapshot import Slice, SliceGpu, Snapshot
+
+ALARM = "bold red"
+OUTSIDE = "(no slice)"
+
+_GAP = "  "
+_SHORTEST_TEXT = 12
+_LONGEST_TEXT = 63
+
+
+class Column(NamedTuple):
+    heading: str
+    is_text: bool = False
+    """Text is set to the left, and may be cut short. Figures never are."""
+    spare: int = 0
+    """Columns with a higher number go first, and those with 0 never."""
+
+
+class Row(NamedTuple):
+    cells: Sequence[str]
+    style: str = ""
+
+
+def table(columns: Sequence[Column], rows: Iterable[Row], width: int | None) -> list[Text]:
+    """A line for each row. rich's own table takes seconds for thousands of them."""
+    rows = [Row([column.heading for column in columns], "bold"), *rows]
+    cells = [[plain(cell) for cell in row.cells] for row in rows]
+    widths = {place: max(cell_len(row[place]) for row in cells) for place in range(len(columns))}
+    if width is not None:
+        _narrow(widths, columns, width)
+    lines = []
+    for row, texts in zip(rows, cells, strict=True):
+        fitted = (_fit(texts[place], room, columns[place].is_text) for place, room in widths.items())
+        lines.append(Text(_GAP.join(fitted).rstrip(), row.style, no_wrap=True))
+    return lines
+
+
+def _narrow(widths: dict[int, int], columns: Sequence[Column], width: int) -> None:
+    def excess(longest_text: int) -> int:
+        rooms = (min(room, longest_text) if columns[at].is_text else room for at, room in widths.items())
+        return sum(rooms) + len(_GAP) * (len(widths) - 1) - width
+
+    for place in sorted(widths, key=lambda place: -columns[place].spare):
+        if columns[place].spare and excess(_SHORTEST_TEXT) > 0:
+            del widths[place]
+    longest_text = next((room for room in range(max(width, _LONGEST_TEXT), 4, -1) if excess(room) <= 0), 4)
+    widths.update({at: min(room, longest_text) for at, room in widths.items() if columns[at].is_text})
+
+
+def _fit(text: str, room: int, is_text: bool) -> str:
+    if not is_text:
+        return text.rjust(room)
+    return set_cell_size(text, room) if cell_len(text) <= room else f"{set_cell_size(text, room - 2)}.."
+
+
+def gpu_table(snapshot: Snapshot, width: int | None) -> list[Text]:
+    columns = [
+        Column("GPU"),
+        Column("MODEL", is_text=True),
+        *map(Column, ("MEMORY", "BOOKED", "USED", "OUTSIDE", "CUS")),
+        Column("BUSY", spare=1),
+        Column("TEMP", spare=2),
+        Column("POWER", spare=3),
+    ]
+    rows = (
+        Row(
+            [
+                str(gpu.index),
+                figures.short_model(gpu),
+                *map(size, (gpu.memory_bytes, gpu.booked_bytes, gpu.used_bytes, gpu.outside_bytes)),
+                f"{gpu.booked_cus}/{gpu.cus}",
+                number(gpu.busy_percent, "%"),
+                number(gpu.temperature_celsius, "C"),
+                number(gpu.power_watts, "W"),
+            ]
+        )
+        for gpu in snapshot.gpus
+    )
+    return table(columns, rows, width)
+
+
+def slice_table(
+    snapshot: Snapshot, width: int | None, looks: Mapping[str, tuple[str, str]] | None = None
+) -> list[Text]:
+    """`looks` gives each slice a symbol and a style."""
+    columns = [
+        Column("SLICE", is_text=True),
+        Column("OWNER", is_text=True, spare=1),
+        *map(Column, ("GPU", "USED", "LIMIT", "PEAK", "REFUSED", "CUS")),
+        Column("PROCS", spare=2),
+        Column("OCCUPIED", spare=4),
+        Column("RUNTIME", spare=5),
+        Column("MANAGED", spare=6),
+        Column("LABELS", is_text=True, spare=3),
+    ]
+    indexes = snapshot.gpu_indexes()
+
+    def row(found: Slice, share: SliceGpu) -> Row:
+        symbol, style = looks[found.name] if looks else ("", "")
+        name = f"{symbol} {found.name}".lstrip() + (f" (in {found.parent})" if found.parent else "")
+        cells = [
+            name,
+            found.owner or UNKNOWN,
+            number(indexes.get(share.gpu)),
+            size(share.used_bytes),
+            figures.limit(share),
+            size(share.peak_bytes),
+            number(share.refusals),
+            figures.cus(share),
+            number(found.process_count),
+            number(share.occupied_cus),
+            size(share.runtime_bytes),
+            size(share.managed_bytes),
+            figures.labels(found.labels),
+        ]
+        return Row(cells, style)
+
+    return table(columns, (row(found, share) for found in snapshot.slices for share in found.gpus), width)
+
+
+def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
+    """Those outside any slice, then the largest."""
+    columns = [
+        Column("PID"),
+        Column("USER", is_text=True),
+        Column("NAME", is_text=True),
+        Column("SLICE", is_text=True),
+        Column("GPU"),
+        Column("USED"),
+    ]
+    indexes = snapshot.gpu_indexes()
+    every = sorted(figures.process_rows(snapshot), key=lambda row: (row[0] is not None, -row[2].used_bytes))
+    rows = (
+        Row(
+            [
+                number(process.pid),
+                process.user or UNKNOWN,
+                process.name or UNKNOWN,
+                found.name if found else OUTSIDE,
+                number(indexes.get(use.gpu)),
+                size(use.used_bytes),
+            ],
+            "" if found else ALARM,
+        )
+        for found, process, use in every
+    )
+    return table(columns, rows, width)
+
+
+def refusal_table(snapshot: Snapshot, width: int | None, count: int) -> list[Text]:
+    columns = [
+        Column("REFUSED AT"),
+        Column("SLICE", is_text=True),
+        Column("PID", spare=1),
+        *map(Column, ("GPU", "ASKED FOR", "IN USE", "LIMIT")),
+    ]
+    indexes = snapshot.gpu_indexes()
+    rows = (
+        Row(
+            [
+                figures.clock(refusal.at, with_date=snapshot.taken_at - refusal.at > figures.DAY_SECONDS),
+                found.name,
+                number(refusal.pid),
+                number(indexes.get(refusal.gpu)),
+                *map(size, (refusal.request_bytes, refusal.used_bytes, refusal.limit_bytes)),
+            ]
+        )
+        for found, refusal in snapshot.latest_refusals(count)
+    )
+    return table(columns, rows, width)
+
+
+def history_table(accounts: Iterable[Account], width: int | None) -> list[Text]:
+    columns = [
+        Column("SLICE", is_text=True),
+        Column("OWNER", is_text=True),
+        Column("ENDED", spare=1),
+        *map(Column, ("DURATION", "GIB-HOURS", "CU-HOURS", "PEAK", "REFUSED")),
+        Column("LABELS", is_text=True, spare=2),
+    ]
+    rows = (
+        Row(
+            [
+                account.name + (f" (in {account.parent})" if account.parent else ""),
+                account.owner,
+                figures.clock(account.ended_at, with_date=True),
+                ("" if account.is_end_exact else ">") + figures.duration(account.duration_seconds),
+                f"{account.gib_hours:.3f}",
+                f"{account.cu_hours:.3f}",
+                size(account.peak_bytes),
+                number(account.refusals),
+                figures.labels(account.labels),
+            ]
+        )
+        for account in accounts
+    )
+    return table(columns, rows, width)

@@ -1,0 +1,100 @@
+"""One frame of `vgpu top`. It uses only ASCII, and reads the same without colour."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich.text import Text
+
+from vgpu.cli import ps_tables
+from vgpu.cli.ps_tables import ALARM
+from vgpu.slices.units import format_count
+from vgpu.text import plain
+from vgpu.usage import figures
+from vgpu.usage.figures import FREE, SHARED, number, size
+from vgpu.usage.snapshot import GpuState, Slice, SliceGpu, Snapshot
+
+_COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "bright_cyan", "bright_yellow", "bright_magenta")
+_LEGEND = "A used or held  - booked  ~ shared  ! no slice  . free"
+_SHOWN_REFUSALS = 5
+_LABEL_WIDTH = len("  mem [")
+_FIGURE_WIDTH = len("] 1023 MiB / 1023 GiB")
+
+_Cell = tuple[str, str]
+_Tenants = Sequence[tuple[Slice, SliceGpu]]
+
+
+def draw(snapshot: Snapshot, width: int, height: int) -> list[Text]:
+    """The lines to scroll through. CU maps shrink to one line when the full ones would not fit."""
+    looks = {
+        name: (mark.symbol, _COLOURS[mark.number % len(_COLOURS)])
+        for name, mark in figures.marks(snapshot).items()
+    }
+    rest = [Text(plain(f"{problem.slice}: {problem.message}"), ALARM) for problem in snapshot.errors]
+    for lines in (
+        ps_tables.slice_table(snapshot, width, looks),
+        ps_tables.refusal_table(snapshot, width, _SHOWN_REFUSALS),
+        ps_tables.process_table(snapshot, width),
+    ):
+        rest += [Text(), *lines] if len(lines) > 1 else []
+    for is_compact in (False, True):
+        gpus = [line for gpu in snapshot.gpus for line in _draw_gpu(snapshot, gpu, looks, width, is_compact)]
+        if len(gpus) + len(rest) <= height:
+            break
+    return gpus + rest
+
+
+def title(snapshot: Snapshot, width: int) -> Text:
+    left = (
+        f" vgpu top  {format_count(len(snapshot.gpus), 'GPU')}, {format_count(len(snapshot.slices), 'slice')}"
+    )
+    return Text(left + f"{figures.clock(snapshot.taken_at)} ".rjust(width - len(left)), "reverse")
+
+
+def footer(can_scroll: bool) -> Text:
+    return Text(f"q quit  {'up/down scroll  ' * can_scroll}{_LEGEND}", "dim")
+
+
+def _draw_gpu(
+    snapshot: Snapshot, gpu: GpuState, looks: Mapping[str, _Cell], width: int, is_compact: bool
+) -> Iterator[Text]:
+    sensors = ((gpu.busy_percent, "% busy"), (gpu.temperature_celsius, "C"), (gpu.power_watts, "W"))
+    facts = [number(value, unit) for value, unit in sensors if value is not None]
+    yield Text.assemble(
+        (f"GPU {gpu.index} {figures.short_model(gpu)}", "bold"),
+        "  ".join(["", *facts, f"{size(gpu.booked_bytes)} booked"]),
+        (f"  {size(gpu.outside_bytes)} outside" if gpu.outside_bytes else "", "red"),
+    )
+    tenants = snapshot.tenants(gpu)
+    room = max(width - _LABEL_WIDTH - _FIGURE_WIDTH, 10)
+    memory = _memory_cells(gpu, tenants, looks, room)
+    yield Text.assemble("  mem [", *memory, f"] {size(gpu.used_bytes)} / {size(gpu.memory_bytes)}")
+
+    cells = [
+        looks[holder.name] if isinstance(holder, Slice) else (holder, "" if holder == SHARED else "dim")
+        for holder in figures.cu_holders(gpu, tenants)
+    ]
+    if is_compact:
+        rows = [[cells[place * len(cells) // room] for place in range(room)]]
+    elif gpu.xcds > 1 and math.ceil(gpu.cus / gpu.xcds) <= room:
+        rows = [cells[xcd :: gpu.xcds] for xcd in range(gpu.xcds)]
+    else:
+        rows = [cells[start : start + room] for start in range(0, len(cells), room)]
+    yield Text.assemble("  CUs [", *rows[0], f"] {gpu.booked_cus} / {gpu.cus}")
+    for row in rows[1:]:
+        yield Text.assemble("      [", *row, "]")
+
+
+def _memory_cells(gpu: GpuState, tenants: _Tenants, looks: Mapping[str, _Cell], room: int) -> list[_Cell]:
+    stretches = [(gpu.outside_bytes or 0, ("!", ALARM))]
+    for found, share in sorted(tenants, key=lambda tenant: looks[tenant[0].name][0]):
+        used_bytes, look = share.used_bytes or 0, looks[found.name]
+        stretches += [(used_bytes, look), (max((share.limit_bytes or 0) - used_bytes, 0), ("-", look[1]))]
+    whole_bytes = max(gpu.memory_bytes or 1, sum(size_bytes for size_bytes, _ in stretches))
+    cells: list[_Cell] = []
+    end_bytes = 0
+    for size_bytes, cell in stretches:
+        end_bytes += size_bytes
+        cells += [cell] * (round(room * end_bytes / whole_bytes) - len(cells))
+    return cells + [(FREE, "dim")] * (room - len(cells))

@@ -1,0 +1,1 @@
+"""vgpud: snapshots over HTTP, as metrics, JSON and a page."""

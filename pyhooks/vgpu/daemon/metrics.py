@@ -1,0 +1,204 @@
+"""A snapshot as Prometheus series: our own, and those of HAMi's monitor. docs/monitoring.md lists them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+
+from vgpu.usage.snapshot import REASONS, GpuState, Slice, SliceGpu, Snapshot
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_WORKLOAD_LABELS = ("namespace", "pod", "container")
+_HELP = {
+    "vgpu_gpu_info": "A GPU: a card, or a hardware partition of one.",
+    "vgpu_gpu_memory_bytes": "Memory of the GPU.",
+    "vgpu_gpu_memory_booked_bytes": "Sum of the limits of the GPU's slices.",
+    "vgpu_gpu_memory_used_bytes": "Memory in use, by the driver's figure.",
+    "vgpu_gpu_memory_slices_bytes": "Memory that slices hold, without managed memory.",
+    "vgpu_gpu_memory_outside_bytes": "Memory held outside any slice.",
+    "vgpu_gpu_cus": "Compute units of the GPU.",
+    "vgpu_gpu_booked_cus": "Compute units that a slice holds or shares.",
+    "vgpu_gpu_busy_ratio": "How busy the card is, from 0 to 1.",
+    "vgpu_gpu_temperature_celsius": "Temperature of the card.",
+    "vgpu_gpu_power_watts": "Power drawn by the card.",
+    "vgpu_gpu_resets_total": "Resets that the kernel has announced since vgpud started.",
+    "vgpu_slice_info": "A slice. The figures of one with a parent are included in the parent's.",
+    "vgpu_slice_label_info": "One of a slice's own labels.",
+    "vgpu_slice_start_time_seconds": "When the slice was made, in Unix time.",
+    "vgpu_slice_processes": "Processes of the slice that have opened the GPU.",
+    "vgpu_slice_memory_limit_bytes": "The slice's limit on this GPU.",
+    "vgpu_slice_memory_used_bytes": "All that counts against the limit.",
+    "vgpu_slice_memory_application_bytes": "The part of the use that the program allocated.",
+    "vgpu_slice_memory_runtime_bytes": "The part of the use that ROCm allocated for itself.",
+    "vgpu_slice_memory_managed_bytes": "The part of the use that is managed memory.",
+    "vgpu_slice_memory_overdraft_bytes": "The part of the runtime's use that was granted past the limit.",
+    "vgpu_slice_memory_peak_bytes": "The most that the slice has used.",
+    "vgpu_slice_refusals_total": "Allocations refused at the limit.",
+    "vgpu_slice_cus": "Compute units that the slice may run on.",
+    "vgpu_slice_occupied_cus": "Compute units that the slice's waves would fill at this instant.",
+    "vgpu_unreadable_slices": "Slices whose files are damaged, of a newer version, or denied to vgpud.",
+    "vgpu_uevents_listening": "1 if vgpud hears the kernel's uevents.",
+    "hami_host_gpu_memory_used_bytes": "Memory in use on the GPU.",
+    "hami_host_gpu_memory_total_bytes": "Memory of the GPU.",
+    "hami_host_gpu_utilization_ratio": "How busy the card is, from 0 to 100.",
+    "hami_host_gpu_temperature_celsius": "Temperature of the card.",
+    "hami_host_gpu_power_usage_watts": "Power drawn by the card.",
+    "hami_vgpu_memory_used_bytes": "Memory that the container uses.",
+    "hami_vgpu_memory_limit_bytes": "Memory that the container may use.",
+    "hami_vgpu_memory_context_bytes": "The part of the use that ROCm allocated for itself.",
+    "hami_vgpu_memory_buffer_bytes": "The part of the use that the program allocated, managed or not.",
+    "hami_container_device_memory_bytes": "Memory that the container uses.",
+    "hami_container_device_utilization_ratio": "Share of the GPU's CUs that it occupies, from 0 to 100.",
+    "hami_vgpumonitor_collect_success": "1 if every slice could be read.",
+    "hami_gpu_memory_limit_bytes": "Memory of the GPU.",
+    "hami_gpu_memory_allocated_bytes": "Sum of the limits of the GPU's slices.",
+    "hami_gpu_shared_count": "Slices on the GPU.",
+}
+
+_Figures = Mapping[str, float | None]
+_Group = tuple[dict[str, str], _Figures]
+"""Series that have the same labels."""
+
+
+class Settings(NamedTuple):
+    node: str
+    has_hami_scheduler: bool
+    """It exports the hami_gpu_* series itself, which HAMi's dashboard must find exactly once."""
+
+
+class _Series(Collector):
+    def __init__(self, groups: Iterator[_Group]) -> None:
+        self._groups = groups
+
+    def collect(self) -> Iterator[Metric]:
+        families = {
+            name: Metric(name.removesuffix("_total"), text, "counter" if name.endswith("_total") else "gauge")
+            for name, text in _HELP.items()
+        }
+        for labels, figures in self._groups:
+            for name, value in figures.items():
+                if value is not None:
+                    families[name].add_sample(name, labels, value)
+        return (family for family in families.values() if family.samples)
+
+
+def render(snapshot: Snapshot, settings: Settings, is_listening: bool) -> bytes:
+    return generate_latest(_Series(_groups(snapshot, settings, is_listening)))
+
+
+def _groups(snapshot: Snapshot, settings: Settings, is_listening: bool) -> Iterator[_Group]:
+    counts = Counter(problem.reason for problem in snapshot.errors)
+    for reason in REASONS:
+        yield {"reason": reason}, {"vgpu_unreadable_slices": counts[reason]}
+    yield {}, {"vgpu_uevents_listening": is_listening}
+    yield {"node": settings.node, "zone": "vGPU"}, {"hami_vgpumonitor_collect_success": not counts}
+    for gpu in snapshot.gpus:
+        yield from _gpu_groups(gpu)
+        yield _hami_gpu_group(snapshot, gpu, settings)
+    gpus = {gpu.id: gpu for gpu in snapshot.gpus}
+    for found, workload in _workloads(snapshot):
+        yield from _slice_groups(found, workload)
+        for place, share in enumerate(found.gpus):
+            labels = {**workload, "vdevice_index": str(place), "device_uuid": share.gpu, "zone": "vGPU"}
+            yield labels, _hami_share_figures(share, gpus.get(share.gpu))
+
+
+def _workloads(snapshot: Snapshot) -> Iterator[tuple[Slice, dict[str, str]]]:
+    """HAMi's series have no other label to tell slices apart, and Prometheus drops duplicates."""
+    taken = set()
+    for found in sorted(snapshot.slices, key=lambda found: found.created_at or 0):
+        namespace = found.labels.get("namespace") or found.owner or ""
+        pod = found.labels.get("pod") or found.name
+        container = found.labels.get("container") or found.name
+        while (namespace, pod, container) in taken:
+            container = f"{container}/{found.name}"
+        taken.add((namespace, pod, container))
+        yield found, {"namespace": namespace, "pod": pod, "container": container}
+
+
+def _gpu_groups(gpu: GpuState) -> Iterator[_Group]:
+    details = {"index": str(gpu.index), "model": gpu.model or "", "pci_address": gpu.pci_address or ""}
+    yield {"gpu": gpu.id, **details}, {"vgpu_gpu_info": 1}
+    figures = {
+        "vgpu_gpu_memory_bytes": gpu.memory_bytes,
+        "vgpu_gpu_memory_booked_bytes": gpu.booked_bytes,
+        "vgpu_gpu_memory_used_bytes": gpu.used_bytes,
+        "vgpu_gpu_memory_slices_bytes": gpu.slices_bytes,
+        "vgpu_gpu_memory_outside_bytes": gpu.outside_bytes,
+        "vgpu_gpu_cus": gpu.cus,
+        "vgpu_gpu_booked_cus": gpu.booked_cus,
+        "vgpu_gpu_busy_ratio": None if gpu.busy_percent is None else gpu.busy_percent / 100,
+        "vgpu_gpu_temperature_celsius": gpu.temperature_celsius,
+        "vgpu_gpu_power_watts": gpu.power_watts,
+        "vgpu_gpu_resets_total": gpu.resets,
+    }
+    yield {"gpu": gpu.id}, figures
+
+
+def _slice_groups(found: Slice, workload: Mapping[str, str]) -> Iterator[_Group]:
+    labels = {"slice": found.name, **workload}
+    details = {"owner": found.owner or "", "kind": found.kind or "", "parent": found.parent or ""}
+    yield {**labels, **details}, {"vgpu_slice_info": 1}
+    yield (
+        labels,
+        {"vgpu_slice_start_time_seconds": found.created_at, "vgpu_slice_processes": found.process_count},
+    )
+    for key, value in found.labels.items():
+        if key not in _WORKLOAD_LABELS:
+            yield {"slice": found.name, "key": key, "value": value}, {"vgpu_slice_label_info": 1}
+    for share in found.gpus:
+        figures = {
+            "vgpu_slice_memory_limit_bytes": share.limit_bytes,
+            "vgpu_slice_memory_used_bytes": share.used_bytes,
+            "vgpu_slice_memory_application_bytes": share.application_bytes,
+            "vgpu_slice_memory_runtime_bytes": share.runtime_bytes,
+            "vgpu_slice_memory_managed_bytes": share.managed_bytes,
+            "vgpu_slice_memory_overdraft_bytes": share.overdraft_bytes,
+            "vgpu_slice_memory_peak_bytes": share.peak_bytes,
+            "vgpu_slice_refusals_total": share.refusals,
+            "vgpu_slice_cus": share.cu_mask.bit_count(),
+            "vgpu_slice_occupied_cus": share.occupied_cus,
+        }
+        yield {**labels, "gpu": share.gpu}, figures
+
+
+def _hami_gpu_group(snapshot: Snapshot, gpu: GpuState, settings: Settings) -> _Group:
+    labels = {
+        "node": settings.node,
+        "device_index": str(gpu.index),
+        "device_uuid": gpu.id,
+        "device_type": gpu.model or "AMD GPU",
+        "zone": "vGPU",
+    }
+    figures = {
+        "hami_host_gpu_memory_used_bytes": gpu.used_bytes,
+        "hami_host_gpu_memory_total_bytes": gpu.memory_bytes,
+        "hami_host_gpu_utilization_ratio": gpu.busy_percent,
+        "hami_host_gpu_temperature_celsius": gpu.temperature_celsius,
+        "hami_host_gpu_power_usage_watts": gpu.power_watts,
+    }
+    if not settings.has_hami_scheduler:
+        figures["hami_gpu_memory_limit_bytes"] = gpu.memory_bytes
+        figures["hami_gpu_memory_allocated_bytes"] = gpu.booked_bytes
+        figures["hami_gpu_shared_count"] = len(snapshot.tenants(gpu))
+    return labels, figures
+
+
+def _hami_share_figures(share: SliceGpu, gpu: GpuState | None) -> _Figures:
+    used_bytes, occupied_cus = share.used_bytes, share.occupied_cus
+    return {
+        "hami_vgpu_memory_used_bytes": used_bytes,
+        # The dashboard divides by it, so a slice with no limit has the GPU's size.
+        "hami_vgpu_memory_limit_bytes": share.limit_bytes or (gpu.memory_bytes if gpu else None),
+        "hami_vgpu_memory_context_bytes": share.runtime_bytes,
+        "hami_vgpu_memory_buffer_bytes": used_bytes and used_bytes - (share.runtime_bytes or 0),
+        "hami_container_device_memory_bytes": used_bytes,
+        "hami_container_device_utilization_ratio": (
+            None if occupied_cus is None or gpu is None else min(100 * occupied_cus / gpu.cus, 100)
+        ),
+    }

@@ -1,0 +1,234 @@
+"""The status page: one document, with no script and no outside asset."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from vgpu.daemon.timeline import SPAN_SECONDS, Point, Timeline
+from vgpu.slices.units import format_count, format_cu_list
+from vgpu.text import plain
+from vgpu.usage import figures
+from vgpu.usage.figures import Mark
+from vgpu.usage.snapshot import GpuState, Slice, SliceGpu, Snapshot
+
+_STYLE = Path(__file__).with_name("page.css").read_text()
+_REFRESH_SECONDS = 5
+_COLOUR_COUNT = 8
+_ROW_CUS = 38
+_SHOWN_REFUSALS = 10
+_SHOWN_PROCESSES = 500
+_CHART_HEIGHT = 100
+
+
+class Html(str):
+    """Markup. Every other string is escaped on its way into a tag."""
+
+
+def tag(name: str, /, *children: str | Iterable[str], **attributes: object) -> Html:
+    """`class_` is written `class`, and `aria_label` is written `aria-label`."""
+    pairs = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
+        for key, value in attributes.items()
+    )
+    parts = (part for child in children for part in ([child] if isinstance(child, str) else child))
+    inside = "".join(part if isinstance(part, Html) else html.escape(plain(part)) for part in parts)
+    return Html(f"<{name}{pairs}>{inside}</{name}>")
+
+
+def render(snapshot: Snapshot, timeline: Timeline, node: str) -> str:
+    marks = figures.marks(snapshot)
+    head = tag(
+        "head",
+        Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'),
+        Html(f'<meta http-equiv="refresh" content="{_REFRESH_SECONDS}"><link rel="icon" href="data:,">'),
+        tag("title", f"vgpu on {node}"),
+        tag("style", Html(_STYLE)),
+    )
+    counts = f"{format_count(len(snapshot.gpus), 'GPU')}, {format_count(len(snapshot.slices), 'slice')}"
+    header = tag(
+        "header",
+        tag("h1", f"vgpu on {node}"),
+        tag("span", f"{counts} at {figures.clock(snapshot.taken_at)}", class_="dim"),
+        tag("nav", tag("a", "metrics", href="metrics"), tag("a", "JSON", href="api/v1/snapshot")),
+    )
+    cards = [_card(snapshot, gpu, marks, timeline.points.get(gpu.id, ())) for gpu in snapshot.gpus]
+    body = tag(
+        "body",
+        header,
+        (tag("p", f"{problem.slice}: {problem.message}", class_="problem") for problem in snapshot.errors),
+        tag("div", cards or "This machine has no AMD GPU that vgpud can see.", class_="cards"),
+        _slice_table(snapshot, marks),
+        _process_table(snapshot, marks),
+        _refusal_table(snapshot, marks),
+    )
+    return f"<!doctype html>{tag('html', head, body, lang='en')}"
+
+
+def _colour(mark: Mark) -> str:
+    return f"c{mark.number % _COLOUR_COUNT}"
+
+
+def _named(found: Slice | None, marks: Mapping[str, Mark]) -> Html:
+    if found is None:
+        return tag("span", tag("i", class_="key outside"), "outside any slice", class_="warning")
+    within = tag("span", f" in {found.parent}", class_="dim") if found.parent else ""
+    return tag("span", tag("i", class_=f"key {_colour(marks[found.name])}"), found.name, within)
+
+
+def _card(snapshot: Snapshot, gpu: GpuState, marks: Mapping[str, Mark], points: Iterable[Point]) -> Html:
+    tenants = snapshot.tenants(gpu)
+    sensors = ((gpu.busy_percent, " % busy"), (gpu.temperature_celsius, " °C"), (gpu.power_watts, " W"))
+    facts = [figures.number(value, unit) for value, unit in sensors if value is not None]
+    facts += [format_count(gpu.resets, "reset")] if gpu.resets else []
+    outside = f", {figures.size(gpu.outside_bytes)} outside any slice" if gpu.outside_bytes else ""
+    memory = f"{figures.size(gpu.used_bytes)} used, {figures.size(gpu.booked_bytes)} booked"
+    return tag(
+        "section",
+        tag("h2", f"GPU {gpu.index}: {gpu.model or gpu.id}", tag("small", " · ".join(facts)), title=gpu.id),
+        tag("h3", tag("b", "Memory"), f"{memory} of {figures.size(gpu.memory_bytes)}{outside}"),
+        tag("div", _memory_bar(gpu, tenants, marks), class_="bar"),
+        tag(
+            "h3",
+            tag("b", "CUs"),
+            f"{gpu.booked_cus} of {gpu.cus} booked" + ", a row for each XCD" * (gpu.xcds > 1),
+        ),
+        _cu_map(gpu, tenants, marks),
+        tag(
+            "h3",
+            tag("b", "Last hour"),
+            (tag("span", tag("i", class_=f"key {name}"), name) for name in ("used", "booked", "busy")),
+        ),
+        _chart(gpu, list(points), snapshot.taken_at),
+        tag("div", (tag("span", text) for text in ("60 min ago", "30 min ago", "now")), class_="axis dim"),
+        class_="gpu",
+    )
+
+
+def _width(part: int | None, whole: int | None) -> str:
+    return f"width:{min(100 * (part or 0) / whole, 100) if whole else 0:.2f}%"
+
+
+def _memory_bar(
+    gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]], marks: Mapping[str, Mark]
+) -> Iterator[Html]:
+    """A pale stretch for each limit, filled as far as it is used."""
+    for found, share in sorted(tenants, key=lambda tenant: marks[tenant[0].name].number):
+        room_bytes = max(share.limit_bytes or 0, share.used_bytes or 0)
+        yield tag(
+            "div",
+            tag("div", style=_width(share.used_bytes, room_bytes)),
+            class_=f"limit {_colour(marks[found.name])}",
+            style=_width(room_bytes, gpu.memory_bytes),
+            title=f"{found.name}: {figures.size(share.used_bytes)} of {figures.limit(share)}",
+        )
+    if gpu.outside_bytes:
+        yield tag("div", class_="outside", style=_width(gpu.outside_bytes, gpu.memory_bytes), title="outside")
+
+
+def _cu_map(gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]], marks: Mapping[str, Mark]) -> Html:
+    cells = []
+    for cu, holder in enumerate(figures.cu_holders(gpu, tenants)):
+        if isinstance(holder, Slice):
+            colour, name = _colour(marks[holder.name]), holder.name
+        else:
+            colour = name = "shared" if holder == figures.SHARED else "free"
+        cells.append(tag("i", class_=colour, title=f"CU {cu}: {name}"))
+    # Consecutive CUs lie on different XCDs, so the cells run down the columns.
+    rows = gpu.xcds if gpu.xcds > 1 else math.ceil(gpu.cus / _ROW_CUS)
+    columns = max(math.ceil(gpu.cus / rows), _ROW_CUS)
+    return tag("div", cells, class_="cus", style=f"grid-template:repeat({rows},auto)/repeat({columns},1fr)")
+
+
+def _chart(gpu: GpuState, points: Sequence[Point], now: float) -> Html:
+    def line(values: Iterable[int | None], whole: int | None) -> list[tuple[int, float]]:
+        return [
+            (round(point.at - now + SPAN_SECONDS), round(_CHART_HEIGHT * (1 - min(value / whole, 1)), 1))
+            for point, value in zip(points, values, strict=True)
+            if value is not None and whole
+        ]
+
+    def draw(shape: str, name: str, corners: Iterable[tuple[int, float]]) -> Html:
+        return tag(shape, class_=name, points=" ".join(f"{x},{y}" for x, y in corners))
+
+    used = line((point.used_bytes for point in points), gpu.memory_bytes)
+    area = [(used[0][0], _CHART_HEIGHT), *used, (used[-1][0], _CHART_HEIGHT)] if used else []
+    return tag(
+        "svg",
+        draw("polygon", "used", area),
+        draw("polyline", "busy", line((point.busy_percent for point in points), 100)),
+        draw("polyline", "booked", line((point.booked_bytes for point in points), gpu.memory_bytes)),
+        draw("polyline", "used", used),
+        viewBox=f"0 0 {SPAN_SECONDS} {_CHART_HEIGHT}",
+        preserveAspectRatio="none",
+        role="img",
+        aria_label=f"use of GPU {gpu.index} over the last hour",
+    )
+
+
+def _table(name: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
+    body = [tag("tr", (tag("td", cell) for cell in row)) for row in rows]
+    table = tag("table", tag("tr", (tag("th", heading) for heading in headings)), body)
+    return tag(
+        "section", tag("h2", name), table if body else tag("p", "None.", class_="dim"), id=name.lower()
+    )
+
+
+def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
+    indexes = snapshot.gpu_indexes()
+    headings = ("Name", "Owner", "GPU", "", "Used", "Limit", "Peak", "Refusals", "CUs", "Labels")
+    rows = (
+        (
+            _named(found, marks),
+            found.owner or figures.UNKNOWN,
+            figures.number(indexes.get(share.gpu)),
+            tag(
+                "div",
+                tag("div", style=_width(share.used_bytes, share.limit_bytes)),
+                class_=f"limit gauge {_colour(marks[found.name])}",
+            ),
+            figures.size(share.used_bytes),
+            figures.limit(share),
+            figures.size(share.peak_bytes),
+            tag("span", figures.number(share.refusals), class_="warning" if share.refusals else ""),
+            f"{share.cu_mask.bit_count()}{' shared' * share.shares_cus} ({format_cu_list(share.cu_mask)})",
+            tag("span", figures.labels(found.labels), class_="dim"),
+        )
+        for found in snapshot.slices
+        for share in found.gpus
+    )
+    return _table("Slices", headings, rows)
+
+
+def _process_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
+    indexes, every = snapshot.gpu_indexes(), list(figures.process_rows(snapshot))
+    rows: list[Sequence[str]] = [
+        (
+            _named(found, marks),
+            figures.number(process.pid),
+            process.name or figures.UNKNOWN,
+            process.user or figures.UNKNOWN,
+            figures.number(indexes.get(use.gpu)),
+            figures.size(use.used_bytes),
+        )
+        for found, process, use in every[:_SHOWN_PROCESSES]
+    ]
+    if len(every) > len(rows):
+        rows.append([f"and {len(every) - len(rows)} more"])
+    return _table("Processes", ("Slice", "PID", "Name", "User", "GPU", "Used"), rows)
+
+
+def _refusal_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
+    indexes = snapshot.gpu_indexes()
+    rows = (
+        (
+            _named(found, marks),
+            figures.clock(refusal.at, with_date=True),
+            figures.number(indexes.get(refusal.gpu)),
+            *map(figures.size, (refusal.request_bytes, refusal.used_bytes, refusal.limit_bytes)),
+        )
+        for found, refusal in snapshot.latest_refusals(_SHOWN_REFUSALS)
+    )
+    return _table("Refusals", ("Slice", "Time", "GPU", "Asked for", "In use", "Limit"), rows)

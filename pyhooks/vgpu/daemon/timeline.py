@@ -1,0 +1,36 @@
+"""Each GPU's use over the last hour, in memory. Prometheus is the place for anything longer."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+from vgpu.usage.snapshot import Snapshot
+
+SPAN_SECONDS = 3600
+STEP_SECONDS = 10
+
+
+class Point(NamedTuple):
+    at: float
+    booked_bytes: int
+    used_bytes: int | None
+    busy_percent: int | None
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.points: dict[str, deque[Point]] = {}
+        """By GPU: the latest figures of each step in which there was a snapshot."""
+
+    def add(self, snapshot: Snapshot) -> None:
+        now = snapshot.taken_at
+        self.points = {gpu.id: self.points.get(gpu.id, deque()) for gpu in snapshot.gpus}
+        for gpu in snapshot.gpus:
+            points = self.points[gpu.id]
+            # More than one goes only when the clock was set back.
+            while points and points[-1].at // STEP_SECONDS >= now // STEP_SECONDS:
+                points.pop()
+            points.append(Point(now, gpu.booked_bytes, gpu.used_bytes, gpu.busy_percent))
+            while points[0].at < now - SPAN_SECONDS:
+                points.popleft()

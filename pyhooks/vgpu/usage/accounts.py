@@ -1,0 +1,166 @@
+"""Reads the accounting records of finished slices, and writes them as CSV."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import json
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime, timezone
+from typing import IO, Any, NamedTuple
+
+from vgpu.slices import folders, history
+from vgpu.slices.state import State
+from vgpu.slices.units import GIB
+from vgpu.usage import untrusted
+from vgpu.usage.processes import owner_name
+
+_HOUR_SECONDS = 3600
+# Writers that race may each add a record to a full file.
+_MOST_FILE_BYTES = 4 * history.FULL_FILE_BYTES
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class AccountGpu(NamedTuple):
+    gpu: str
+    limit_bytes: int
+    cus: int
+    shares_cus: bool
+    peak_bytes: int | None
+    refusals: int | None
+
+
+class Account(NamedTuple):
+    id: str
+    name: str
+    owner: str
+    labels: Mapping[str, str]
+    parent: str | None
+    started_at: float
+    ended_at: float
+    is_end_exact: bool
+    """False where nobody saw it end. It lived at least until `ended_at`."""
+    duration_seconds: float
+    gib_hours: float
+    cu_hours: float
+    peak_bytes: int | None
+    """The sum of each GPU's peak."""
+    refusals: int | None
+    gpus: tuple[AccountGpu, ...]
+
+
+class Accounts(NamedTuple):
+    slices: tuple[Account, ...]
+    """In the order in which they ended."""
+    skipped: int
+    """Records and files that are damaged, or of a newer version."""
+
+
+def read_accounts(state: State) -> Accounts:
+    found: dict[tuple[str, str], Account] = {}
+    skipped = 0
+    for uid, line in _lines(state):
+        try:
+            account = _decode(json.loads(line), uid)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+            skipped += 1
+        else:
+            # A kill between the record and the freeing of its slice leaves a second record.
+            found.setdefault((account.owner, account.id), account)
+    return Accounts(tuple(sorted(found.values(), key=lambda account: account.ended_at)), skipped)
+
+
+def write_csv(accounts: Iterable[Account], file: IO[str]) -> None:
+    writer = csv.writer(file)
+    writer.writerow(Account._fields)
+    for account in accounts:
+        cells = account._asdict() | {
+            "labels": json.dumps(account.labels, ensure_ascii=False),
+            "started_at": _iso_time(account.started_at),
+            "ended_at": _iso_time(account.ended_at),
+            "is_end_exact": "true" if account.is_end_exact else "false",
+            "gpus": " ".join(gpu.gpu for gpu in account.gpus),
+        }
+        writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells.values())
+
+
+def _inert(cell: str) -> str:
+    """Harmless to a spreadsheet and to a terminal. JSON's escapes keep the labels valid JSON."""
+    cell = "".join(c if c.isprintable() else json.dumps(c)[1:-1].replace("\x7f", r"\u007f") for c in cell)
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
+
+
+def _iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds")
+
+
+def _lines(state: State) -> Iterator[tuple[int, bytes]]:
+    """Each with its file's owner. A file that cannot be read counts as one damaged line."""
+    for path in state.stores:
+        with contextlib.suppress(OSError), folders.closing(folders.open_folder(path)) as store:
+            for name in history.file_names(os.listdir(store)):
+                try:
+                    uid, content = _read_file(name, store)
+                except FileNotFoundError:
+                    continue
+                except OSError:
+                    uid, content = 0, b"?"
+                yield from ((uid, line) for line in content.split(b"\n") if line)
+
+
+def _read_file(name: str, store: int) -> tuple[int, bytes]:
+    with folders.closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=store)) as file:
+        found = os.fstat(file)
+        if not stat.S_ISREG(found.st_mode) or found.st_size > _MOST_FILE_BYTES:
+            raise OSError(f"{name} is not a history file")
+        return found.st_uid, os.read(file, found.st_size)
+
+
+def _decode(fields: dict[str, Any], file_uid: int) -> Account:
+    if fields["version"] != history.VERSION:
+        raise ValueError(fields["version"])
+    gpus = tuple(_decode_gpu(gpu) for gpu in fields["gpus"])
+    started_at, ended_at = untrusted.moment(fields["started_at"]), untrusted.moment(fields["ended_at"])
+    if started_at is None or ended_at is None or ended_at < started_at:
+        raise ValueError(started_at, ended_at)
+    parent = fields.get("parent")
+    return Account(
+        id=untrusted.text(fields["id"]),
+        name=untrusted.slice_name(fields["id"]),
+        # Only root clears the slices of others, so only root can put a record in another's name.
+        owner=owner_name(file_uid or _count(fields["uid"])),
+        labels=untrusted.labels(fields["labels"]),
+        parent=None if parent is None else untrusted.slice_name(parent),
+        started_at=started_at,
+        ended_at=ended_at,
+        is_end_exact=bool(fields["is_end_exact"]),
+        duration_seconds=ended_at - started_at,
+        gib_hours=_count(fields["booked_byte_seconds"]) / GIB / _HOUR_SECONDS,
+        cu_hours=sum(gpu.cus for gpu in gpus) * (ended_at - started_at) / _HOUR_SECONDS,
+        peak_bytes=_total([gpu.peak_bytes for gpu in gpus]),
+        refusals=_total([gpu.refusals for gpu in gpus]),
+        gpus=gpus,
+    )
+
+
+def _decode_gpu(fields: dict[str, Any]) -> AccountGpu:
+    return AccountGpu(
+        untrusted.text(fields["id"]),
+        _count(fields["limit_bytes"]),
+        _count(fields["cus"]),
+        bool(fields["shared"]),
+        _count(fields["peak_bytes"]) if "peak_bytes" in fields else None,
+        _count(fields["refusals"]) if "refusals" in fields else None,
+    )
+
+
+def _count(value: float) -> int:
+    if not 0 <= value < 1 << 96:
+        raise ValueError(value)
+    return int(value)
+
+
+def _total(figures: list[int | None]) -> int | None:
+    return None if None in figures else sum(filter(None, figures))

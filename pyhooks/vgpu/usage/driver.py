@@ -1,0 +1,96 @@
+"""The driver's own figures, from sysfs. No device is opened, and any file may be missing."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from vgpu.hardware import sysfs
+from vgpu.hardware.topology import Gpu
+
+_PROCESS_FOLDERS = ("sys/devices/virtual/kfd/kfd/proc", "sys/class/kfd/kfd/proc")
+# Edge, else junction: the MI300 has only the second.
+_TEMPERATURES = ("temp1_input", "temp2_input")
+_POWERS = ("power1_average", "power1_input")
+
+
+class Sensors(NamedTuple):
+    busy_percent: int | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+
+
+class KfdProcesses:
+    """KFD's folder for each process that has it open, by the host's PID."""
+
+    def __init__(self, sysroot: Path) -> None:
+        self.inodes: dict[int, int] = {}
+        """A folder's inode tells a process from an earlier one with its PID."""
+        self._folder: int | None = None
+        for name in _PROCESS_FOLDERS:
+            try:
+                self._folder = os.open(sysroot / name, os.O_RDONLY | os.O_DIRECTORY)
+            except OSError:
+                continue
+            with os.scandir(self._folder) as found:
+                self.inodes = {int(entry.name): entry.inode() for entry in found if entry.name.isdecimal()}
+            break
+
+    @property
+    def is_listed(self) -> bool:
+        return self._folder is not None
+
+    def close(self) -> None:
+        if self._folder is not None:
+            os.close(self._folder)
+
+    def vram_bytes(self, pid: int, gpu_id: int) -> int:
+        """There is no file for a GPU that the process cannot see, and so holds nothing on."""
+        return self._read(f"{pid}/vram_{gpu_id}") or 0
+
+    def occupied_cus(self, pid: int | None, gpu_id: int) -> int | None:
+        return self._read(f"{pid}/stats_{gpu_id}/cu_occupancy") if pid in self.inodes else None
+
+    def _read(self, name: str) -> int | None:
+        """A scrape reads thousands, so this skips Python's file objects."""
+        try:
+            file = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self._folder)
+        except OSError:
+            return None
+        try:
+            return int(os.read(file, 32))
+        except (OSError, ValueError):
+            return None
+        finally:
+            os.close(file)
+
+
+def card_used_bytes(sysroot: Path, gpu: Gpu) -> int | None:
+    """The card's figure says nothing about one partition, nor about an APU, which uses system memory."""
+    if gpu.partition is not None or gpu.is_apu:
+        return None
+    return sysfs.read_number(f"{_device_folder(sysroot, gpu)}/mem_info_vram_used")
+
+
+def read_sensors(sysroot: Path, gpu: Gpu) -> Sensors:
+    """They are the whole card's, so only its first partition has them."""
+    if gpu.partition:
+        return Sensors()
+    folder = _device_folder(sysroot, gpu)
+    monitors = [f"{folder}/hwmon/{name}" for name in sysfs.list_folder(f"{folder}/hwmon")]
+    return Sensors(
+        sysfs.read_number(f"{folder}/gpu_busy_percent"),
+        _read_first(monitors, _TEMPERATURES, per_unit=1e3),
+        _read_first(monitors, _POWERS, per_unit=1e6),
+    )
+
+
+def _device_folder(sysroot: Path, gpu: Gpu) -> str:
+    folder = f"{sysroot}/sys/class/drm/renderD{gpu.render_minor}/device"
+    return folder if os.path.isdir(folder) else f"{sysroot}/{sysfs.PCI_DEVICES}/{gpu.pci_address}"
+
+
+def _read_first(folders: list[str], names: tuple[str, ...], per_unit: float) -> float | None:
+    numbers = (sysfs.read_number(f"{folder}/{name}") for folder in folders for name in names)
+    return next((number / per_unit for number in numbers if number is not None), None)

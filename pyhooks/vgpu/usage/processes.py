@@ -1,0 +1,88 @@
+"""Matches ledger slots, which know only their own PID namespace, with the host's processes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import psutil
+
+from vgpu.slices.policy import user_name
+from vgpu.usage import untrusted
+
+
+class Inner(NamedTuple):
+    """A process as it sees itself. Only root and its own user may know the namespace."""
+
+    namespace_inode: int | None
+    pid: int
+
+
+class PidMap:
+    """Covers the processes that KFD lists. /proc is asked once about each, and only if a slot needs it."""
+
+    def __init__(self) -> None:
+        self._own_namespace = _namespace_inode("self")
+        self._inodes: Mapping[int, int] = {}
+        self._known: dict[tuple[int, int], Inner | None] = {}
+        self._index: dict[Inner, list[int]] | None = None
+
+    def start_look(self, kfd_inodes: Mapping[int, int]) -> None:
+        self._inodes, self._index = kfd_inodes, None
+
+    def is_foreign(self, namespace_inode: int) -> bool:
+        return namespace_inode != self._own_namespace
+
+    def candidates(self, namespace_inode: int, pid: int) -> list[int]:
+        """The host PIDs that a slot may be. There are several only where namespaces are hidden from us."""
+        if namespace_inode == self._own_namespace:
+            return [pid]
+        index = self._index_by_inner()
+        if not namespace_inode:  # the process has no /proc
+            return index.get(Inner(0, pid), [])
+        return index.get(Inner(namespace_inode, pid)) or index.get(Inner(None, pid), [])
+
+    def _index_by_inner(self) -> dict[Inner, list[int]]:
+        if self._index is None:
+            self._known = {key: self._known.get(key) or _read_inner(key[0]) for key in self._inodes.items()}
+            self._index = defaultdict(list)
+            for (pid, _), inner in self._known.items():
+                if inner is not None:
+                    self._index[inner].append(pid)
+                    self._index[Inner(0, inner.pid)].append(pid)
+        return self._index
+
+
+def describe(pid: int | None) -> tuple[str | None, str | None]:
+    """A process's name and user. It may have ended, or be hidden from us."""
+    if pid:
+        with contextlib.suppress(psutil.Error, OSError, OverflowError):
+            process = psutil.Process(pid)
+            return untrusted.text(process.name()), owner_name(process.uids().effective)
+    return None, None
+
+
+@functools.lru_cache(maxsize=1024)
+def owner_name(uid: int) -> str:
+    """Remembered, because the user database may be across a network."""
+    return untrusted.text(user_name(uid))
+
+
+def _namespace_inode(pid: int | str) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino
+    except OSError:
+        return None
+
+
+def _read_inner(pid: int) -> Inner | None:
+    """psutil does not tell namespaces."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"NSpid:"):
+                return Inner(_namespace_inode(pid), int(line.split()[-1]))
+    return None

@@ -1,0 +1,145 @@
+"""One picture of a machine, from which every view is drawn. None is a figure that is not known."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from vgpu.slices.units import format_cu_list
+
+JSON_VERSION = 1
+
+Reason = Literal["damaged", "newer", "denied"]
+REASONS: tuple[Reason, ...] = ("damaged", "newer", "denied")
+
+
+class SliceGpu(NamedTuple):
+    """One slice on one GPU. All of the ledger's figures are None where it cannot be read."""
+
+    gpu: str
+    limit_bytes: int | None
+    """None is no limit."""
+    cu_mask: int
+    shares_cus: bool
+    used_bytes: int | None = None
+    application_bytes: int | None = None
+    runtime_bytes: int | None = None
+    managed_bytes: int | None = None
+    overdraft_bytes: int | None = None
+    peak_bytes: int | None = None
+    refusals: int | None = None
+    occupied_cus: int | None = None
+
+
+class ProcessGpu(NamedTuple):
+    """Outside a slice there is only the driver's total."""
+
+    gpu: str
+    used_bytes: int
+    application_bytes: int | None = None
+    runtime_bytes: int | None = None
+    managed_bytes: int | None = None
+    occupied_cus: int | None = None
+
+
+class Process(NamedTuple):
+    pid: int | None
+    """As the reader sees it."""
+    namespace_pid: int | None
+    """As the process sees it, where it is in another PID namespace."""
+    name: str | None
+    user: str | None
+    gpus: tuple[ProcessGpu, ...]
+
+
+class Refusal(NamedTuple):
+    at: float
+    gpu: str
+    pid: int | None
+    request_bytes: int
+    used_bytes: int
+    limit_bytes: int
+
+
+class Slice(NamedTuple):
+    name: str
+    """Unique within a snapshot."""
+    kind: str | None
+    owner: str | None
+    labels: Mapping[str, str]
+    parent: str | None
+    """The slice that this one was carved from, whose figures include this one's."""
+    created_at: float | None
+    gpus: tuple[SliceGpu, ...]
+    process_count: int | None = None
+    processes: tuple[Process, ...] | None = None
+    recent_refusals: tuple[Refusal, ...] | None = None
+
+
+class GpuState(NamedTuple):
+    index: int  # type: ignore[assignment]  # hides tuple.index, which nobody calls on a GPU
+    id: str
+    model: str | None
+    pci_address: str | None
+    cus: int
+    xcds: int
+    booked_cus: int
+    memory_bytes: int | None
+    booked_bytes: int
+    used_bytes: int | None
+    slices_bytes: int | None
+    """The part of `used_bytes` that slices hold. Managed memory is in neither."""
+    outside_bytes: int | None
+    busy_percent: int | None
+    temperature_celsius: float | None
+    power_watts: float | None
+    resets: int | None
+
+
+class Problem(NamedTuple):
+    """A slice that could not be read in full."""
+
+    slice: str
+    reason: Reason
+    message: str
+
+
+class Snapshot(NamedTuple):
+    taken_at: float
+    gpus: tuple[GpuState, ...]
+    slices: tuple[Slice, ...]
+    outside_processes: tuple[Process, ...] | None
+    errors: tuple[Problem, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": JSON_VERSION, **as_json(self)}
+
+    def gpu_indexes(self) -> dict[str, int]:
+        return {gpu.id: gpu.index for gpu in self.gpus}
+
+    def tenants(self, gpu: GpuState) -> list[tuple[Slice, SliceGpu]]:
+        """The outermost slices on a GPU."""
+        return [
+            (found, share)
+            for found in self.slices
+            if found.parent is None
+            for share in found.gpus
+            if share.gpu == gpu.id
+        ]
+
+    def latest_refusals(self, count: int) -> list[tuple[Slice, Refusal]]:
+        """Newest first."""
+        every = [(found, refusal) for found in self.slices for refusal in found.recent_refusals or ()]
+        return sorted(every, key=lambda pair: -pair[1].at)[:count]
+
+
+def as_json(value: Any) -> Any:
+    """Named tuples become objects, without what is unknown."""
+    if not isinstance(value, tuple):
+        return value
+    if not hasattr(value, "_asdict"):
+        return [as_json(item) for item in value]
+    fields = {name: as_json(item) for name, item in value._asdict().items() if item is not None}
+    if (cu_mask := fields.pop("cu_mask", None)) is not None:
+        fields |= {"cus": cu_mask.bit_count(), "cu_list": format_cu_list(cu_mask)}
+    return fields
