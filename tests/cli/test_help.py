@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shlex
 import subprocess
 
@@ -20,7 +21,7 @@ def test_every_command_has_examples_and_they_parse():
         examples = parser.format_help().partition("examples:\n")[2].splitlines()
         assert examples, parser.prog
         for example in examples:
-            line = shlex.join(shlex.split(example.partition("|")[0].removesuffix("&"), comments=True))
+            line = shlex.join(shlex.split(re.split(r" [|>&]", example)[0], comments=True))
             for program in parsers:
                 if line.removeprefix("sudo ").startswith(f"{program} "):
                     parsers[program].parse_args(shlex.split(line.partition(program)[2]))

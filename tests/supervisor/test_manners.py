@@ -170,6 +170,15 @@ def test_as_pid_1_it_reaps_and_takes_sigterm(bench):
         assert outer.wait(DEADLINE_SECONDS) == 128 + signal.SIGTERM
 
 
+def test_as_pid_1_it_takes_sigterm_while_it_queues(bench):
+    bench.run_client()
+    command = [*unshare("--pid", "--fork", "--mount-proc"), VGPU_RUN, "--wait", "100", "--", "true"]
+    with subprocess.Popen(command, env=bench.command_environment, stderr=subprocess.PIPE) as outer:
+        assert b"waiting" in outer.stderr.readline()
+        psutil.Process(outer.pid).children()[0].terminate()
+        assert outer.wait(DEADLINE_SECONDS) == 128 + signal.SIGTERM
+
+
 def test_stopping_only_the_command_does_not_stop_the_supervisor(bench):
     with start(bench, "sh", "-c", "echo $$; kill -STOP $$; exit 3", start_new_session=True) as run:
         command = psutil.Process(int(run.stdout.readline()))

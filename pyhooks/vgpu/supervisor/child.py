@@ -63,6 +63,12 @@ def _inherited_descriptors() -> list[int]:
     return found
 
 
+def obey_sigterm_as_init() -> None:
+    """The kernel shields PID 1 from signals that it does not handle, also while it queues for room."""
+    if os.getpid() == 1 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
+
+
 def die_of_interrupt() -> None:
     """A shell abandons a loop on Ctrl-C only if its child died of SIGINT; exit code 130 is not enough."""
     if os.getsid(0) != os.getpid():
@@ -201,8 +207,9 @@ def _restore_signals(mask: set[int | signal.Signals]) -> None:
     # Python ignores these two at start and keeps no note of what they were.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    if callable(signal.getsignal(signal.SIGINT)):
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
