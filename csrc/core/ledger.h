@@ -17,6 +17,8 @@ struct vgpu_tenant {
     uint64_t device, inode;
     uint32_t slot;
     uint64_t tag; /* the slot's generation as it stands in a counter; 0 before joining */
+    /* The id that a grant fixes, else 0. It tells apart the ledgers that containers reach through one folder. */
+    uint64_t scope;
 };
 
 /* Starts an empty ledger in a file that nobody is using. */

@@ -117,7 +117,7 @@ static int check_sole_ledger(const struct vgpu_tenant *tenant)
         return 0;
     }
 
-    const uint64_t span = UINT64_C(1) << 24, first = (vgpu_hash(name) >> 26) * span;
+    const uint64_t span = UINT64_C(1) << 24, first = ((vgpu_hash(name) ^ tenant->scope) >> 26) * span;
     const uint64_t mine = first + 1 + tenant->inode % (span - 2);
     if (vgpu_file_is_locked(fd, first, mine - first) == 1 ||
         vgpu_file_is_locked(fd, mine + 1, first + span - mine - 1) == 1) {
