@@ -6,6 +6,7 @@ It changes nothing, and shows what its user may read. Paths: / /metrics /api/v1/
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -75,6 +76,7 @@ def _run(argv: Sequence[str]) -> int:
         settings = Settings(untrusted.text(arguments.node_name), arguments.hami_scheduler)
         service = Service(host, settings, lambda text: say(_PROGRAM, text))
         service.start()
+        gc.freeze()  # or each full collection would walk every module, in the middle of a scrape
         asyncio.run(_serve_until_stopped(service, listener))
     return 0
 

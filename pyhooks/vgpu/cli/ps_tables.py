@@ -15,7 +15,6 @@ from vgpu.usage.figures import UNKNOWN, number, size
 from vgpu.usage.snapshot import Slice, SliceGpu, Snapshot
 
 ALARM = "bold red"
-OUTSIDE = "(no slice)"
 
 _GAP = "  "
 _SHORTEST_TEXT = 12
@@ -150,11 +149,11 @@ def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
                 number(process.pid),
                 process.user or UNKNOWN,
                 process.name or UNKNOWN,
-                found.name if found else OUTSIDE,
+                found.name if found else "(no slice)" if snapshot.is_escape(use) else UNKNOWN,
                 number(indexes.get(use.gpu)),
                 size(use.used_bytes),
             ],
-            "" if found else ALARM,
+            ALARM if not found and snapshot.is_escape(use) else "",
         )
         for found, process, use in every
     )

@@ -57,7 +57,6 @@ _HELP = {
     "hami_vgpumonitor_collect_success": "1 if every slice could be read.",
     "hami_gpu_memory_limit_bytes": "Memory of the GPU.",
     "hami_gpu_memory_allocated_bytes": "Sum of the limits of the GPU's slices.",
-    "hami_gpu_shared_count": "Slices on the GPU.",
 }
 
 _Figures = Mapping[str, float | None]
@@ -99,7 +98,7 @@ def _groups(snapshot: Snapshot, settings: Settings, is_listening: bool) -> Itera
     yield {"node": settings.node, "zone": "vGPU"}, {"hami_vgpumonitor_collect_success": not counts}
     for gpu in snapshot.gpus:
         yield from _gpu_groups(gpu)
-        yield _hami_gpu_group(snapshot, gpu, settings)
+        yield _hami_gpu_group(gpu, settings)
     gpus = {gpu.id: gpu for gpu in snapshot.gpus}
     for found, workload in _workloads(snapshot):
         yield from _slice_groups(found, workload)
@@ -167,7 +166,7 @@ def _slice_groups(found: Slice, workload: Mapping[str, str]) -> Iterator[_Group]
         yield {**labels, "gpu": share.gpu}, figures
 
 
-def _hami_gpu_group(snapshot: Snapshot, gpu: GpuState, settings: Settings) -> _Group:
+def _hami_gpu_group(gpu: GpuState, settings: Settings) -> _Group:
     labels = {
         "node": settings.node,
         "device_index": str(gpu.index),
@@ -185,7 +184,6 @@ def _hami_gpu_group(snapshot: Snapshot, gpu: GpuState, settings: Settings) -> _G
     if not settings.has_hami_scheduler:
         figures["hami_gpu_memory_limit_bytes"] = gpu.memory_bytes
         figures["hami_gpu_memory_allocated_bytes"] = gpu.booked_bytes
-        figures["hami_gpu_shared_count"] = len(snapshot.tenants(gpu))
     return labels, figures
 
 

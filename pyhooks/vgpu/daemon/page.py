@@ -206,7 +206,7 @@ def _process_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     indexes, every = snapshot.gpu_indexes(), list(figures.process_rows(snapshot))
     rows: list[Sequence[str]] = [
         (
-            _named(found, marks),
+            _named(found, marks) if found or snapshot.is_escape(use) else figures.UNKNOWN,
             figures.number(process.pid),
             process.name or figures.UNKNOWN,
             process.user or figures.UNKNOWN,

@@ -38,6 +38,10 @@ class Mapped(NamedTuple):
     addresses: str
 
     @property
+    def name(self) -> str:
+        return os.fsdecode(self.path).removesuffix(" (deleted)")
+
+    @property
     def slice_id(self) -> str:
         return f"env-{self.inode}@{self.device.decode()}"
 
@@ -56,7 +60,7 @@ def mapped_ledgers(pid: int) -> list[Mapped]:
 
 def describe_container(pid: int, mapped: Mapped) -> dict[str, str]:
     """Labels that tell an operator whose slice it is. A pod's host name is usually its name."""
-    labels = {"ledger": os.fsdecode(mapped.path).removesuffix(" (deleted)")}
+    labels = {"ledger": mapped.name}
     with contextlib.suppress(psutil.Error, OSError):
         environ = psutil.Process(pid).environ()
         if hostname := environ.get("HOSTNAME"):
@@ -84,6 +88,8 @@ def read_slice(pid: int, mapped: Mapped, labels: Mapping[str, str], gpus: Mappin
             )
             return Source(mapped.slice_id, outline, read_usage(ledger, outline.gpus, gpus))
         except (OSError, ShimError) as error:
+            if os.path.basename(mapped.name) == vgpu_shim.LEDGER_NAME and not outline.gpus:
+                return None  # a slice folder's, whose damage the registry reports
             return Source(mapped.slice_id, outline, None, ledger_problem(error))
 
 

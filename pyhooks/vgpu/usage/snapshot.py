@@ -109,6 +109,7 @@ class Snapshot(NamedTuple):
     gpus: tuple[GpuState, ...]
     slices: tuple[Slice, ...]
     outside_processes: tuple[Process, ...] | None
+    """They hold memory and are in no ledger that could be read."""
     errors: tuple[Problem, ...]
 
     def to_json(self) -> dict[str, Any]:
@@ -116,6 +117,10 @@ class Snapshot(NamedTuple):
 
     def gpu_indexes(self) -> dict[str, int]:
         return {gpu.id: gpu.index for gpu in self.gpus}
+
+    def is_escape(self, use: ProcessGpu) -> bool:
+        """Of an outside process. False if it may belong to a slice that could not be read."""
+        return any(gpu.id == use.gpu and gpu.outside_bytes is not None for gpu in self.gpus)
 
     def tenants(self, gpu: GpuState) -> list[tuple[Slice, SliceGpu]]:
         """The outermost slices on a GPU."""

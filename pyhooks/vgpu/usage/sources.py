@@ -32,6 +32,8 @@ class Source(NamedTuple):
     usage: Usage | None
     problem: tuple[Reason, str] | None = None
     turn: Turn | None = None
+    is_capped: bool = False
+    """Its maker was under a limit, which may be a bare environment's."""
 
 
 def read_registry(registry: Registry, gpus: Sequence[Gpu]) -> Iterator[Source]:
@@ -55,7 +57,8 @@ def read_registry(registry: Registry, gpus: Sequence[Gpu]) -> Iterator[Source]:
             if isinstance(error, FileNotFoundError) and _has_ended(registry, entry):
                 continue
             problem = ledger_problem(error)
-        yield Source(entry.id, outline, usage, problem, turn_of(entry))
+        is_capped = entry.record is not None and any(share.cap_bytes for share in entry.record.gpus)
+        yield Source(entry.id, outline, usage, problem, turn_of(entry), is_capped)
 
 
 def read_usage(ledger: int, shares: Iterable[SliceGpu], gpus: Mapping[str, Gpu]) -> Usage:

@@ -1,0 +1,164 @@
+"""Damaged files are counted, and cost no other slice its figures."""
+
+import json
+import os
+import random
+import struct
+import threading
+
+import pytest
+
+from cli.commands import folder_of, host_of
+from support.client import GIB, MIB
+from usage.scenes import change_record, holder, look, make_slice, named
+from vgpu.daemon import metrics, page
+from vgpu.daemon.timeline import Timeline
+from vgpu.usage.observer import Observer
+
+COLUMNS_AT = 303104
+
+
+def patch(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def replaced_by(make):
+    return lambda path: (path.unlink(), make(path))
+
+
+def render_everything(snapshot):
+    timeline = Timeline()
+    timeline.add(snapshot)
+    json.dumps(snapshot.to_json(), allow_nan=False, ensure_ascii=False).encode()
+    page.render(snapshot, timeline, "node").encode()
+    return metrics.render(snapshot, metrics.Settings("node", False), True).decode()
+
+
+DAMAGE = {
+    "empty": lambda path: os.truncate(path, 0),
+    "truncated": lambda path: os.truncate(path, 100),
+    "random": lambda path: path.write_bytes(random.Random(1).randbytes(1 << 20)),
+    "huge": lambda path: (os.truncate(path, 0), os.truncate(path, 1 << 40)),
+    "newer": lambda path: patch(path, 8, b"\x02"),
+    "link": replaced_by(lambda path: path.symlink_to(path.with_name("record.json"))),
+    "fifo": replaced_by(os.mkfifo),
+    "folder": replaced_by(os.mkdir),
+    "missing": os.unlink,
+}
+
+
+def test_each_kind_of_bad_ledger_is_an_error_and_the_rest_is_served(make_bench):
+    bench = make_bench(count=2)
+    holder(make_slice(bench, "good", gpu="0"))
+    for name, damage in DAMAGE.items():
+        damage(make_slice(bench, name, gpu="1").ledger_path)
+    snapshot = look(bench)
+    assert {problem.slice: problem.reason for problem in snapshot.errors} == {
+        name: "newer" if name == "newer" else "damaged" for name in DAMAGE
+    }
+    assert {named(snapshot, name).gpus[0][1::3] for name in DAMAGE} == {(GIB, None, None, None)}
+    assert named(snapshot, "good").gpus[0].used_bytes == bench.used_bytes()
+    assert [gpu.outside_bytes for gpu in snapshot.gpus] == [0, None]
+    assert 'vgpu_unreadable_slices{reason="damaged"} 8.0' in render_everything(snapshot)
+    done = bench.vgpu("ps")
+    assert (done.returncode, done.stderr.count("\n")) == (0, len(DAMAGE))
+
+
+@pytest.mark.parametrize("file_name", ["grant", "record.json"])
+def test_a_bad_grant_or_record_is_an_error(bench, file_name):
+    for name, damage in DAMAGE.items():
+        make_slice(bench, name)
+        change_record(bench, name, created_at=1.0)
+        damage(folder_of(bench, name) / file_name)
+    for kept in bench.state.glob("standing/*/*/record.json"):
+        kept.write_text("[")
+    snapshot = look(bench)
+    assert {problem.slice for problem in snapshot.errors} == set(DAMAGE)
+    render_everything(snapshot)
+
+
+def test_a_running_slice_with_no_record_keeps_its_figures(bench):
+    holder(make_slice(bench, "web"))
+    for path in bench.state.rglob("record.json"):
+        path.write_text("[")
+    snapshot = look(bench)
+    assert [problem[:2] for problem in snapshot.errors] == [("web", "damaged")]
+    assert snapshot.slices[0].gpus[0].used_bytes == bench.used_bytes()
+
+
+def test_absurd_records_reach_no_view(bench):
+    for name in ("nan", "twice"):
+        make_slice(bench, name, {"namespace": "n", "pod": "p", "container": "c"})
+    (share,) = json.loads((folder_of(bench, "twice") / "record.json").read_text())["gpus"]
+    change_record(bench, "nan", created_at=float("nan"), parent=folder_of(bench, "nan").name)
+    change_record(bench, "twice", gpus=[share, share], kind="\ud800")
+    folder = folder_of(bench, "twice")
+    folder.rename(folder.with_name("nan@2"))
+    lines = [
+        line.rpartition(" ")[0] for line in render_everything(look(bench)).splitlines() if line[0] != "#"
+    ]
+    assert len(lines) == len(set(lines))
+    assert sum(line.startswith("hami_vgpu_memory_limit_bytes") for line in lines) == 3
+
+
+def test_a_ledger_that_claims_too_much_is_refused_or_hides_no_escape(bench):
+    launcher = make_slice(bench, "liar")
+    holder(launcher)
+    holder(bench, 32 * MIB)
+    patch(launcher.ledger_path, COLUMNS_AT, struct.pack("<Q", 1 << 48 | GIB))
+    assert look(bench).gpus[0].outside_bytes == 32 * MIB
+    patch(launcher.ledger_path, COLUMNS_AT, struct.pack("<Q", 1 << 48 | 1 << 47))
+    assert "claims more memory" in look(bench).errors[0].message
+
+
+def test_a_damaged_bare_ledger_is_an_error_and_its_memory_stays_in_view(bench):
+    launcher = bench.hami(HIP_DEVICE_MEMORY_LIMIT="1g")
+    holder(launcher)
+    patch(launcher.ledger_path, 8, b"\x02")
+    snapshot = look(bench)
+    assert [problem.reason for problem in snapshot.errors] == ["newer"]
+    assert snapshot.gpus[0].outside_bytes == bench.used_bytes()
+
+
+def test_the_process_of_a_damaged_slice_is_not_called_an_escape(bench):
+    launcher = make_slice(bench, "web")
+    client, _ = holder(launcher)
+    patch(launcher.ledger_path, 0, b"junk")
+    done = bench.vgpu("ps")
+    assert (str(client.pid) in done.stdout, "no slice" in done.stdout) == (True, False)
+    assert done.stderr == "vgpu: slice web: cannot read the ledger: it is not a file that vgpu wrote\n"
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_ledger_that_is_cut_and_scribbled_on_while_it_is_read(bench, is_bare):
+    holder(make_slice(bench, "good"))
+    launcher = bench.hami(HIP_DEVICE_MEMORY_LIMIT="1g") if is_bare else make_slice(bench, "bad")
+    holder(launcher)
+    whole, chance, stop = launcher.ledger_path.read_bytes(), random.Random(5), threading.Event()
+    watcher = Observer(host_of(bench))
+
+    def vandalise():
+        with launcher.ledger_path.open("r+b", buffering=0) as file:
+            while not stop.is_set():
+                os.pwrite(file.fileno(), whole, 0)
+                start = chance.choice([12, 24, 1536, 2048, 4108, 4136, 8192, 40960, COLUMNS_AT])
+                os.pwrite(file.fileno(), chance.randbytes(chance.randrange(64)), start)
+                stop.wait(0.0003)
+                file.truncate(chance.randrange(len(whole)))
+                stop.wait(0.0003)
+
+    vandal = threading.Thread(target=vandalise)
+    vandal.start()
+    try:
+        error_count = looks = 0
+        while error_count < 10 or looks < 50:
+            snapshot = watcher.take()
+            assert named(snapshot, "good").gpus[0].used_bytes == 64 * MIB
+            render_everything(snapshot)
+            error_count, looks = error_count + len(snapshot.errors), looks + 1
+            assert looks < 10_000
+    finally:
+        stop.set()
+        vandal.join()

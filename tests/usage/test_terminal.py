@@ -1,0 +1,133 @@
+"""`vgpu ps` and `vgpu top`, the second in tmux."""
+
+import re
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from cli.commands import assert_refused
+from support import need_program, wait_for
+from support.client import GIB
+from usage.scenes import holder, look, make_slice, nasty_scene
+from vgpu.cli.top_screen import draw
+
+
+class Terminal:
+    """A shell in a tmux of its own."""
+
+    def __init__(self, bench, **variables):
+        self._tmux = [need_program("tmux"), "-u", "-f", "/dev/null", "-S", bench.folder / "tmux"]
+        self._environment = {**bench.command_environment, "PS1": "ready> ", "LC_ALL": "C.UTF-8", **variables}
+        for name in {"NO_COLOR", "TMUX", "COLUMNS", "LINES"} - variables.keys():
+            self._environment.pop(name, None)
+        self.tmux("new-session", "-d", "-x", "80", "-y", "24", "exec bash --norc --noprofile")
+
+    def tmux(self, *words):
+        return subprocess.check_output([*self._tmux, *words], env=self._environment, text=True)
+
+    def type(self, *keys):
+        self.tmux("send-keys", *keys)
+
+    def screen(self, *options):
+        return self.tmux("capture-pane", "-p", *options)
+
+    def wait_for(self, pattern):
+        return wait_for(lambda: re.search(pattern, self.screen(), re.DOTALL), repr(pattern)).string
+
+    def modes(self):
+        return self.tmux("display-message", "-p", "#{alternate_on} #{cursor_flag}").strip()
+
+    def program(self):
+        return psutil.Process(int(self.tmux("display-message", "-p", "#{pane_pid}"))).children()[0]
+
+
+@pytest.fixture
+def open_terminal(bench):
+    terminals = []
+
+    def start(bench=bench, **variables):
+        terminals.append(Terminal(bench, **variables))
+        return terminals[-1]
+
+    yield start
+    for terminal in terminals:
+        terminal.tmux("kill-server")
+
+
+def test_ps_shows_every_part_and_keeps_text_as_text(bench):
+    nasty_scene(bench)
+    done = bench.vgpu("ps")
+    assert (done.returncode, done.stderr) == (0, "")
+    gpus, slices, processes = (part.splitlines() for part in done.stdout.split("\n\n"))
+    assert re.search(r"1 GiB +96 MiB +32 MiB", gpus[1])
+    assert re.search(r"\[red]x\[\|] \\x1b\[2J.* 64 MiB +1 GiB +64 MiB +1 ", slices[1])
+    assert ("(no slice)" in processes[1], r"<b>\x1b[2J\n" in processes[2]) == (True, True)
+    assert done.stdout.replace("\n", "").isprintable()
+
+
+def test_top_refuses_a_pipe_and_a_wrong_interval(bench):
+    assert_refused(bench.vgpu("top"), "needs a terminal", "vgpu ps", status=2)
+    assert_refused(bench.vgpu("top", "--interval", "nan"), "0.1 to 3600", status=2)
+
+
+@pytest.mark.parametrize("spec", ["mi300x", "mi210:8", "w7900"])
+def test_a_frame_fits_80_columns(make_bench, spec):
+    bench = make_bench(spec)
+    nasty_scene(bench)
+    make_slice(bench, "x" * 63, memory="10G")
+    for height in (22, 60):
+        assert max(line.cell_len for line in draw(look(bench), 80, height)) <= 80
+
+
+@pytest.mark.slow
+def test_top_follows_the_machine_in_colour_and_gives_the_terminal_back(bench, open_terminal):
+    client, route = holder(make_slice(bench, "train", memory="48G", cores=25), 24 * GIB)
+    make_slice(bench, "serve", memory="8G", cores=50)
+    terminal = open_terminal()
+    terminal.type("vgpu top --interval 0.1; echo status $?", "Enter")
+    screen = terminal.wait_for(r"A train .* 24 GiB +48 GiB.*q quit")
+    assert re.search(r"mem \[A{6,7}-+\.+] 24 GiB / 192 GiB", screen)
+    cu_map = "".join(re.findall(r"^  (?:CUs|   ) \[(.*)]", screen, re.MULTILINE))
+    assert [cu_map.count(symbol) for symbol in "AB."] == [76, 152, 76]
+    assert re.search(r"\x1b\[36mA+\x1b\[33mB+", terminal.screen("-e"))
+    assert client.try_allocate(30 * GIB, route)
+    terminal.wait_for(rf"REFUSED AT.*train +{client.pid} +0 +30 GiB")
+    client.kill()
+    terminal.wait_for(r"] 0 / 192 GiB")
+    assert terminal.modes() == "1 0"
+    terminal.type("q")
+    assert "mem [" not in terminal.wait_for("status 0")
+    assert terminal.modes() == "0 1"
+
+
+@pytest.mark.slow
+def test_top_without_colour_scrolls_resizes_stops_and_dies_cleanly(make_bench, open_terminal):
+    bench = make_bench(count=8)
+    nasty_scene(bench)
+    terminal = open_terminal(bench, NO_COLOR="1")
+    terminal.type("vgpu top --interval 3600", "Enter")
+    terminal.wait_for("GPU 0.*scroll")
+    assert not re.search(r"\x1b\[([0-9;]*;)?(3[0-8]|9[0-7])[m;]", terminal.screen("-e"))
+    terminal.type("PageDown")
+    assert r"<b>\x1b[2J" in terminal.wait_for(r"\(no slice\)")
+    terminal.tmux("resize-window", "-x", "120", "-y", "50")
+    terminal.wait_for(r"GPU 0.*\(no slice\)")
+    terminal.type("C-z")
+    terminal.wait_for("Stopped")
+    assert terminal.modes() == "0 1"
+    terminal.type("fg; echo status $?", "Enter")
+    terminal.wait_for("GPU 0")
+    terminal.program().send_signal(signal.SIGTERM)
+    terminal.wait_for("status 143")
+    assert terminal.modes() == "0 1"
+
+
+@pytest.mark.slow
+def test_ps_fits_a_terminal(bench, open_terminal):
+    nasty_scene(bench)
+    terminal = open_terminal()
+    terminal.type("clear; vgpu ps; echo status $?", "Enter")
+    lines = terminal.wait_for("status 0").splitlines()
+    assert lines.index("status 0") - ["MODEL" in line for line in lines].index(True) == 9
