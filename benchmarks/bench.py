@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import monitoring
 import placing
 import shim_calls
 import start_up
@@ -25,6 +26,7 @@ GROUPS: dict[str, Callable[[Options], Iterator[Row]]] = {
     "start": start_up.plain_programs,
     "supervisor": start_up.supervisor,
     "placement": placing.crowded_machine,
+    "daemon": monitoring.daemon,
 }
 
 

@@ -69,7 +69,7 @@ class Soak:
             self._disturb(tenant)
         self._restarted_daemon.scrape()
         self._collect()
-        for worker in stopped:
+        for worker in (worker for worker in self._workers() if worker in stopped):
             worker.set_stopped(False)
         self._collect()
         self._check()
@@ -134,9 +134,13 @@ def _run(seconds: float, seed: int, stall_seconds: float) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     with ExitStack() as cleanup:
         toolchain = Toolchain(Path(cleanup.enter_context(tempfile.TemporaryDirectory())))
-        runtime, folder = find_runtime(), Path(tempfile.mkdtemp(prefix="vgpu-soak-"))
+        runtime, folder = find_runtime(), Path(tempfile.mkdtemp(prefix="vgpu-soak-", dir="/dev/shm"))
         bench = Bench(f"mi300x:{_GPU_COUNT}", runtime, toolchain, folder)
         cleanup.callback(bench.close)
+        # As installed, with bytecode: the soak starts many commands.
+        bench.command_environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        bench.command_environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+        print("Starting the slices", flush=True)
         soak = Soak(bench, seed, cleanup)
         started_at = reported_at = time.monotonic()
         warm = None
