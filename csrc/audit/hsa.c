@@ -177,7 +177,7 @@ const char *rocr_getenv_hook(const char *name, SITE_AFTER_1)
         return NULL;
     const char *value = ((const char *(*)(const char *))site->real)(name);
     if (!value && slices.count && vgpu_equal(name, VISIBLE_VARIABLE))
-        return slice_visible_devices(&slices.list[0]);
+        return process_visible_devices(site->library);
     return value;
 }
 

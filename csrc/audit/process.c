@@ -59,6 +59,8 @@ static bool open_ledgers(struct vgpu_text *problem)
 static int take_slot(size_t depth)
 {
     struct vgpu_tenant *tenant = &process.tenants[depth];
+    const struct slice *slice = &slices.list[depth];
+    tenant->scope = slice->grant->flags & VGPU_GRANT_FROM_ENVIRONMENT ? 0 : slice->ledger_id;
     int result = vgpu_ledger_join(tenant);
     for (struct gpu *gpu = process.gpus; result == 0 && gpu < process.gpus + process.gpu_count; gpu++) {
         struct share *share = &gpu->shares[depth];
@@ -128,6 +130,13 @@ bool process_watch(const struct library *library)
 void process_unwatch(void)
 {
     mutex_unlock(&process.lock);
+}
+
+const char *process_visible_devices(const struct library *library)
+{
+    if (process_watch(library))
+        process_unwatch();
+    return process.visible_devices[0] ? process.visible_devices : slice_visible_devices(&slices.list[0]);
 }
 
 struct gpu *process_gpu(uint32_t gpu_id)

@@ -50,6 +50,7 @@ struct process {
     struct mark marks[MARK_COUNT];
     uint32_t gpu_ids[MAX_GPU_NODES]; /* apart from `gpus`, so that a search reads few cache lines */
     struct gpu gpus[MAX_GPU_NODES];
+    char visible_devices[sizeof "255," * VGPU_MAX_GPUS]; /* the slice's GPUs as numbered here, or empty */
 } __attribute__((aligned(4096)));
 
 extern struct process process;
@@ -68,6 +69,9 @@ static inline bool process_is_joined(void)
 /* Takes `process.lock` and makes the GPUs readable without taking a slot. If it returns true, call process_unwatch. */
 bool process_watch(const struct library *library);
 void process_unwatch(void);
+
+/* What stands in for an unset ROCR_VISIBLE_DEVICES; NULL if nothing does. */
+const char *process_visible_devices(const struct library *library);
 
 /* NULL unless the GPU is in the slice. */
 struct gpu *process_gpu(uint32_t gpu_id);

@@ -146,12 +146,26 @@ static bool tighten_cus(const struct resolution *resolution, struct gpu *gpu, ui
     return true;
 }
 
+/* A grant records the host's numbering, and a container that lacks some render nodes has another. */
+static const char *renumber_visible_devices(const struct slice *slice)
+{
+    const char *recorded = slice_visible_devices(slice);
+    if (!recorded || slice->grant->flags & VGPU_GRANT_FROM_ENVIRONMENT)
+        return recorded;
+    struct vgpu_text text = vgpu_text_in(process.visible_devices, sizeof process.visible_devices);
+    for (uint32_t index = 0; index < slice->gpu_count; index++)
+        for (uint32_t i = 0; i < process.gpu_count; i++)
+            if (process.gpu_ids[i] == slice->grant->gpus[index].gpu_id)
+                vgpu_text_format(&text, "%s%lu", text.length ? "," : "", (uint64_t)i);
+    return text.length ? text.start : recorded;
+}
+
 static bool apply_own_variables(const struct resolution *resolution)
 {
     const struct vgpu_grant *grant = slices.list[0].grant;
     const char *visible = settings_get(&resolution->environment, VISIBLE_VARIABLE);
     if (!visible)
-        visible = slice_visible_devices(&slices.list[0]);
+        visible = renumber_visible_devices(&slices.list[0]);
     struct gpu_list list;
     select_gpus(visible, &list);
     uint32_t usable_count = 0;

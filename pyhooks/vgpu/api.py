@@ -234,7 +234,9 @@ def resize(name: str, memory: int | str, *, simulate: str | None = None) -> None
 
 def remove(name: str, *, simulate: str | None = None) -> None:
     """Remove a standing slice. One that is in use ends with its processes."""
-    standing.remove(open_host(simulate), name)
+    from vgpu.containers.standing import remove as remove_with_spec
+
+    remove_with_spec(open_host(simulate), name)
 
 
 def _public(grants: Iterable[GpuGrant]) -> list[SliceGpu]:

@@ -47,24 +47,27 @@ class Engine(Sandbox):
     def __init__(self, folder: Path, toolchain: Toolchain, runtime: Runtime) -> None:
         self.folder, self.toolchain, self.runtime = folder, toolchain, runtime
         prefix = need_prefix("podman")
-        archives = self._make_images()
+        archives = self._make_images(prefix)
         (folder / "bin").mkdir()
         for name in ("podman", "docker"):
             (folder / "bin" / name).symlink_to(prefix / "bin/podman")
-        super().__init__([folder], [folder / "bin"])
+        # For a read-only root, runc needs a scratch folder in /tmp.
+        super().__init__([Path("/tmp"), folder], [folder / "bin"])
         self.environment |= {"PODMAN_IGNORE_CGROUPSV1_WARNING": "1", "CONTAINERS_CONF": _SETTINGS}
         try:
             settings = self.path("/etc/containers")
             settings.mkdir(exist_ok=True)
             (settings / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
             self.path(_SETTINGS).write_text(_CONFIGURATION.format(prefix=prefix))
+            # A user namespace may mount /proc only where one with nothing mounted over it is in view.
+            self.run("mount", "--mkdir", "-t", "proc", "proc", "/run/whole-proc", check=True)
             for archive in archives:
                 self.run("podman", "load", "--quiet", "--input", archive, check=True)
         except BaseException:
             self.close()
             raise
 
-    def _make_images(self) -> list[Path]:
+    def _make_images(self, prefix: Path) -> list[Path]:
         hello, marker = self.folder / "hello.c", self.folder / "marker.c"
         hello.write_text(_HELLO)
         marker.write_text(_MARKER)
@@ -73,6 +76,8 @@ class Engine(Sandbox):
         musl.copy(MUSL_LOADER, MUSL_LOADER)
         musl.write("/bin/script", "#!/usr/bin/hello\n", 0o755)
         work.add_client(self.toolchain, self.runtime)
+        work.add_libraries_of(prefix / "bin/sshd", but_under=prefix)
+        work.add_libraries_of(prefix / "bin/ssh", but_under=prefix)
         work.add_program(need_program("su"))
         (work.root / "bin/su").chmod(0o4755)
         work.add_program("/lib/x86_64-linux-gnu/security/pam_permit.so", "/lib/security/pam_permit.so")
@@ -115,22 +120,31 @@ class Station:
         return self.run("vgpu", "container-args", name, *options, check=True).stdout.split()
 
     def simulator(self) -> list[str]:
-        """NAME=VALUE words that bring the simulated driver back after `env -i`. None of them is the shim's."""
+        """NAME=VALUE words that bring the simulated driver back after `env -i`."""
         names = ("LD_PRELOAD", "LD_LIBRARY_PATH", "VGPU_SIM_MACHINE")
         return [f"{name}={self.bench.environment[name]}" for name in names]
 
-    def client(self, *start: str | Path, image: str = WORK, inside: tuple[str, ...] = ()) -> Client:
+    def client(self, *start: str, inside: tuple[str, ...] = (), program: str = CLIENT) -> Client:
         """The HIP client in a new container. `start` is the command up to the image's name."""
-        return self.attach([*start, "--interactive", image, *inside, CLIENT])
+        return self._attach([*start, WORK, *inside], program)
 
-    def attach(self, words: list[str | Path]) -> Client:
+    def client_in(self, container: str) -> Client:
+        """The HIP client in a running container. `podman exec` gives it none of a CDI spec's variables."""
+        return self._attach(["podman", "exec", container, "env", *self.simulator()], CLIENT)
+
+    def _attach(self, words: list[str], program: str) -> Client:
         """An engine gives a container pipes, but the client wants a socket. The engine passes one as fd 3."""
         position = next(at for at, word in enumerate(words) if word in ("run", "exec")) + 1
-        words = [*words[:position], "--preserve-fds=1", *words[position:-1]]
-        words += ["/bin/sh", "-c", f"exec {CLIENT} <&3"]
+        words = [
+            *words[:position],
+            "--preserve-fds=1",
+            *words[position:],
+            "/bin/sh",
+            "-c",
+            f"exec {program} <&3",
+        ]
         command = self.engine.command("sh", "-c", 'exec "$@" 3<&0 </dev/null', "sh", *words)
-        environment = {**self.engine.environment, **self.environment}
-        return self.bench.start(command, environment, start_new_session=True)
+        return self.bench.start(command, {**self.engine.environment, **self.environment})
 
     def close(self) -> None:
         self.run("podman", "rm", "--all", "--force", "--time=0")

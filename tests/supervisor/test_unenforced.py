@@ -76,7 +76,7 @@ def test_ordinary_commands_pass(bench, toolchain):
 def test_container_clients_are_refused(bench):
     for name in ("docker", "podman"):
         executable(bench.folder / name, "#!/bin/sh\necho ran\n")
-    assert_refused(bench.vgpu_run("./docker", "run", "image"), "container")
+    assert_refused(bench.vgpu_run("./docker", "compose", "up"), "container")
     assert_refused(
         bench.vgpu_run("env", "A=1", "./podman", "--remote", "container", "exec", "x"), "container"
     )

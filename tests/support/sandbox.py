@@ -201,7 +201,7 @@ def _set_up_network() -> None:
 
 
 def _be_init(writable: list[str]) -> None:
-    """The sandbox's first process. It leaves, taking all others along, when the test's end of stdin closes."""
+    """The sandbox's first process. It ends, and so all others do, when the test closes its stdin."""
     assert os.getpid() == 1, "this must run only in new namespaces"
     _mount_cgroups()
     _mount_files(writable)

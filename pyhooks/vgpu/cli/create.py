@@ -1,20 +1,26 @@
 """Make a standing slice. It stays booked, across reboots too, until vgpu remove.
 
-Commands join it with vgpu-run --slice NAME, and share its limit.
+Commands join it with vgpu-run --slice NAME, and share its limit. So do containers: see --cdi-dir
+and vgpu container-args.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
+from pathlib import Path
 
 from vgpu.cli import slice_options
-from vgpu.cli.frame import add_json_argument, print_json, say
-from vgpu.host import open_host
+from vgpu.cli.frame import UsageError, add_json_argument, print_json, say
+from vgpu.containers.standing import default_cdi_folder, open_standing
+from vgpu.errors import VgpuError
+from vgpu.host import Host, open_host
 from vgpu.slices import admission, standing
 
 EXAMPLES = """
   vgpu create web --memory 16G --cores 25
   vgpu-run --slice web -- python app.py
+  podman run --device amd.com/vgpu=web IMAGE
   sudo vgpu create thesis --cores 50 --user alice
 """
 
@@ -23,13 +29,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME")
     slice_options.add_slice_arguments(parser)
     parser.add_argument("--user", help="as root: the user who will own it, by name or uid")
+    parser.add_argument(
+        "--cdi-dir", metavar="DIR", help="write its CDI spec here (default: /etc/cdi, if allowed)"
+    )
     add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     request = slice_options.request_from(arguments)
     description = admission.describe(arguments.name, arguments.label or [], arguments.priority)
-    offer = standing.create(open_host(arguments.simulate), request, description, arguments.user)
+    if arguments.cdi_dir is not None and (arguments.user is not None or not arguments.cdi_dir):
+        raise UsageError(
+            "--cdi-dir needs a folder, and a slice of your own", "name one, and leave out --user"
+        )
+    host = open_host(arguments.simulate)
+    offer = standing.create(host, request, description, arguments.user)
+    if arguments.user is None:
+        _write_cdi_spec(host, offer.record.name, arguments.cdi_dir)
     for warning in offer.warnings:
         say("vgpu", f"warning: {warning}")
     if arguments.json:
@@ -38,3 +54,15 @@ def run(arguments: argparse.Namespace) -> int:
         for grant in offer.grants:
             print(f"{offer.record.name}: {slice_options.describe_grant(grant)}")
     return 0
+
+
+def _write_cdi_spec(host: Host, name: str, chosen: str | None) -> None:
+    folder = Path(os.path.realpath(chosen)) if chosen else default_cdi_folder(host)
+    try:
+        if folder is not None:
+            open_standing(host, name, folder)
+    except VgpuError as error:
+        if chosen:
+            standing.remove(host, name)
+            raise
+        say("vgpu", f"warning: the slice has no CDI spec: {error}")

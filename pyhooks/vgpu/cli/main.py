@@ -22,6 +22,7 @@ COMMANDS = {
     "create": "make a standing slice",
     "resize": "change the memory limit of a slice, also while it runs",
     "remove": "remove a standing slice",
+    "container-args": "print the options that put a container in a standing slice",
     "probe": "show what a HIP program sees here, and whether a limit is live",
     "doctor": "check this machine, and say how to fix what is wrong",
     "sim": "manage simulated machines and the ROCm runtime they run",

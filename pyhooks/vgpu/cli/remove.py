@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from vgpu.cli.frame import say
+from vgpu.containers import standing
 from vgpu.host import open_host
-from vgpu.slices import standing
 
 EXAMPLES = """
   vgpu remove web

@@ -10,7 +10,7 @@ import argparse
 import gc
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import vgpu_shim
 from vgpu.cli import slice_options
@@ -21,10 +21,12 @@ from vgpu.slices import admission
 from vgpu.slices.lease import Lease, slice_variables
 from vgpu.slices.placement import NoRoomError
 from vgpu.slices.units import format_count, format_size
-from vgpu.supervisor.child import die_of_interrupt, inherited_environment
+from vgpu.supervisor.child import Outcome, die_of_interrupt, inherited_environment, obey_sigterm_as_init
 from vgpu.supervisor.command import CommandError, UnenforceableError, check_command, find_command
 from vgpu.supervisor.shim_check import check_shim
 from vgpu.supervisor.supervise import supervise
+
+_Starter = Callable[[Lease, bool], tuple[Outcome, list[vgpu_shim.GpuUsage] | None]]
 
 _PROGRAM = "vgpu-run"
 _OWN_FAILURE = 125
@@ -33,6 +35,7 @@ _EXAMPLES = """
   vgpu-run --gpus 2 --cores 50 --name serve --wait -- vllm serve MODEL -tp 2
   vgpu-run --memory 8G --report -- ./job              # how much did it need?
   vgpu-run --slice web -- python app.py               # after vgpu create web ...
+  vgpu-run --memory 16G --cores 25 -- podman run --rm IMAGE
   vgpu-run --simulate mi300x --memory 16G --cores 25 -- vgpu probe
 """
 
@@ -70,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # Spares the interpreter's exit from collecting every imported module.
     gc.freeze()
+    obey_sigterm_as_init()
     return guarded(_PROGRAM, run, failure_status=_OWN_FAILURE, usage_status=_OWN_FAILURE)
 
 
@@ -93,8 +97,8 @@ def _run(arguments: argparse.Namespace) -> int:
         return _print_offer(standing.preview_join(host, arguments.slice), inherited, arguments.json)
 
     path = find_command(command[0], inherited)
-    with_shim = _check_enforcement(path, command, inherited, arguments.allow_unenforced)
-    base = host.environment(inherited)
+    start = _container_starter(host, path, command, inherited, arguments.allow_unenforced)
+    start = start or _program_starter(host, path, command, inherited, arguments.allow_unenforced)
     try:
         if arguments.slice is None:
             lease = admission.book(host, request, description, wait_seconds, _announce_wait)
@@ -104,28 +108,47 @@ def _run(arguments: argparse.Namespace) -> int:
         if error.waiting_helps and not wait_seconds:
             raise VgpuError(error.problem, f"{error.hint}, or queue with --wait") from error
         raise
-    return _start(host, lease, path, command, lease.environment(base, with_shim), arguments)
-
-
-def _start(
-    host: Host,
-    lease: Lease,
-    path: str,
-    command: Sequence[str],
-    environment: Mapping[str, str],
-    arguments: argparse.Namespace,
-) -> int:
     for warning in lease.warnings:
         _warn(warning)
-    kill_escapes = arguments.on_escape == "kill"
-    outcome, usage = supervise(
-        host, lease, path, command, environment, kill_escapes=kill_escapes, report=_warn
-    )
+    outcome, usage = start(lease, arguments.on_escape == "kill")
     if arguments.report:
         _report(lease, usage)
     if outcome.interrupted:
         die_of_interrupt()
     return outcome.status
+
+
+def _program_starter(
+    host: Host, path: str, command: Sequence[str], inherited: Mapping[str, str], allow: bool
+) -> _Starter:
+    with_shim = _check_enforcement(path, command, inherited, allow)
+    base = host.environment(inherited)
+    return lambda lease, kill: supervise(
+        host, lease, path, command, lease.environment(base, with_shim), kill_escapes=kill, report=_warn
+    )
+
+
+def _container_starter(
+    host: Host, path: str, command: Sequence[str], inherited: Mapping[str, str], allow: bool
+) -> _Starter | None:
+    """None unless the command is podman's or Docker's `run`."""
+    if "run" not in command:
+        return None
+    from vgpu.containers.client import parse_client_command
+
+    if (client := parse_client_command(command)) is None:
+        return None
+    from vgpu.containers.engine import Engine
+    from vgpu.containers.launch import launch
+
+    engine = Engine(client, inherited)
+    engine.require_local()
+    preloads, problem = engine.examine_image()
+    if problem is not None:
+        _refuse_unless(allow, problem)
+    return lambda lease, kill: launch(
+        host, lease, path, client, preloads, inherited, kill_escapes=kill, report=_warn
+    )
 
 
 def _check_combination(arguments: argparse.Namespace, command: Sequence[str]) -> None:
@@ -161,11 +184,15 @@ def _check_enforcement(
         with_shim = True
         check_command(path, command, environment)
     except UnenforceableError as error:
-        if not allow:
-            override = "--allow-unenforced runs it with no limit"
-            raise VgpuError(error.problem, f"{error.hint}; {override}" if error.hint else override) from error
-        _warn(f"{error.problem}; running it unenforced")
+        _refuse_unless(allow, error)
     return with_shim
+
+
+def _refuse_unless(allow: bool, error: UnenforceableError) -> None:
+    if not allow:
+        override = "--allow-unenforced runs it with no limit"
+        raise VgpuError(error.problem, f"{error.hint}; {override}" if error.hint else override) from error
+    _warn(f"{error.problem}; running it unenforced")
 
 
 def _print_offer(offer: admission.Offer, inherited: Mapping[str, str], as_json: bool) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from vgpu.slices.state import state_errors
 from vgpu.supervisor.shim_check import check_shim
 
 PRELOAD_LIST_NAME = os.path.basename(layout.PRELOAD_LIST)
+# A link to Python. Of a hook that fails, crun shows nothing but the path.
+HOOK_NAME = "vgpu-refuses-musl-and-static-programs"
 
 
 def install_libraries(parent: Path, images_preloads: bytes = b"") -> Path:
@@ -35,9 +38,8 @@ def install_libraries(parent: Path, images_preloads: bytes = b"") -> Path:
     except OSError as error:
         raise VgpuError(f"cannot read {error.filename}: {error.strerror}", "reinstall vgpu") from error
     files[PRELOAD_LIST_NAME] = layout.preload_list(images_preloads)
-    path = (
-        parent.absolute() / f"lib-{os.geteuid()}-{hashlib.sha256(b''.join(files.values())).hexdigest()[:16]}"
-    )
+    content = hashlib.sha256(b"".join([*files.values(), os.fsencode(sys.executable)]))
+    path = parent.absolute() / f"lib-{os.geteuid()}-{content.hexdigest()[:16]}"
     try:
         folders.ensure_folder(path, 0o755)
         with folders.closing(folders.open_folder(path)) as folder:
@@ -82,9 +84,10 @@ def _fill(folder: int, files: Mapping[str, bytes]) -> None:
     mount_point = os.path.basename(layout.SLICE)
     with contextlib.suppress(FileExistsError):
         os.close(folders.make_folder(mount_point, 0o755, folder))
-    for name in (vgpu_shim.GRANT_NAME, vgpu_shim.LEDGER_NAME):
+    links = {name: f"{mount_point}/{name}" for name in (vgpu_shim.GRANT_NAME, vgpu_shim.LEDGER_NAME)}
+    for name, target in {**links, HOOK_NAME: sys.executable}.items():
         with contextlib.suppress(FileExistsError):
-            os.symlink(f"{mount_point}/{name}", name, dir_fd=folder)
+            os.symlink(target, name, dir_fd=folder)
     for name, content in files.items():
         with contextlib.suppress(OSError):
             if folders.read_file(name, folder, len(content)) == content:

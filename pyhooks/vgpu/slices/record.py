@@ -62,6 +62,9 @@ class Record(NamedTuple):
     resized_at: float | None = None
     earlier_byte_seconds: float = 0.0
     """Memory booked over time, up to `resized_at`."""
+    has_containers: bool = False
+    """Containers were given its variables, which therefore stay as they are."""
+    cdi_dir: str | None = None
     version: int = VERSION
 
     def encode(self) -> bytes:
@@ -89,6 +92,8 @@ def decode(content: bytes) -> Record:
             group=_optional(fields.get("group"), str),
             turn=_optional(fields.get("turn"), str),
             cgroup=_optional(fields.get("cgroup"), str),
+            has_containers=_typed(fields.get("has_containers", False), bool),
+            cdi_dir=_optional(fields.get("cdi_dir"), str),
             resized_at=None if fields.get("resized_at") is None else float(fields["resized_at"]),
             earlier_byte_seconds=float(fields.get("earlier_byte_seconds", 0)),
         )

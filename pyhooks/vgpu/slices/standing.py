@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pwd
+import time
 from collections.abc import Callable, Sequence
 
 from vgpu.errors import VgpuError
@@ -129,13 +130,17 @@ def _offer(site: Site, live: Sequence[Entry], name: str) -> tuple[Entry, Offer]:
     others = [other for other in live if other.id != entry.id]
     grants = [_regain(site, entry, share, others) for share in entry.shares(site.gpus())]
     _check_within_reach(site, entry, grants)
-    if not entry.is_held:
+    if not entry.is_held and not (content.has_containers and entry.grant):
         # An idle slice gets a fresh grant if a resize or a reboot has outdated its variables.
         shares = (
             admission.share_of(grant)._replace(cap_bytes=share.cap_bytes)
             for grant, share in zip(grants, content.gpus, strict=False)
         )
-        content = content._replace(gpus=tuple(shares), variables=admission.grant_variables(grants))
+        variables = admission.grant_variables(grants)
+        if content.has_containers:
+            # Unless it is the recorded one, a container's old limit would count as its own, lower one.
+            variables.update(item for item in content.variables.items() if "MEMORY_LIMIT" in item[0])
+        content = content._replace(gpus=tuple(shares), variables=variables)
     warnings = placement_warnings(grants, site.registry.bookings(others, site.gpus()), site.environ)
     return entry, Offer(content, grants, warnings)
 

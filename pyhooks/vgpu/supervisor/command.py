@@ -9,9 +9,10 @@ import errno
 import os
 import stat
 from collections.abc import Mapping, Sequence
+from typing import BinaryIO
 
 from vgpu.errors import VgpuError
-from vgpu.supervisor.elf import read_elf
+from vgpu.supervisor.elf import Elf, read_elf
 
 # The kernel's own bounds on #! lines.
 _SCRIPT_DEPTH = 5
@@ -80,42 +81,48 @@ def check_command(path: str, argv: Sequence[str], environment: Mapping[str, str]
         if starts_container(argv):
             raise UnenforceableError(
                 f"cannot limit {subject}: it starts a container, which the slice does not reach",
-                "run vgpu-run inside the container",
+                "only podman run and docker run are started in a slice; for others, see vgpu container-args",
             )
-        script_line = _check_file(path, subject)
-        argv = [*script_line, path, *argv[1:]] if script_line else _after_env(argv)
+        interpreter = _check_file(path, subject)
+        argv = [*interpreter, path, *argv[1:]] if interpreter else after_env(argv)
         if not argv:
             return
         try:
             path = find_command(argv[0], environment)
         except CommandError:
             return  # the kernel, or env, reports it
-        subject = f"{subject} (run by {argv[0]})" if script_line else f"{subject} {argv[0]}"
+        subject = f"{subject} (run by {argv[0]})" if interpreter else f"{subject} {argv[0]}"
 
 
 def _check_file(path: str, subject: str) -> list[str]:
     """Returns the words of the file's #! line, if it has one."""
     try:
         with open(path, "rb") as file:
-            first_line = file.readline(_SCRIPT_LINE_BYTES)
-            if first_line.startswith(b"#!"):
-                return os.fsdecode(first_line[2:].partition(b"\0")[0]).split()
+            if interpreter := script_line(file):
+                return interpreter
             elf = read_elf(file)
     except OSError:
         elf = None  # executable but not readable
-    reason = _privilege(path)
-    if elf is not None and reason is None:
-        # glibc's loader, run as a command, has no interpreter and honours LD_AUDIT.
-        loader = os.path.basename(elf.interpreter or os.path.realpath(path))
-        if not elf.is_x86_64:
-            reason = "it is not an x86-64 program, so it cannot load the shim"
-        elif "musl" in loader or (elf.interpreter is None and "musl" in os.path.basename(path)):
-            reason = "it uses musl, whose loader ignores LD_AUDIT"
-        elif elf.interpreter is None and not elf.truncated and not loader.startswith(("ld-linux", "ld-2.")):
-            reason = "it is statically linked, so it cannot load the shim"
-    if reason is not None:
+    if reason := _privilege(path) or (elf and loader_problem(elf, path)):
         raise UnenforceableError(f"cannot limit {subject}: {reason}")
     return []
+
+
+def script_line(file: BinaryIO) -> list[str]:
+    first_line = file.readline(_SCRIPT_LINE_BYTES)
+    return os.fsdecode(first_line[2:].partition(b"\0")[0]).split() if first_line.startswith(b"#!") else []
+
+
+def loader_problem(elf: Elf, path: str) -> str | None:
+    # glibc's loader, run as a command, has no interpreter and honours LD_AUDIT.
+    loader = os.path.basename(elf.interpreter or os.path.realpath(path))
+    if not elf.is_x86_64:
+        return "it is not an x86-64 program, so it cannot load the shim"
+    if "musl" in loader or (elf.interpreter is None and "musl" in os.path.basename(path)):
+        return "it uses musl, whose loader ignores LD_AUDIT"
+    if elf.interpreter is None and not elf.truncated and not loader.startswith(("ld-linux", "ld-2.")):
+        return "it is statically linked, so it cannot load the shim"
+    return None
 
 
 def _privilege(path: str) -> str | None:
@@ -131,7 +138,7 @@ def _privilege(path: str) -> str | None:
     return "it has file capabilities, so the loader ignores LD_AUDIT"
 
 
-def _after_env(argv: Sequence[str]) -> Sequence[str]:
+def after_env(argv: Sequence[str]) -> Sequence[str]:
     """The command that `env ...` would run; empty for any other program."""
     if os.path.basename(argv[0]) != "env":
         return []

@@ -29,8 +29,16 @@ _LONGEST_NOTIFIED_PAUSE_SECONDS = 5.0
 
 
 class Watch:
-    def __init__(self, lease: Lease, site: Site, kill: bool, report: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        lease: Lease,
+        site: Site,
+        kill: bool,
+        report: Callable[[str], None],
+        reaches_containers: bool = False,
+    ) -> None:
         self._lease = lease
+        self._reaches_containers = reaches_containers
         self._site = site
         self._kill = kill
         self._report = report
@@ -75,7 +83,7 @@ class Watch:
                 continue
             # A process may end, or be another user's, at any point.
             with contextlib.suppress(psutil.Error, OSError):
-                if starts_container(process.cmdline()):
+                if not self._reaches_containers and starts_container(process.cmdline()):
                     self._escaped(process, "starts a container, which the slice does not reach", kill=False)
                 elif not self._has_driver_open(process.pid):
                     continue

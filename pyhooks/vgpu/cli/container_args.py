@@ -1,0 +1,65 @@
+"""Print the options that put a Docker or podman container in a standing slice.
+
+It also restores the slice after a reboot, and rewrites its CDI spec if it has one.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+
+from vgpu.cli.frame import add_json_argument, print_json, say
+from vgpu.containers.client import ClientCommand, engine_arguments
+from vgpu.containers.engine import Engine
+from vgpu.containers.standing import open_standing
+from vgpu.errors import VgpuError
+from vgpu.host import open_host
+from vgpu.slices import standing
+from vgpu.supervisor.command import find_command
+
+EXAMPLES = """
+  vgpu create web --memory 16G --cores 25
+  docker run $(vgpu container-args web) IMAGE
+  docker run $(vgpu container-args web --image IMAGE) IMAGE
+"""
+
+_SHELL_WOULD_CHANGE = frozenset(" \t\n*?[")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("slice", metavar="NAME")
+    add("--image", help="check that this image can be limited, and keep its own /etc/ld.so.preload")
+    add("--engine", choices=("docker", "podman"), help="default: docker, unless only podman is installed")
+    add_json_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    host = open_host(arguments.simulate)
+    standing.preview_join(host, arguments.slice)
+    program = arguments.engine or (
+        "podman" if shutil.which("podman") and not shutil.which("docker") else "docker"
+    )
+    preloads = b"" if arguments.image is None else _examine(program, arguments.image)
+    edits = open_standing(host, arguments.slice, images_preloads=preloads)
+    words = engine_arguments(edits, is_rootless_podman=program == "podman" and os.geteuid() != 0)
+    if arguments.json:
+        print_json(words)
+    elif unsafe := next((word for word in words if _SHELL_WOULD_CHANGE & set(word)), None):
+        raise VgpuError(f"a shell would split or expand {unsafe!r}", "use --json, or vgpu-run --slice")
+    else:
+        print(*words)
+    if arguments.image is None:
+        say("vgpu", "note: a musl or static image would run unenforced (--image IMAGE checks it)")
+    return 0
+
+
+def _examine(program: str, image: str) -> bytes:
+    find_command(program, os.environ)
+    engine = Engine(ClientCommand([], program, [], [], [image]), os.environ)
+    engine.require_local()
+    preloads, problem = engine.examine_image()
+    if problem is not None:
+        raise problem
+    return preloads

@@ -1,0 +1,103 @@
+"""The createRuntime hook of a CDI spec: the one moment at which the image can be read.
+
+It refuses a program that cannot load the shim, and adds the image's own entries to /etc/ld.so.preload.
+The runtime has made the container's mounts by now, and has not yet changed its root.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import stat
+import sys
+from typing import BinaryIO
+
+from vgpu.containers import layout
+from vgpu.containers.program import MOST_PRELOAD_BYTES, check_program, variable
+from vgpu.supervisor.command import UnenforceableError
+
+_ALLOW_VARIABLE = "VGPU_ALLOW_UNENFORCED"
+_CLONE_NEWNS = 0x20000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND = 1, 32, 4096
+_MNT_DETACH = 2  # crun still has its mounts open
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def main() -> None:
+    state = json.load(sys.stdin)
+    with open(os.path.join(state["bundle"], "config.json"), "rb") as file:
+        configuration = json.load(file)
+    process = configuration["process"]
+    variables = process.get("env") or []
+    # A runtime drops what a successful hook says, so the container's log is told too.
+    outlets = [sys.stderr.fileno()]
+    with contextlib.suppress(OSError):
+        flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+        outlets.append(os.open(f"/proc/{state['pid']}/fd/2", flags))
+    try:
+        _prepare(state["pid"], os.path.join(state["bundle"], configuration["root"]["path"]))
+        check_program(process["args"], variables, process["cwd"], _open_file)
+        return
+    except UnenforceableError as error:
+        problem = error.problem
+    except OSError as error:
+        problem = f"cannot look into the container: {error}"
+    is_allowed = (variable(variables, _ALLOW_VARIABLE) or "").lower() in ("1", "true", "yes", "on")
+    outcome = "; running it unenforced" if is_allowed else f" (-e {_ALLOW_VARIABLE}=1 runs it with no limit)"
+    printable = "".join(character if character.isprintable() else "?" for character in problem)
+    for outlet in outlets:
+        with contextlib.suppress(OSError):
+            os.write(outlet, f"vgpu: {printable}{outcome}\n".encode())
+    sys.exit(0 if is_allowed else 1)
+
+
+def _prepare(pid: int, root: str) -> None:
+    """Enters the container's files. The image's links then cannot lead out of them."""
+    # Here the container's mounts do not show, so this is the image's own file.
+    has_own_list = False
+    with contextlib.suppress(OSError):
+        has_own_list = os.lstat(root + layout.PRELOAD_LIST).st_size > 0
+    with open(f"/proc/{pid}/ns/mnt", "rb") as namespace:
+        # From here on an import would run the image's code.
+        sys.meta_path.clear()
+        _check(_libc.setns(namespace.fileno(), _CLONE_NEWNS))
+    os.chroot(root)
+    os.chdir("/")
+    if has_own_list:
+        _merge_preloads()
+
+
+def _merge_preloads() -> None:
+    target = os.fsencode(os.path.realpath(layout.PRELOAD_LIST))
+    _check(_libc.umount2(target, _MNT_DETACH))
+    images_own = b""
+    if (file := _open_file(layout.PRELOAD_LIST)) is not None:
+        with file:
+            images_own = file.read(MOST_PRELOAD_BYTES)
+    # The root may be read-only, so the new list is written to a file system of its own.
+    scratch = layout.SLICE.encode()
+    _mount(b"tmpfs", scratch, b"tmpfs", 0)
+    with open(scratch + b"/list", "wb") as merged:
+        os.fchmod(merged.fileno(), 0o644)
+        merged.write(layout.preload_list(images_own))
+    _mount(scratch + b"/list", target, None, _MS_BIND)
+    _mount(None, target, None, _MS_BIND | _MS_REMOUNT | _MS_RDONLY)
+    _check(_libc.umount2(scratch, _MNT_DETACH))
+
+
+def _open_file(path: str) -> BinaryIO | None:
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG(os.stat(path).st_mode):
+            return open(path, "rb")
+    return None
+
+
+def _mount(source: bytes | None, target: bytes, kind: bytes | None, flags: int) -> None:
+    _check(_libc.mount(source, target, kind, ctypes.c_ulong(flags), None))
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
