@@ -1,0 +1,104 @@
+"""Offer this node's GPUs to Kubernetes, as slices. Run it as root on each node; the Helm chart does.
+
+With no --layouts it serves HAMi's scheduler (2.10 or later). With --layouts it offers fixed slices as
+resources, which the stock scheduler places.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import logging
+import os
+import signal
+import socket
+from pathlib import Path
+
+from vgpu.cli import slice_options
+from vgpu.cli.frame import UsageError, say
+from vgpu.errors import VgpuError
+from vgpu.host import open_host
+from vgpu.kubernetes.layouts import Layouts, read_layouts
+from vgpu.slices.request_values import parse_count
+
+EXAMPLES = """
+  vgpu device-plugin --kubeconfig /etc/vgpu/kubeconfig
+  vgpu device-plugin --layouts layouts.yaml
+  vgpu device-plugin --layouts layouts.yaml --dry-run --simulate mi300x:2
+"""
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("vgpu", ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--layouts", metavar="FILE", help="how to divide each GPU, for the stock scheduler")
+    modes.add_argument(
+        "--slices-per-gpu",
+        metavar="N",
+        help="under HAMi, the most containers on one GPU (default: as many as it runs at once)",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print the slices of --layouts, and exit")
+    parser.add_argument("--node-name", metavar="NAME", help="default: $NODE_NAME, else the host name")
+    parser.add_argument(
+        "--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, else the pod's service account"
+    )
+    parser.add_argument(
+        "--kubelet-dir",
+        metavar="DIR",
+        type=Path,
+        default=Path("/var/lib/kubelet/device-plugins"),
+        help="the folder of kubelet.sock (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    node_name = arguments.node_name or os.environ.get("NODE_NAME") or socket.gethostname().lower()
+    layouts = None if arguments.layouts is None else read_layouts(arguments.layouts)
+    if not arguments.dry_run:
+        _serve(arguments, node_name, layouts)
+    elif layouts is not None:
+        _show(layouts, node_name, arguments.simulate)
+    else:
+        raise UsageError("--dry-run needs --layouts", "for HAMi's resources use vgpu plan")
+    return 0
+
+
+def _show(layouts: Layouts, node_name: str, simulate: str | None) -> None:
+    host = open_host(simulate)
+    policy = host.policy()
+    for gpu in host.require_gpus():
+        slots = [] if policy.excludes(gpu) else layouts.divide(node_name, gpu, policy)
+        for slot in slots:
+            print(f"{slot.resource}: {slice_options.describe_grant(slot.grant)}")
+        if not slots:
+            print(f"GPU {gpu.index} is not offered")
+
+
+def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | None) -> None:
+    given = arguments.slices_per_gpu
+    slices_per_gpu = None if given is None else parse_count(given, "--slices-per-gpu", 10)
+    if not all(map(importlib.util.find_spec, ("grpc", "kubernetes", "google"))):
+        raise VgpuError("the device plugin needs the extra `kubernetes`", "pip install 'vgpu[kubernetes]'")
+
+    from vgpu.kubernetes.api import connect
+    from vgpu.kubernetes.hami import HamiMode
+    from vgpu.kubernetes.node import Node
+    from vgpu.kubernetes.plugin import Plugin
+    from vgpu.kubernetes.stock import StockMode
+    from vgpu.usage.uevents import Listener
+
+    logger = logging.getLogger("vgpu")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_Handler())
+    cluster = connect(node_name, arguments.kubeconfig)
+    node = Node(lambda: open_host(arguments.simulate), cluster, arguments.kubelet_dir.absolute())
+    plugin = Plugin(node, HamiMode(node, slices_per_gpu) if layouts is None else StockMode(node, layouts))
+    listener = Listener(plugin.note_gpu_event)
+    if not listener.start():
+        logger.warning("GPU resets will go unnoticed: cannot listen to the kernel: %s", listener.problem)
+    signal.signal(signal.SIGTERM, lambda *_: plugin.stopping.set())
+    plugin.run()

@@ -1,0 +1,1 @@
+"""The kubelet device plugin: slices for pods, under HAMi's scheduler or the stock one."""

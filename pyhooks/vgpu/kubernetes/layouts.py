@@ -1,0 +1,158 @@
+"""The file that divides each GPU into fixed slices, for the stock scheduler."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vgpu.errors import VgpuError
+from vgpu.hardware.catalogue import find_model
+from vgpu.hardware.topology import Gpu
+from vgpu.slices.manifests_documents import read_documents
+from vgpu.slices.placement import GpuGrant, NoRoomError, place
+from vgpu.slices.policy import Policy
+from vgpu.slices.policy_file import parse_gpu_names
+from vgpu.slices.request import Request, RequestError, parse_request
+from vgpu.slices.request_values import bad_value, parse_count, show
+
+_VENDOR = "amd.com"
+_RESOURCE_NAME = r"([a-z0-9]([a-z0-9.-]{0,200}[a-z0-9])?/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_SIZE_KEYS = ("memory", "cores", "cus", "align")
+_LAYOUT_KEYS = ("nodes", "model", "gpus", "slices")
+_MOST_SLICES = 256
+
+
+class LayoutError(VgpuError):
+    """The layouts cannot be read, or one does not fit its GPU."""
+
+
+class Layout(NamedTuple):
+    """An empty selector takes all."""
+
+    nodes: frozenset[str]
+    model: str | None
+    gpus: frozenset[str]
+    counts: Mapping[str, int]
+
+    def applies(self, node: str, gpu: Gpu) -> bool:
+        return (
+            (not self.nodes or node.lower() in self.nodes)
+            and (self.model is None or (gpu.model is not None and gpu.model.key == self.model))
+            and (not self.gpus or gpu.is_among(self.gpus))
+        )
+
+
+class Slot(NamedTuple):
+    """One slice of a layout, which the kubelet hands to one container at a time."""
+
+    id: str
+    resource: str
+    grant: GpuGrant
+
+
+class Layouts(NamedTuple):
+    file: str
+    sizes: Mapping[str, Request]
+    layouts: Sequence[Layout]
+
+    def divide(self, node: str, gpu: Gpu, policy: Policy) -> list[Slot]:
+        """The slots of the first layout that applies."""
+        counts = next((layout.counts for layout in self.layouts if layout.applies(node, gpu)), {})
+        wanted = [resource for resource, count in counts.items() for _ in range(count)]
+        slots: list[Slot] = []
+        # Slices that share CUs take all that are left, so they come last.
+        for resource in sorted(wanted, key=lambda name: not (self.sizes[name].cores or self.sizes[name].cus)):
+            bookings = [slot.grant.booking(slot.resource) for slot in slots]
+            try:
+                grant = place(self.sizes[resource], [gpu], bookings, policy)[0]
+            except NoRoomError as error:
+                raise LayoutError(
+                    f"{self.file}: {resource} does not fit its layout: {error.problem}",
+                    "use fewer or smaller slices",
+                ) from error
+            # A changed layout gets new ids, since running pods keep the old ones.
+            shape = zlib.crc32(f"{resource} {grant.memory_bytes} {grant.cu_mask}".encode())
+            slots.append(Slot(f"{gpu.id}#{len(slots)}-{shape:08x}", resource, grant))
+        return slots
+
+
+def read_layouts(file: str) -> Layouts:
+    documents = [document for document in read_documents(file) if document is not None]
+    try:
+        if len(documents) != 1:
+            raise VgpuError(f"it holds {len(documents)} documents", "give one, with resources and layouts")
+        top = _table(documents[0], "the file", ("resources", "layouts"))
+        named = _by_resource(top.get("resources"), "resources")
+        sizes = {resource: _parse_size(size, resource) for resource, size in named.items()}
+        listed = top.get("layouts")
+        if not isinstance(listed, list) or not listed:
+            raise bad_value("layouts", listed, "it must be a list", "start each layout with '- slices:'")
+        layouts = [_parse_layout(item, f"layout {number}", sizes) for number, item in enumerate(listed, 1)]
+    except VgpuError as error:
+        raise LayoutError(f"{file}: {error.problem}", error.hint) from error
+    return Layouts(file, sizes, layouts)
+
+
+def _table(value: object, where: str, keys: Sequence[str] | None = None) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        is_mistyped = isinstance(value, str) and ":" in value
+        fix = "put an ordinary space after each colon" if is_mistyped else "check its indentation"
+        raise bad_value(where, value, "it must be a mapping", fix)
+    for key, item in value.items():
+        if keys is not None and key not in keys:
+            raise VgpuError(f"unknown key {show(key)} in {where}", _suggest(str(key), keys))
+        if item is None or item == "" or item == []:
+            raise VgpuError(f"{show(key)} is empty in {where}", "give it a value, or leave it out")
+    return value
+
+
+def _suggest(name: str, known: Sequence[str]) -> str:
+    closest = difflib.get_close_matches(name.lower()[:100], known, 1, 0.8)
+    return f"did you mean {closest[0]}?" if closest else f"choose from {', '.join(known)}"
+
+
+def _by_resource(value: object, where: str) -> dict[str, object]:
+    named = {}
+    for key, item in _table(value, where).items():
+        name = str(key).strip()
+        if not re.fullmatch(_RESOURCE_NAME, name) or "kubernetes.io/" in name:
+            raise bad_value("resource", key, "Kubernetes does not allow that name", "write gpu-quarter, say")
+        name = name if "/" in name else f"{_VENDOR}/{name}"
+        if name in named:
+            raise VgpuError(f"{name} is given twice in {where}", "leave one out")
+        named[name] = item
+    return named
+
+
+def _parse_size(value: object, resource: str) -> Request:
+    size = _table(value, resource, _SIZE_KEYS)
+    try:
+        return parse_request(**size)
+    except RequestError as error:
+        # The keys are vgpu-run's flags.
+        problem, hint = (re.sub(r"--(?=[a-z])", "", text or "") for text in (error.problem, error.hint))
+        raise VgpuError(f"{resource}: {problem}", hint) from error
+
+
+def _parse_layout(value: object, where: str, sizes: Mapping[str, Request]) -> Layout:
+    layout = _table(value, where, _LAYOUT_KEYS)
+    counts = {}
+    for resource, count in _by_resource(layout.get("slices"), f"slices of {where}").items():
+        if resource not in sizes:
+            raise VgpuError(f"{resource} of {where} is not under resources", _suggest(resource, list(sizes)))
+        counts[resource] = parse_count(count, f"count of {resource}", 4, least=0)
+    if sum(counts.values()) > _MOST_SLICES:
+        raise VgpuError(f"{where} has {sum(counts.values())} slices", f"use at most {_MOST_SLICES}")
+    return Layout(
+        nodes=frozenset(str(node).strip().lower() for node in _items(layout.get("nodes", []))),
+        model=find_model(str(layout["model"])).key if "model" in layout else None,
+        gpus=parse_gpu_names(_items(layout.get("gpus", [])), f"gpus of {where}"),
+        counts=counts,
+    )
+
+
+def _items(value: object) -> list[Any]:
+    return value if isinstance(value, list) else str(value).split(",")

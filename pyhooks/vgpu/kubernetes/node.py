@@ -1,0 +1,103 @@
+"""What both modes know of the node: its GPUs, their health, and its pods."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from vgpu.hardware.topology import Gpu
+from vgpu.host import Host
+from vgpu.kubernetes import checkpoint, pod_slices, protocol, takeover
+from vgpu.kubernetes.api import Cluster
+from vgpu.kubernetes.pods import Pod
+from vgpu.slices.placement import NoRoomError
+from vgpu.usage.uevents import GpuEvent
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+RECOVERY_SECONDS = 60.0
+ROOM_WAIT_SECONDS = 10.0
+_ROOM_POLL_SECONDS = 0.25
+
+
+class Node:
+    def __init__(self, open_host: Callable[[], Host], cluster: Cluster, kubelet_folder: Path) -> None:
+        self.cluster = cluster
+        self.kubelet_folder = kubelet_folder
+        self.host = open_host()
+        self.gpus: dict[str, Gpu] = {}
+        """By id: all that were ever offered, so also the lost ones."""
+        self.names = takeover.GpuNames()
+        self.legacy: takeover.Legacy | None = None
+        """None until the API server has answered once."""
+        self.has_unclaimed_slices = False
+        self.lock = threading.Lock()
+        """Held from a listing of the pods to the last decision that rests on it."""
+        self._open_host = open_host
+        self._trusted_at: dict[str | None, float] = {}
+        self._troubles: dict[str, str | None] = {}
+        self.rescan()
+
+    def rescan(self) -> bool:
+        """True if a GPU came, or changed its health."""
+        host = self._open_host()
+        policy = host.policy()
+        self.gpus = self.gpus | {gpu.id: gpu for gpu in host.gpus() if not policy.excludes(gpu)}
+        self.host = host
+        before, self._troubles = self._troubles, {name: self.trouble(gpu) for name, gpu in self.gpus.items()}
+        for name, trouble in self._troubles.items():
+            if trouble != before.get(name):
+                _log.warning("%s %s", name, trouble or "is healthy again")
+        return self._troubles != before
+
+    def note_event(self, event: GpuEvent) -> None:
+        """A GPU that the driver reset gets time to hang again. One that it gave up on needs a new start."""
+        is_back = event.action in ("add", "bind") and self._trusted_at.get(event.pci_address) == math.inf
+        if event.wedged == "none" or is_back:
+            self._trusted_at[event.pci_address] = time.monotonic() + RECOVERY_SECONDS
+        elif event.is_reset:
+            self._trusted_at[event.pci_address] = math.inf
+
+    def trouble(self, gpu: Gpu) -> str | None:
+        """Why no new container may have this GPU, worded to follow its name."""
+        if all(present.id != gpu.id for present in self.host.gpus()):
+            return "is lost"
+        if (trusted_at := self._trusted_at.get(gpu.pci_address, 0)) > time.monotonic():
+            return "has hung" if trusted_at == math.inf else "was just reset"
+        if self.host.policy().excludes(gpu):
+            return "is excluded by the admin file"
+        if self.legacy and gpu.id in self.legacy.withheld:
+            return f"may be in use by pod {self.legacy.withheld[gpu.id]}, which another plugin started"
+        return None
+
+    def sync(self, cluster: Cluster) -> list[Pod]:
+        """Bring the registry in line with the pods, and return them. The caller holds `lock`."""
+        if self.legacy is None:
+            self.names.learn(cluster.node_annotations().get(protocol.REGISTER))
+        pods = cluster.pods()
+        deliveries = checkpoint.read_deliveries(self.kubelet_folder)
+        kept = pod_slices.settle(self.host, pods, deliveries)
+        owners = {content.labels.get(pod_slices.POD_UID) for content in kept}
+        self.has_unclaimed_slices = deliveries is not None and None in owners
+        strangers = [pod for pod in pods if not pod.has_ended and pod.uid not in owners]
+        self.legacy = takeover.survey(strangers, deliveries or (), self.names, list(self.gpus.values()))
+        return pods
+
+
+def when_there_is_room(attempt: Callable[[], _T]) -> _T:
+    """A scheduler counts a deleted pod's room as free at once, while its processes may linger."""
+    deadline = time.monotonic() + ROOM_WAIT_SECONDS
+    while True:
+        try:
+            return attempt()
+        except NoRoomError as error:
+            if not error.waiting_helps or time.monotonic() >= deadline:
+                # The hint names flags of vgpu-run.
+                raise NoRoomError(error.problem, "vgpu ps on the node shows what is booked") from error
+        time.sleep(_ROOM_POLL_SECONDS)

@@ -1,0 +1,110 @@
+"""The device plugin's main loop, which keeps the kubelet, the API server and the registry in step."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from vgpu.errors import VgpuError
+from vgpu.kubernetes.endpoint import Endpoint
+from vgpu.kubernetes.node import Node
+from vgpu.usage.uevents import GpuEvent
+
+_log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.5
+RESCAN_SECONDS = 5.0
+RESYNC_SECONDS = 30.0
+RETRY_SECONDS = 2.0
+_FINISH_SECONDS = 20.0
+
+
+class Mode(Protocol):
+    endpoints: list[Endpoint]
+
+    def publish(self) -> None:
+        """Tell the endpoints what there is to offer."""
+
+    def reconcile(self) -> None:
+        """Catch up with the API server, under the node's lock."""
+
+
+class Plugin:
+    def __init__(self, node: Node, mode: Mode) -> None:
+        self.node = node
+        self.mode = mode
+        self.stopping = threading.Event()
+        self._rescan_at = 0.0
+        self._resync_at = 0.0
+        self._pods_changed = False
+        self._problems: dict[str, str] = {}
+
+    def run(self) -> None:
+        """Until `stopping` is set. The slices stay booked."""
+        watch = self.node.cluster.watch_pods
+        threading.Thread(target=watch, args=(self._note_pod_change, self.stopping), daemon=True).start()
+        if not self.node.gpus:
+            _log.warning("found no AMD GPU, and will wait for one")
+        try:
+            while not self.stopping.is_set():
+                self._tick()
+                self.stopping.wait(TICK_SECONDS)
+        finally:
+            for endpoint in self.mode.endpoints:
+                endpoint.stop(_FINISH_SECONDS)
+
+    def note_gpu_event(self, event: GpuEvent) -> None:
+        self.node.note_event(event)
+        self._rescan_at = 0
+
+    def _note_pod_change(self) -> None:
+        self._pods_changed = True
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        if now >= self._rescan_at:
+            self._rescan_at = now + RESCAN_SECONDS
+            self._attempt("GPUs", self._rescan)
+        is_hurried = (self._pods_changed or self.node.has_unclaimed_slices) and "pods" not in self._problems
+        # A call of the kubelet's may hold the lock through an outage.
+        if (is_hurried or now >= self._resync_at) and self.node.lock.acquire(blocking=False):
+            try:
+                self._pods_changed = False
+                is_done = self._attempt("pods", self._reconcile)
+            finally:
+                self.node.lock.release()
+            self._resync_at = now + (RESYNC_SECONDS if is_done else RETRY_SECONDS)
+        # Nothing is offered until it is known what the running pods hold.
+        if self.node.legacy is not None:
+            self._attempt("kubelet", self._keep_registered)
+
+    def _rescan(self) -> None:
+        if self.node.rescan():
+            self._resync_at = 0
+        self.mode.publish()
+
+    def _reconcile(self) -> None:
+        try:
+            self.mode.reconcile()
+        finally:
+            self.mode.publish()
+
+    def _keep_registered(self) -> None:
+        for endpoint in self.mode.endpoints:
+            endpoint.keep_registered()
+
+    def _attempt(self, subject: str, action: Callable[[], None]) -> bool:
+        """A lasting problem is logged once."""
+        try:
+            action()
+        except (VgpuError, OSError) as error:
+            if self._problems.get(subject) != str(error):
+                _log.warning("%s; will try again", error)
+            self._problems[subject] = str(error)
+            return False
+        if self._problems.pop(subject, None):
+            _log.info("back in step with the %s", subject)
+        return True

@@ -1,0 +1,115 @@
+"""The registry's slices of pods: one for each container, booked whether or not a process runs."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from vgpu.containers.edits import Edits, container_edits
+from vgpu.host import Host
+from vgpu.kubernetes.checkpoint import Delivery
+from vgpu.kubernetes.pods import Container, Pod
+from vgpu.slices import admission, folders, record, standing
+from vgpu.slices import entry as entries
+from vgpu.slices.entry import Entry
+from vgpu.slices.placement import GpuGrant
+from vgpu.slices.policy import user_name
+from vgpu.slices.record import Record
+
+_log = logging.getLogger(__name__)
+
+POD_UID = "pod_uid"
+CONTAINER = "container"
+# The kubelet records an answer at once, but a static pod reaches the API server later.
+UNCLAIMED_SECONDS = 60.0
+_LONGEST_STEM = record.LONGEST_NAME - 5
+
+
+def of_pods(live: Sequence[Entry]) -> list[tuple[Entry, Record]]:
+    """Other users can write to the registry, and do not speak for the kubelet."""
+    return [
+        (entry, entry.record)
+        for entry in live
+        if entry.uid == os.geteuid() and entry.record and entry.record.kind == record.POD
+    ]
+
+
+def new_record(stem: str, grants: Sequence[GpuGrant], labels: Mapping[str, str]) -> Record:
+    return Record(
+        name=f"{record.name_like(stem)[:_LONGEST_STEM]}-{os.urandom(2).hex()}",
+        kind=record.POD,
+        owner=user_name(os.geteuid()),
+        created_at=time.time(),
+        gpus=tuple(map(admission.share_of, grants)),
+        labels=labels,
+        variables=admission.grant_variables(grants),
+    )
+
+
+def owned_by(content: Record, pod: Pod, container: Container) -> Record:
+    labels = {"namespace": pod.namespace, "pod": pod.name, CONTAINER: container.name, POD_UID: pod.uid}
+    group, turn = pod.turn_of(container) or (None, None)
+    return content._replace(labels={**content.labels, **labels}, group=group, turn=turn)
+
+
+def write_all(host: Host, contents: Sequence[Record]) -> list[str]:
+    """All or none, under the registry's lock. Returns their ids."""
+    slice_ids = [entries.new_id(content.name) for content in contents]
+    try:
+        for slice_id, content in zip(slice_ids, contents, strict=True):
+            admission.write_folder(host, slice_id, content, os.geteuid())
+    except BaseException:
+        for slice_id in slice_ids:
+            folders.remove_tree(str(host.registry.folder / slice_id))
+        raise
+    return slice_ids
+
+
+def answer(host: Host, slice_id: str, content: Record, grants: Sequence[GpuGrant]) -> Edits:
+    edits = container_edits(host, slice_id, content, grants)
+    # Ray refuses to start where only ROCR_VISIBLE_DEVICES is set.
+    visible = ",".join(map(str, range(len(grants))))
+    return edits._replace(variables={**edits.variables, "HIP_VISIBLE_DEVICES": visible})
+
+
+def settle(host: Host, pods: Sequence[Pod], deliveries: Sequence[Delivery] | None) -> list[Record]:
+    """Name the slices whose container is now known, and end those that are over. Returns the others."""
+    by_uid = {pod.uid: pod for pod in pods}
+    kept, has_ended_any = [], False
+    with host.registry.locked() as live:
+        for entry, before in of_pods(live):
+            after = _settled(entry, before, by_uid, deliveries)
+            if after != before:
+                standing.save(host, entry, after)
+            if after.kind == record.POD:
+                kept.append(after)
+            else:
+                has_ended_any = True
+                _log.info("released %s", after.name)
+    if has_ended_any:
+        with host.registry.locked():
+            pass  # which clears them, unless a process still holds one
+    return kept
+
+
+def _settled(
+    entry: Entry, content: Record, pods: Mapping[str, Pod], deliveries: Sequence[Delivery] | None
+) -> Record:
+    """A slice that is over becomes an ordinary one, so that it stays booked while it has a process."""
+    delivery = next((found for found in deliveries or () if entry.id.encode() in found.answer), None)
+    booked_for = (content.labels.get(POD_UID), content.labels.get(CONTAINER))
+    uid, name = (delivery.pod_uid, delivery.container) if delivery else booked_for
+    pod = pods.get(uid or "")
+    container = pod.find_container(name or "") if pod else None
+    if booked_for[0] is None:
+        if pod is None or container is None:
+            is_abandoned = deliveries is not None and time.time() - content.created_at > UNCLAIMED_SECONDS
+            return content._replace(kind=record.RUN) if is_abandoned else content
+        content = owned_by(content, pod, container)
+    elif (uid, name) != booked_for:
+        _log.warning("the kubelet gave %s to pod %s, which it was not booked for", content.name, pod or uid)
+        return content._replace(kind=record.RUN)
+    is_over = pod is None or pod.has_ended or container is None or container.is_finished
+    return content._replace(kind=record.RUN) if is_over else content

@@ -1,0 +1,84 @@
+"""The little that we need to know of a pod."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from vgpu.slices.placement import Turn
+from vgpu.slices.resources import parse_quantity
+
+GPU_RESOURCE = "amd.com/gpu"
+
+
+class Container(NamedTuple):
+    name: str
+    role: str  # "app", "init", or "sidecar" for an init container that keeps running
+    limits: tuple[tuple[str, str], ...]
+    is_finished: bool  # an init container that has succeeded
+
+    @property
+    def gpu_count(self) -> int:
+        return parse_quantity(dict(self.limits).get(GPU_RESOURCE, 0)) or 0
+
+
+class Pod(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+    """As the kubelet knows it."""
+    phase: str
+    is_admitted: bool
+    annotations: Mapping[str, str]
+    containers: tuple[Container, ...]
+    """Init containers first, which is the order of the kubelet's calls."""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def gpu_containers(self) -> list[Container]:
+        return [container for container in self.containers if container.gpu_count > 0]
+
+    def find_container(self, name: str) -> Container | None:
+        return next((container for container in self.containers if container.name == name), None)
+
+    def turn_of(self, container: Container) -> Turn | None:
+        """Each init container runs alone, then the app containers together. A sidecar runs beside all."""
+        if container.role == "sidecar":
+            return None
+        return Turn(self.uid, "app" if container.role == "app" else f"init {container.name}")
+
+
+def read_pod(document: Mapping[str, Any]) -> Pod:
+    metadata, spec, status = document["metadata"], document["spec"], document.get("status", {})
+    annotations = metadata.get("annotations") or {}
+    # The API server has only a mirror of a static pod. The true uid is a hash, so never another pod's UUID.
+    static_uid = annotations.get("kubernetes.io/config.mirror", "")
+    succeeded = {
+        entry["name"]
+        for entry in status.get("initContainerStatuses") or ()
+        if entry.get("state", {}).get("terminated", {}).get("exitCode") == 0
+    }
+
+    def container(entry: Mapping[str, Any], role: str) -> Container:
+        limits = tuple((entry.get("resources", {}).get("limits") or {}).items())
+        return Container(entry["name"], role, limits, role == "init" and entry["name"] in succeeded)
+
+    early = [
+        container(entry, "sidecar" if entry.get("restartPolicy") == "Always" else "init")
+        for entry in spec.get("initContainers") or ()
+    ]
+    return Pod(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        uid=static_uid if static_uid.isalnum() else metadata["uid"],
+        phase=status.get("phase", "Pending"),
+        is_admitted="startTime" in status,
+        annotations=annotations,
+        containers=(*early, *(container(entry, "app") for entry in spec["containers"])),
+    )

@@ -1,0 +1,152 @@
+"""The mode for the stock scheduler: a layout cuts each GPU into slots, which the kubelet deals out."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+
+from vgpu.containers.edits import Edits
+from vgpu.errors import VgpuError
+from vgpu.kubernetes import pod_slices
+from vgpu.kubernetes.endpoint import Device, Endpoint
+from vgpu.kubernetes.layouts import LayoutError, Layouts, Slot
+from vgpu.kubernetes.node import Node, when_there_is_room
+from vgpu.slices.entry import Entry
+from vgpu.slices.placement import Booking, GpuGrant, NoRoomError
+from vgpu.slices.placement_room import find_room
+
+_log = logging.getLogger(__name__)
+
+_SLOTS = "slots"
+
+
+class StockMode:
+    def __init__(self, node: Node, layouts: Layouts) -> None:
+        self._node = node
+        self._layouts = layouts
+        self._slots: dict[str, Slot] = {}
+        self._divided: set[str] = set()
+        misfits = self._divide_new_gpus()
+        if misfits and not self._slots:
+            raise misfits[0]
+        used = sorted({resource for layout in layouts.layouts for resource in layout.counts})
+        self.endpoints = [Endpoint(node.kubelet_folder, name, self.allocate, self.choose) for name in used]
+
+    def publish(self) -> None:
+        self._divide_new_gpus()
+        others = self._outside_bookings(self._node.host.registry.live_entries())
+        devices = defaultdict(list)
+        for slot in self._slots.values():
+            gpu = slot.grant.gpu
+            is_healthy = self._node.trouble(gpu) is None and self._is_clear(slot, others)
+            devices[slot.resource].append(Device(slot.id, is_healthy, gpu.numa_node))
+        for endpoint in self.endpoints:
+            endpoint.publish(devices[endpoint.resource])
+
+    def reconcile(self) -> None:
+        self._node.sync(self._node.cluster)
+
+    def choose(self, available: Sequence[str], required: Sequence[str], count: int) -> list[str]:
+        """From as few GPUs as can be, since slots of one GPU merge. The fullest that will do goes first."""
+        chosen, wanted = list(required), count - len(required)
+        used_gpus = {self._slots[name].grant.gpu.id for name in required if name in self._slots}
+        free = defaultdict(list)
+        for name, slot in self._slots.items():
+            if name in available and name not in required:
+                free[slot.grant.gpu.id].append(name)
+
+        def preference(gpu: str) -> tuple[bool, int, int]:
+            return gpu not in used_gpus, max(0, wanted - len(free[gpu])), len(free[gpu])
+
+        for gpu in sorted(free, key=preference):
+            chosen += free[gpu]
+        return chosen[:count]
+
+    def allocate(self, device_ids: Sequence[str]) -> Edits:
+        """Needs no API server. Whose slice it is shows afterwards, in the kubelet's checkpoint."""
+        for name in device_ids:
+            if name not in self._slots:
+                raise VgpuError(f"{name} is no slot of the present layouts", "create the pod again")
+            gpu = self._slots[name].grant.gpu
+            if trouble := self._node.trouble(gpu):
+                raise VgpuError(f"{gpu.id} {trouble}", "create the pod again")
+        slots = [slot for name, slot in self._slots.items() if name in device_ids]
+        if not slots:
+            raise VgpuError("the kubelet asks for no slot")
+        return when_there_is_room(lambda: self._book(slots))
+
+    def _book(self, slots: Sequence[Slot]) -> Edits:
+        host, names = self._node.host, [slot.id for slot in slots]
+        grants = self._merge(slots)
+        content = pod_slices.new_record(
+            slots[0].resource.partition("/")[2], grants, {_SLOTS: " ".join(names)}
+        )
+        with host.registry.locked() as live:
+            others = self._outside_bookings(live)
+            # An idle slice of the same slot is an init container's, or that of a pod which has just ended.
+            lingering = [entry.name for entry in live if entry.is_held and _slots_of(entry) & {*names}]
+            blocked = [slot.grant.gpu.id for slot in slots if not self._is_clear(slot, others)]
+            if holders := lingering + [booking.slice_name for booking in others if booking.gpu in blocked]:
+                raise NoRoomError(f"{slots[0].resource} is still held by {', '.join(holders)}", None, True)
+            (slice_id,) = pod_slices.write_all(host, [content])
+        _log.info("made %s of %s", content.name, ", ".join(names))
+        return pod_slices.answer(host, slice_id, content, grants)
+
+    def _merge(self, slots: Sequence[Slot]) -> list[GpuGrant]:
+        by_gpu = defaultdict(list)
+        for slot in slots:
+            by_gpu[slot.grant.gpu.id].append(slot.grant)
+        return [
+            GpuGrant(
+                self._node.gpus[gpu],
+                sum(part.memory_bytes for part in parts),
+                reduce(or_, (part.cu_mask for part in parts)),
+                parts[0].exclusive,
+            )
+            for gpu, parts in by_gpu.items()
+        ]
+
+    def _divide_new_gpus(self) -> list[LayoutError]:
+        """One GPU that its layout does not fit, such as a display adapter, must not stop the others."""
+        misfits = []
+        for name, gpu in self._node.gpus.items():
+            if name in self._divided:
+                continue
+            self._divided.add(name)
+            try:
+                slots = self._layouts.divide(self._node.cluster.node, gpu, self._node.host.policy())
+            except LayoutError as error:
+                _log.warning("%s is not offered: %s", name, error)
+                misfits.append(error)
+                continue
+            self._slots = self._slots | {slot.id: slot for slot in slots}
+            if not slots:
+                _log.warning("%s is not offered: no layout gives it a slice", name)
+        return misfits
+
+    def _outside_bookings(self, live: Sequence[Entry]) -> list[Booking]:
+        """What the kubelet does not count: an earlier layout or plugin, and vgpu-run on the node."""
+        node = self._node
+        outside = [entry for entry in live if not set() < _slots_of(entry) <= self._slots.keys()]
+        legacy = node.legacy.bookings if node.legacy else []
+        return [*node.host.registry.bookings(outside, node.host.gpus()), *legacy]
+
+    def _is_clear(self, slot: Slot, others: Sequence[Booking]) -> bool:
+        """Others' memory displaces the last of the slots whose CUs are free."""
+        room = find_room(slot.grant.gpu, others, self._node.host.policy())
+        free_bytes = room.free_bytes
+        for name, candidate in self._slots.items():
+            grant = candidate.grant
+            taken_mask = room.exclusive_cu_mask | (room.shared_cu_mask if grant.exclusive else 0)
+            if grant.gpu.id == room.gpu.id and not grant.cu_mask & taken_mask:
+                free_bytes -= grant.memory_bytes
+                if name == slot.id:
+                    return free_bytes >= 0
+        return False
+
+
+def _slots_of(entry: Entry) -> set[str]:
+    return set(entry.record.labels.get(_SLOTS, "").split()) if entry.record else set()

@@ -1,0 +1,93 @@
+"""A kubelet's side of the device plugin API, over real sockets."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from support import DEADLINE_SECONDS
+from vgpu.kubernetes import wire
+
+
+class Kubelet:
+    def __init__(self, folder):
+        self.folder = folder
+        self.devices = {}
+        """By resource, the health of each id."""
+        self._channels = {}
+        self._deliveries = []
+        self.start()
+
+    def start(self):
+        register = grpc.unary_unary_rpc_method_handler(
+            self._register, wire.message("RegisterRequest").FromString
+        )
+        service = grpc.method_handlers_generic_handler("v1beta1.Registration", {"Register": register})
+        self._server = grpc.server(ThreadPoolExecutor(2), [service])
+        self._server.add_insecure_port(f"unix:{self.folder}/kubelet.sock")
+        self._server.start()
+
+    def stop(self):
+        self._server.stop(None).wait()
+        self.hang_up()
+        for path in self.folder.glob("*.sock"):
+            path.unlink(missing_ok=True)
+
+    def hang_up(self):
+        self.devices = {}
+        for channel in list(self._channels.values()):
+            channel.close()
+
+    def healthy(self, resource):
+        return [name for name, health in self.devices.get(resource, {}).items() if health == "Healthy"]
+
+    def prefer(self, resource, available, count, required=()):
+        choice = {"available": available, "required": required, "size": count}
+        request = wire.message("ChoiceList")(containers=[choice])
+        return list(self._call(resource, "GetPreferredAllocation", request, "DeviceIdsList").ids)
+
+    def allocate(self, resource, ids, pod, container):
+        request = wire.message("DeviceIdsList")(containers=[{"ids": ids}])
+        answer = self._call(resource, "Allocate", request, "AnswerList")
+        self.record(resource, ids, pod, container, wire.encode(answer))
+        return answer
+
+    def record(self, resource, ids, pod, container, answer=b""):
+        self._deliveries.append(
+            {
+                "PodUID": pod["metadata"]["uid"],
+                "ContainerName": container,
+                "ResourceName": resource,
+                "DeviceIDs": {"-1": ids},
+                "AllocResp": base64.b64encode(answer).decode(),
+            }
+        )
+        draft = self.folder / "draft"
+        draft.write_text(json.dumps({"Data": {"PodDeviceEntries": self._deliveries}}))
+        draft.rename(self.folder / "kubelet_internal_checkpoint")
+
+    def _call(self, resource, method, request, reply):
+        path = f"/v1beta1.DevicePlugin/{method}"
+        call = self._channels[resource].unary_unary(path, wire.encode, wire.message(reply).FromString)
+        (answer,) = call(request, timeout=DEADLINE_SECONDS).containers
+        return answer
+
+    def _register(self, request, _):
+        own_connection = [("grpc.use_local_subchannel_pool", 1)]
+        channel = grpc.insecure_channel(f"unix:{self.folder}/{request.endpoint}", own_connection)
+        self._channels[request.resource_name] = channel
+        arguments = (self.devices, request.resource_name, channel)
+        threading.Thread(target=_watch, args=arguments, daemon=True).start()
+        return b""
+
+
+def _watch(devices, resource, channel):
+    path = "/v1beta1.DevicePlugin/ListAndWatch"
+    with contextlib.suppress(grpc.RpcError, ValueError):
+        for update in channel.unary_stream(path, None, wire.message("DeviceList").FromString)(b""):
+            devices[resource] = {device.id: device.health for device in update.devices}

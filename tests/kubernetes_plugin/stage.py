@@ -1,0 +1,162 @@
+"""The plugin in this process, on a simulated machine, between a stand-in API server and kubelet."""
+
+from __future__ import annotations
+
+import json
+import threading
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+import pytest
+
+import vgpu_shim
+from kubernetes_plugin import hami_model
+from kubernetes_plugin.api_server import NODE_NAME, ApiServer
+from kubernetes_plugin.kubelet import Kubelet
+from support import wait_for
+from vgpu.host import open_host
+from vgpu.kubernetes.api import connect
+from vgpu.kubernetes.hami import HamiMode
+from vgpu.kubernetes.layouts import read_layouts
+from vgpu.kubernetes.node import Node
+from vgpu.kubernetes.plugin import Plugin
+from vgpu.kubernetes.stock import StockMode
+
+GPU = "amd.com/gpu"
+
+
+class Given(NamedTuple):
+    """What a container would find."""
+
+    variables: dict[str, str]
+    devices: list[str]
+    grant_path: Path
+    shares: list[tuple[int, int, str]]
+    """From its grant: the GPU's index on the node, MiB, and CUs."""
+
+
+class Stage:
+    def __init__(self, folder: Path, spec: str):
+        self.folder = folder
+        self.spec = spec
+        self.environ = {
+            "VGPU_STATE_DIR": str(folder / "state"),
+            "VGPU_ADMIN_FILE": str(folder / "admin.toml"),
+        }
+        (folder / "admin.toml").touch()
+        self.host = open_host(spec, self.environ)
+        self.gpus = self.host.gpus()
+        self.api = ApiServer()
+        self.kubeconfig = self.api.write_kubeconfig(folder / "kubeconfig")
+        self.kubelet = Kubelet(folder)
+        self.plugin = None
+
+    def start(self, layouts=None):
+        self.stop()
+        cluster = connect(NODE_NAME, str(self.kubeconfig))
+        node = Node(lambda: open_host(self.spec, self.environ), cluster, self.folder)
+        if layouts:
+            (self.folder / "layouts.yaml").write_text(layouts)
+        mode = StockMode(node, read_layouts(str(self.folder / "layouts.yaml"))) if layouts else HamiMode(node)
+        self.kubelet.devices = {}
+        self.plugin = Plugin(node, mode)
+        self._thread = threading.Thread(target=self.plugin.run)
+        self._thread.start()
+        wait_for(lambda: len(self.kubelet.devices) == len(mode.endpoints), "the plugin to register")
+        return self
+
+    def stop(self):
+        if self.plugin:
+            self.plugin.stopping.set()
+            self._thread.join()
+
+    def close(self):
+        self.stop()
+        self.kubelet.stop()
+        self.api.close()
+
+    @property
+    def lock(self):
+        return self.api.node["metadata"]["annotations"].get(hami_model.LOCK)
+
+    def registered(self):
+        return json.loads(self.api.node["metadata"]["annotations"].get(hami_model.REGISTER, "[]"))
+
+    def add_pod(self, name, *containers, init=(), annotations=None, phase="Pending"):
+        metadata = {
+            "name": name,
+            "namespace": "team",
+            "uid": str(uuid.uuid4()),
+            "annotations": annotations or {},
+        }
+        spec = {"initContainers": list(init), "containers": list(containers)}
+        with self.api.changing():
+            self.api.pods[name] = {"metadata": metadata, "spec": spec, "status": {"phase": phase}}
+        return self.api.pods[name]
+
+    def schedule(self, name, *containers, init=(), gpus=(), is_padded=False, locks=True):
+        chosen = {hami_model.USE_GPUS: ",".join(self.gpus[index].id for index in gpus)}
+        with self.api.changed:
+            pod = self.add_pod(name, *containers, init=init, annotations=chosen)
+            self.api.annotate(pod, hami_model.assign(pod, self.api.node, is_padded))
+            if locks:
+                self.api.annotate(self.api.node, {hami_model.LOCK: hami_model.lock_for(pod)})
+        return pod
+
+    def allocate(self, pod, container="app", count=1, resource=GPU, ids=None):
+        answer = self.kubelet.allocate(
+            resource, ids or list(self.kubelet.devices[resource])[:count], pod, container
+        )
+        (folder,) = [mount for mount in answer.mounts if mount.container_path == "/.vgpu/slice"]
+        assert folder.read_only
+        grant_path = Path(folder.host_path, "grant")
+        with grant_path.open("rb") as file:
+            grant = vgpu_shim.read_grant(file.fileno())
+        indices = {gpu.gpu_id: gpu.index for gpu in self.gpus}
+        return Given(
+            {variable.key: variable.value for variable in answer.variables},
+            [device.container_path for device in answer.devices],
+            grant_path,
+            [
+                (indices[g.gpu_id], g.limit_bytes >> 20, vgpu_shim.format_cu_list(g.cus or ()))
+                for g in grant.gpus
+            ],
+        )
+
+    def admit(self, pod):
+        counts = {entry["name"]: hami_model.limit(entry, GPU) for entry in hami_model.all_containers(pod)}
+        given = {name: self.allocate(pod, name, count) for name, count in counts.items() if count}
+        self.set_status(pod, startTime="2026-01-01T00:00:00Z")
+        return given
+
+    def run(self, name, container, **options):
+        return self.admit(self.schedule(name, container, **options))["app"]
+
+    def refusal(self, pod, **options):
+        with pytest.raises(grpc.RpcError) as caught:
+            self.allocate(pod, **options)
+        assert caught.value.code() == grpc.StatusCode.FAILED_PRECONDITION, caught.value.details()
+        self.set_status(pod, phase="Failed")
+        return caught.value.details()
+
+    def set_status(self, pod, **status):
+        with self.api.changing():
+            pod["status"].update(status)
+
+    def finish_init(self, pod, name):
+        self.set_status(pod, initContainerStatuses=[{"name": name, "state": {"terminated": {"exitCode": 0}}}])
+
+    def delete(self, name):
+        with self.api.changing():
+            del self.api.pods[name]
+
+    def owners(self):
+        records = [entry.record for entry in self.host.registry.live_entries() if entry.record]
+        return sorted(
+            "/".join(r.labels.get(key, "?") for key in ("namespace", "pod", "container")) for r in records
+        )
+
+    def wait_for_owners(self, *owners):
+        wait_for(lambda: self.owners() == sorted(owners), f"the slices to be those of {owners}")
