@@ -21,6 +21,7 @@ MARKERS = {
     "core": "also runs on the older ROCm releases, where the default model may be an MI210",
     "slow": "runs only with --all, or in CI",
     "hardware": "can be judged by a real driver's sysfs, so it also runs with --hardware",
+    "cluster": "starts a one-node Kubernetes cluster, and runs only with --cluster",
 }
 
 
@@ -28,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--rocm", metavar="PREFIX", help="test on this ROCm, not on the one that vgpu finds")
     parser.addoption("--all", action="store_true", help="include the slow tests")
     parser.addoption("--hardware", action="store_true", help="run what a real GPU can judge, on GPU 0")
+    parser.addoption("--cluster", action="store_true", help="run the tests on a real Kubernetes cluster")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -55,6 +57,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
     def is_wanted(item: pytest.Item) -> bool:
         if config.getoption("--hardware") and not item.get_closest_marker("hardware"):
+            return False
+        if config.getoption("--cluster") != bool(item.get_closest_marker("cluster")):
             return False
         return with_slow or not item.get_closest_marker("slow")
 
