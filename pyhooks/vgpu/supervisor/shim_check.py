@@ -36,7 +36,9 @@ def _try_loading(path: Path) -> str | None:
     with open(reader, "rb") as complaints:
         try:
             redirect = [(os.POSIX_SPAWN_DUP2, writer, 2)]
-            pid = os.posix_spawn(_TRIAL[0], _TRIAL, {"LD_AUDIT": str(path)}, file_actions=redirect)
+            # With no ledger: as the first process on the default one, the trial would record "no limit".
+            environment = {"LD_AUDIT": str(path), "HIP_DEVICE_MEMORY_SHARED_CACHE": f"{os.devnull}/none"}
+            pid = os.posix_spawn(_TRIAL[0], _TRIAL, environment, file_actions=redirect)
         except OSError:
             return None  # no shell to try it in
         finally:
