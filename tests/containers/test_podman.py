@@ -54,6 +54,8 @@ def test_any_user_is_limited_on_a_read_only_root(station, route):
         USER_ID,
         station.bench.used_bytes(),
     )
+    (seen,) = json.loads(station.run("vgpu", "ps", "--json", check=True).stdout)["gpus"]
+    assert (seen["slices_bytes"], seen["outside_bytes"]) == (station.bench.used_bytes(), 0)
     client.check("hipDeviceReset")
     hip.stream(client)
     assert masks(station) == {(0, frozenset(range(76)))}
