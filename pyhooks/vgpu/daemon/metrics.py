@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from vgpu.usage.snapshot import REASONS, GpuState, Slice, SliceGpu, Snapshot
 
@@ -70,24 +71,24 @@ class Settings(NamedTuple):
     """It exports the hami_gpu_* series itself, which HAMi's dashboard must find exactly once."""
 
 
-class _Series(Collector):
-    def __init__(self, groups: Iterator[_Group]) -> None:
-        self._groups = groups
+class _Family(Collector):
+    def __init__(self, name: str, groups: Iterable[_Group]) -> None:
+        kind = "counter" if name.endswith("_total") else "gauge"
+        self._metric = Metric(name.removesuffix("_total"), _HELP[name], kind)
+        self._metric.samples = [
+            Sample(name, labels, value)
+            for labels, figures in groups
+            if (value := figures.get(name)) is not None
+        ]
 
-    def collect(self) -> Iterator[Metric]:
-        families = {
-            name: Metric(name.removesuffix("_total"), text, "counter" if name.endswith("_total") else "gauge")
-            for name, text in _HELP.items()
-        }
-        for labels, figures in self._groups:
-            for name, value in figures.items():
-                if value is not None:
-                    families[name].add_sample(name, labels, value)
-        return (family for family in families.values() if family.samples)
+    def collect(self) -> list[Metric]:
+        return [self._metric] if self._metric.samples else []
 
 
 def render(snapshot: Snapshot, settings: Settings, is_listening: bool) -> bytes:
-    return generate_latest(_Series(_groups(snapshot, settings, is_listening)))
+    """A family at a time: all at once, a large machine's samples and lines would take many megabytes."""
+    groups = list(_groups(snapshot, settings, is_listening))
+    return b"".join(generate_latest(_Family(name, groups)) for name in _HELP)
 
 
 def _groups(snapshot: Snapshot, settings: Settings, is_listening: bool) -> Iterator[_Group]:

@@ -37,7 +37,7 @@ class Look:
         # By GPU and process, because a process in nested slices is in the ledger of each.
         self._held_bytes: defaultdict[int, dict[object, int]] = defaultdict(dict)
         self._users: defaultdict[int, set[int]] = defaultdict(set)
-        self._bare_slices: dict[object, str] = {}
+        self._bare_slices: dict[tuple[int, int], str] = {}
         self._has_unmatched_slot = False
 
     def add(self, source: Source) -> None:
@@ -50,7 +50,7 @@ class Look:
             self._has_unmatched_slot |= self.kfd.inodes.keys().isdisjoint(candidates)
             key = (slot.pid_namespace_inode, slot.pid) if slot.pid_namespace_inode else (source.id, place)
             if source.outline.kind == bare.KIND:
-                self._bare_slices[key] = source.id
+                self._bare_slices[slot.pid_namespace_inode, slot.pid] = source.id
             for gpu_id, use in slot.gpus.items():
                 held = self._held_bytes[gpu_id]
                 held[key] = max(held.get(key, 0), use.application_bytes + use.runtime_bytes)
@@ -93,8 +93,8 @@ class Look:
         """A slice whose parent is not in view stands for itself."""
         parent = source.outline.parent
         if parent is None and source.is_capped and source.usage:
-            found = (self._bare_slices.get(slot[:2]) for slot in source.usage.processes)
-            parent = next(filter(None, found), None)
+            members = ((slot.pid_namespace_inode, slot.pid) for slot in source.usage.processes)
+            parent = next(filter(None, map(self._bare_slices.get, members)), None)
         return names.get(parent) if parent and parent != source.id else None
 
     def _slice(self, source: Source, with_processes: bool) -> Slice:
