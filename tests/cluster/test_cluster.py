@@ -139,6 +139,8 @@ def test_each_container_has_its_own_limit_which_it_cannot_change(hami):
     (books,) = [process for process in hami.bench.machine.books().processes if process.pid == modest.pid]
     eventually(lambda: sample(hami, "hami_vgpu_memory_used_bytes", **labels) == books.vram_bytes[1], "use")
     assert sample(hami, "hami_vgpu_memory_limit_bytes", **labels) == 2 * GIB
+    vgpud = hami.chart_pod("vgpud").rpartition("/")[2]
+    assert "three.modest" in hami.run("kubectl", "exec", "-n", NAMESPACE, vgpud, "--", "vgpu", "ps")
     assert [gpu["id"] for gpu in json.loads(hami.node_annotations()[REGISTER])] == hami.gpu_ids
 
 

@@ -35,7 +35,7 @@ _MESSAGES = {
 }
 
 
-def _declare() -> descriptor_pool.DescriptorPool:
+def _declare() -> dict[str, Any]:
     file = descriptor_pb2.FileDescriptorProto(name="vgpu-device-plugin", syntax="proto3")
     for name, fields in _MESSAGES.items():
         declared = file.message_type.add(name=name)
@@ -50,15 +50,16 @@ def _declare() -> descriptor_pool.DescriptorPool:
             )
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return pool
+    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _MESSAGES}
 
 
-_POOL = _declare()
+# All are made at once and kept: protobuf 4 crashes on a message whose class was collected.
+_CLASSES = _declare()
 
 
 def message(name: str) -> Any:
     """The class of a message."""
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(name))
+    return _CLASSES[name]
 
 
 def encode(value: Any) -> bytes:
