@@ -44,8 +44,8 @@ static bool is_being_created(const char *path)
 static int check_disposable(int fd)
 {
     uint64_t stamp[2];
-    int result = vgpu_file_read_head(fd, stamp, sizeof stamp, 0, VGPU_LEDGER_MAGIC, VGPU_LEDGER_VERSION);
-    return result == VGPU_ERROR_DAMAGED || result == VGPU_ERROR_NEWER ? 0 : result;
+    int64_t result = vgpu_file_read_head(fd, stamp, sizeof stamp, 0, VGPU_LEDGER_MAGIC, VGPU_LEDGER_VERSION);
+    return result >= 0 || result == VGPU_ERROR_DAMAGED || result == VGPU_ERROR_NEWER ? 0 : (int)result;
 }
 
 /* The ledger's id is written last: if we are killed before that, nobody takes this grant for a whole one. */

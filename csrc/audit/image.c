@@ -32,11 +32,16 @@ void image_move_table(const struct image *image, int64_t tag, const void *table)
 bool image_open(struct image *image, const struct loaded_object *object)
 {
     *image = (struct image){.object = object};
-    image->strings = image_table(image, TAG_STRINGS);
-    image->symbols = image_table(image, TAG_SYMBOLS);
-    /* Where both exist, glibc leaves the older table's address alone. */
-    if (!(image->gnu_hash = image_table(image, TAG_GNU_HASH)))
-        image->hash = image_table(image, TAG_HASH);
+    for (const struct elf_dynamic *entry = object->dynamic; entry && entry->tag; entry++) {
+        if (entry->tag == TAG_STRINGS)
+            image->strings = address_of(image, entry->value);
+        else if (entry->tag == TAG_SYMBOLS)
+            image->symbols = address_of(image, entry->value);
+        else if (entry->tag == TAG_GNU_HASH)
+            image->gnu_hash = address_of(image, entry->value);
+        else if (entry->tag == TAG_HASH)
+            image->hash = address_of(image, entry->value);
+    }
     const uint32_t *table = image->gnu_hash ? image->gnu_hash : image->hash;
     return image->strings && image->symbols && table && table[0];
 }

@@ -1,5 +1,6 @@
 #include "process.h"
 
+#include "grant.h"
 #include "log.h"
 #include "resolve.h"
 #include "slices.h"
@@ -45,6 +46,11 @@ static bool open_ledgers(struct vgpu_text *problem)
     for (size_t depth = 0; depth < slices.count; depth++) {
         const struct slice *slice = &slices.list[depth];
         struct vgpu_tenant *tenant = &process.tenants[depth];
+        if (!vgpu_grant_is_sound(slice->grant)) {
+            vgpu_text_format(problem, "the grant of %q is damaged (end the slice's processes and start them again)",
+                             slice->ledger_path);
+            return false;
+        }
         if (slice->grant->problem[0]) {
             vgpu_text_append(problem, slice->grant->problem, vgpu_length(slice->grant->problem));
             return false;

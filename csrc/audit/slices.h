@@ -2,6 +2,7 @@
 #ifndef VGPU_SLICES_H
 #define VGPU_SLICES_H
 
+#include "grant.h"
 #include "settings.h"
 
 struct slice {
@@ -24,7 +25,8 @@ extern struct slices slices;
 /* The slice's ROCR_VISIBLE_DEVICES, or NULL if it has none. */
 static inline const char *slice_visible_devices(const struct slice *slice)
 {
-    return slice->grant->flags & VGPU_GRANT_HAS_VISIBLE_DEVICES ? slice->grant->visible_devices : NULL;
+    const struct vgpu_grant *grant = slice->grant;
+    return grant->flags & VGPU_GRANT_HAS_VISIBLE_DEVICES && vgpu_grant_is_sound(grant) ? grant->visible_devices : NULL;
 }
 
 /* Silent, whatever goes wrong: most processes never touch the GPU. */

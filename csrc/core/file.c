@@ -149,7 +149,7 @@ int vgpu_file_write(int fd, const void *buffer, size_t bytes, uint64_t offset)
     return (size_t)done == bytes ? 0 : -ERR_NOSPC;
 }
 
-int vgpu_file_read_head(int fd, void *head, size_t bytes, uint64_t offset, uint64_t magic, uint32_t version)
+int64_t vgpu_file_read_head(int fd, void *head, size_t bytes, uint64_t offset, uint64_t magic, uint32_t version)
 {
     struct sys_stat status;
     int result = sys_fstat(fd, &status);
@@ -169,7 +169,7 @@ int vgpu_file_read_head(int fd, void *head, size_t bytes, uint64_t offset, uint6
         return VGPU_ERROR_FOREIGN;
     if (found->version != version)
         return found->version > version ? VGPU_ERROR_NEWER : VGPU_ERROR_DAMAGED;
-    return result;
+    return result < 0 ? result : (int64_t)status.size_bytes;
 }
 
 uint64_t vgpu_namespace_inode(const char *path)

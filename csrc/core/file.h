@@ -47,8 +47,9 @@ int vgpu_file_wipe_from(int fd, uint64_t start);
 int vgpu_file_read(int fd, void *buffer, size_t bytes, uint64_t offset);
 int vgpu_file_write(int fd, const void *buffer, size_t bytes, uint64_t offset);
 
-/* Reads the head of a regular file that starts with this magic number and a version that we know. */
-int vgpu_file_read_head(int fd, void *head, size_t bytes, uint64_t offset, uint64_t magic, uint32_t version);
+/* Reads the head of a regular file that starts with this magic number and a version that we know. Returns the
+ * size of the file. */
+int64_t vgpu_file_read_head(int fd, void *head, size_t bytes, uint64_t offset, uint64_t magic, uint32_t version);
 
 /* The inode behind a link in /proc/self/ns, or 0 without /proc. */
 uint64_t vgpu_namespace_inode(const char *path);

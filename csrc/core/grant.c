@@ -16,35 +16,31 @@ int vgpu_grant_write(int fd, const struct vgpu_grant *grant)
     return vgpu_file_write(fd, grant, vgpu_grant_bytes(grant->gpu_count), 0);
 }
 
-static int read_head(int fd, uint64_t offset, struct vgpu_grant *grant)
+bool vgpu_grant_is_sound(const struct vgpu_grant *grant)
 {
-    int result = vgpu_file_read_head(fd, grant, vgpu_grant_bytes(0), offset, VGPU_GRANT_MAGIC, VGPU_GRANT_VERSION);
-    if (result < 0)
-        return result;
-    if (grant->gpu_count > VGPU_MAX_GPUS || grant->priority > VGPU_PRIORITY_LOW || !grant->ledger_id ||
-        grant->name[sizeof grant->name - 1] || grant->problem[sizeof grant->problem - 1] ||
-        grant->visible_devices[sizeof grant->visible_devices - 1])
-        return VGPU_ERROR_DAMAGED;
-    return 0;
+    return grant->gpu_count <= VGPU_MAX_GPUS && grant->priority <= VGPU_PRIORITY_LOW && grant->ledger_id &&
+           !grant->name[sizeof grant->name - 1] && !grant->problem[sizeof grant->problem - 1] &&
+           !grant->visible_devices[sizeof grant->visible_devices - 1];
 }
 
 int vgpu_grant_check(int fd, uint64_t offset, struct vgpu_grant_summary *summary)
 {
-    struct vgpu_grant grant;
-    int result = read_head(fd, offset, &grant);
-    if (result < 0)
-        return result;
-    *summary = (struct vgpu_grant_summary){grant.gpu_count, grant.ledger_id};
-    char last_byte;
-    return vgpu_file_read(fd, &last_byte, 1, offset + vgpu_grant_bytes(grant.gpu_count) - 1);
+    int64_t file_bytes =
+        vgpu_file_read_head(fd, summary, sizeof *summary, offset, VGPU_GRANT_MAGIC, VGPU_GRANT_VERSION);
+    if (file_bytes < 0)
+        return (int)file_bytes;
+    bool is_whole =
+        summary->gpu_count <= VGPU_MAX_GPUS && (uint64_t)file_bytes >= offset + vgpu_grant_bytes(summary->gpu_count);
+    return is_whole ? 0 : VGPU_ERROR_DAMAGED;
 }
 
 int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant)
 {
-    int result = read_head(fd, offset, grant);
-    if (result < 0)
+    struct vgpu_grant_summary summary;
+    int result = vgpu_grant_check(fd, offset, &summary);
+    if (result < 0 || (result = vgpu_file_read(fd, grant, vgpu_grant_bytes(summary.gpu_count), offset)) < 0)
         return result;
-    return vgpu_file_read(fd, grant->gpus, grant->gpu_count * sizeof grant->gpus[0], offset + vgpu_grant_bytes(0));
+    return grant->gpu_count == summary.gpu_count && vgpu_grant_is_sound(grant) ? 0 : VGPU_ERROR_DAMAGED;
 }
 
 int vgpu_grant_set_limit(int fd, uint32_t gpu_index, uint64_t limit_bytes)

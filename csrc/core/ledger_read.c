@@ -2,9 +2,9 @@
 
 int vgpu_ledger_read_head(int fd, struct vgpu_ledger_head *head)
 {
-    int result = vgpu_file_read_head(fd, head, sizeof *head, 0, VGPU_LEDGER_MAGIC, VGPU_LEDGER_VERSION);
-    if (result < 0)
-        return result;
+    int64_t file_bytes = vgpu_file_read_head(fd, head, sizeof *head, 0, VGPU_LEDGER_MAGIC, VGPU_LEDGER_VERSION);
+    if (file_bytes < 0)
+        return (int)file_bytes;
     if (head->slot_count > VGPU_MAX_SLOTS)
         return VGPU_ERROR_DAMAGED;
     /* A process would get SIGBUS from a part that the head announces and the file lacks. */
@@ -14,10 +14,7 @@ int vgpu_ledger_read_head(int fd, struct vgpu_ledger_head *head)
     for (size_t i = 0; i < VGPU_MAX_GPUS; i++)
         if (head->gpu_ids[i])
             needed_bytes = vgpu_column_offset(i + 1);
-    struct sys_stat status;
-    if ((result = sys_fstat(fd, &status)) < 0)
-        return result;
-    return status.size_bytes < needed_bytes ? VGPU_ERROR_DAMAGED : 0;
+    return (uint64_t)file_bytes < needed_bytes ? VGPU_ERROR_DAMAGED : 0;
 }
 
 int vgpu_ledger_read_column(int fd, uint32_t index, uint32_t slot_count, struct vgpu_column *column)
