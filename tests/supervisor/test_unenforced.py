@@ -1,6 +1,8 @@
 """What the shim cannot limit is refused, with the cause, before it starts."""
 
+import contextlib
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -51,7 +53,9 @@ def test_a_command_that_cannot_load_the_shim_is_refused(bench, toolchain, kind):
     nested = executable(bench.folder / "nested", f"#!{script}\n")
     by_env = executable(bench.folder / "by-env", "#!/usr/bin/env -S program -x\n")
     env = shutil.which("env")
-    for argv in ([script], [nested], [by_env], [env, "-u", "A", "B=1", "program"]):
+    pinned = [shutil.which("taskset"), "-c", "0", shutil.which("timeout"), "-k", "1", "5", "program"]
+    behind_env = ([env, "-u", "A", "B=1", "program"], [env, "-S", "B=1 program -x"])
+    for argv in ([script], [nested], [by_env], *behind_env, pinned):
         with pytest.raises(UnenforceableError, match=cause):
             check_command(str(argv[0]), list(map(str, argv)), {"PATH": str(bench.folder)})
 
@@ -81,6 +85,34 @@ def test_container_clients_are_refused(bench):
         bench.vgpu_run("env", "A=1", "./podman", "--remote", "container", "exec", "x"), "container"
     )
     assert bench.vgpu_run("./docker", "ps").stdout == "ran\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "starts_one"),
+    [
+        ("timeout 60 docker run -d image", True),
+        ("nohup nice -n 5 podman run image", True),
+        ("sh -c 'docker run -d image'", True),
+        ("bash -eo pipefail -lc 'cd /tmp&&if true; then A=1 exec nice podman run image; fi'", True),
+        ("sh -c 'echo one\ndocker \\\n  compose up'", True),
+        ("sh -c 'docker ps; make run'", False),
+        ("sh -c 'echo \"then; docker run\" docker run'", False),
+        ("sh -c 'docker run \"'", False),
+        ("sh script -c 'docker run image'", False),
+        ("timeout 60", False),
+    ],
+)
+def test_a_container_client_is_found_behind_launchers_and_shells(tmp_path, line, starts_one):
+    for name in ("docker", "podman"):
+        executable(tmp_path / name, "#!/bin/sh\n")
+    argv, environment = shlex.split(line), {"PATH": f"{tmp_path}:{os.defpath}"}
+    with pytest.raises(UnenforceableError, match="container") if starts_one else contextlib.nullcontext():
+        check_command(shutil.which(argv[0]), argv, environment)
+
+
+@pytest.mark.parametrize(("word", "fix"), [("A=1", "env"), ("python train.py", "sh -c")])
+def test_shell_syntax_in_place_of_a_command_is_explained(bench, word, fix):
+    assert_refused(bench.vgpu_run("--", word), word, fix, status=127)
 
 
 @pytest.mark.parametrize("damage", ["missing", "folder", "empty", "truncated", "zeroed"])

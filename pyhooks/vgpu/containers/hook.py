@@ -17,6 +17,7 @@ from typing import BinaryIO
 from vgpu.containers import layout
 from vgpu.containers.program import MOST_PRELOAD_BYTES, check_program, variable
 from vgpu.supervisor.command import UnenforceableError
+from vgpu.text import plain
 
 _ALLOW_VARIABLE = "VGPU_ALLOW_UNENFORCED"
 _CLONE_NEWNS = 0x20000
@@ -46,10 +47,9 @@ def main() -> None:
         problem = f"cannot look into the container: {error}"
     is_allowed = (variable(variables, _ALLOW_VARIABLE) or "").lower() in ("1", "true", "yes", "on")
     outcome = "; running it unenforced" if is_allowed else f" (-e {_ALLOW_VARIABLE}=1 runs it with no limit)"
-    printable = "".join(character if character.isprintable() else "?" for character in problem)
     for outlet in outlets:
         with contextlib.suppress(OSError):
-            os.write(outlet, f"vgpu: {printable}{outcome}\n".encode())
+            os.write(outlet, f"vgpu: {plain(problem)}{outcome}\n".encode())
     sys.exit(0 if is_allowed else 1)
 
 

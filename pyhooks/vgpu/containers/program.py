@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
-from vgpu.supervisor.command import UnenforceableError, after_env, loader_problem, script_line
+from vgpu.supervisor.command import UnenforceableError, launched_command, loader_problem, script_line
 from vgpu.supervisor.elf import read_elf
 
 MOST_PRELOAD_BYTES = 64 * 1024
@@ -44,4 +44,4 @@ def check_program(
             interpreter, elf = script_line(file), read_elf(file)
         if elf is not None and (reason := loader_problem(elf, path)):
             raise UnenforceableError(f"cannot limit the container's {path}: {reason}", "use a glibc image")
-        argv = [*interpreter, path, *argv[1:]] if interpreter else after_env(argv)
+        argv = [*interpreter, path, *argv[1:]] if interpreter else launched_command(argv)

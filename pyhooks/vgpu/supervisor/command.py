@@ -25,7 +25,24 @@ _CONTAINER_CLIENTS = frozenset(
 _CONTAINER_VERBS = frozenset(
     {"run", "create", "start", "restart", "exec", "up", "play", "apply", "launch", "runlabel"}
 )
-_ENV_OPTIONS_WITH_VALUE = frozenset({"-u", "--unset", "-C", "--chdir", "-a", "--argv0"})
+# For each launcher: its options that take a value, and how many operands come before the command.
+_LAUNCHERS = {
+    "env": ("-u --unset -C --chdir -a --argv0", 0),
+    "nice": ("-n --adjustment", 0),
+    "nohup": ("", 0),
+    "setsid": ("", 0),
+    "stdbuf": ("-i -o -e --input --output --error", 0),
+    "time": ("-f -o --format --output", 0),
+    "timeout": ("-k -s --kill-after --signal", 1),
+    "taskset": ("", 1),
+    "ionice": ("-c -n --class --classdata", 0),
+    "numactl": ("-C -N -i -m -p --physcpubind --cpunodebind --interleave --membind --preferred", 0),
+}
+_SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
+_SHELL_SEPARATORS = ";&|()\n"
+_SHELL_PREFIXES = frozenset(
+    {"!", "{", "command", "do", "elif", "else", "exec", "if", "then", "until", "while"}
+)
 
 
 class CommandError(VgpuError):
@@ -59,10 +76,16 @@ def find_command(name: str, environment: Mapping[str, str], folder: str = "") ->
         if os.path.isfile(path) or ("/" in name and os.path.exists(path)):
             forbidden = forbidden or path
     if forbidden is None:
-        raise CommandError(f"{name}: command not found", 127)
+        raise CommandError(f"{name}: command not found", 127, _shell_syntax_hint(name))
     if os.path.isdir(forbidden):
         raise CommandError(f"cannot run {forbidden}: it is a directory", 126)
     raise CommandError(f"cannot run {forbidden}: Permission denied", 126, "make it executable with chmod +x")
+
+
+def _shell_syntax_hint(name: str) -> str | None:
+    if "=" in name and name.partition("=")[0].isidentifier():
+        return "set a variable in front of vgpu-run, or with env"
+    return "give the command as separate words, or to sh -c" if " " in name else None
 
 
 def starts_container(argv: Sequence[str]) -> bool:
@@ -74,17 +97,23 @@ def starts_container(argv: Sequence[str]) -> bool:
     )
 
 
+def _script_starts_container(script: str) -> bool:
+    """`docker run -d` may be over before the watch has looked."""
+    is_suspect = any(name in script for name in _CONTAINER_CLIENTS)
+    return is_suspect and any(map(starts_container, _shell_commands(script)))
+
+
 def check_command(path: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
-    """Raise UnenforceableError if the shim would not be loaded, following #! lines and `env`."""
+    """Raise UnenforceableError if the shim would not be loaded, following #! lines and launchers."""
     subject = argv[0]
     for _ in range(2 * _SCRIPT_DEPTH):
-        if starts_container(argv):
+        if starts_container(argv) or _script_starts_container(_shell_script(argv)):
             raise UnenforceableError(
                 f"cannot limit {subject}: it starts a container, which the slice does not reach",
-                "only podman run and docker run are started in a slice; for others, see vgpu container-args",
+                "write vgpu-run -- podman run or docker run, or see vgpu container-args",
             )
         interpreter = _check_file(path, subject)
-        argv = [*interpreter, path, *argv[1:]] if interpreter else after_env(argv)
+        argv = [*interpreter, path, *argv[1:]] if interpreter else launched_command(argv)
         if not argv:
             return
         try:
@@ -138,11 +167,51 @@ def _privilege(path: str) -> str | None:
     return "it has file capabilities, so the loader ignores LD_AUDIT"
 
 
-def after_env(argv: Sequence[str]) -> Sequence[str]:
-    """The command that `env ...` would run; empty for any other program."""
-    if os.path.basename(argv[0]) != "env":
+def launched_command(argv: Sequence[str]) -> Sequence[str]:
+    """The command that a launcher would run; empty for any other program."""
+    name, rest = os.path.basename(argv[0]), list(argv[1:])
+    if name not in _LAUNCHERS:
         return []
-    position = 1
-    while position < len(argv) and (argv[position].startswith("-") or "=" in argv[position]):
-        position += 2 if argv[position] in _ENV_OPTIONS_WITH_VALUE else 1
-    return argv[position:]
+    with_value, operands = _LAUNCHERS[name]
+    while rest and (rest[0].startswith("-") or (name == "env" and "=" in rest[0])):
+        word = rest.pop(0)
+        if word in with_value.split():
+            del rest[:1]
+        elif name == "env" and word in ("-S", "--split-string") and rest:
+            rest[:1] = rest[0].split()
+    return rest[operands:]
+
+
+def _shell_script(argv: Sequence[str]) -> str:
+    """The text of `sh -c TEXT`; empty for any other command."""
+    if os.path.basename(argv[0]) in _SHELLS:
+        for position, option in enumerate(argv[1:-1], start=1):
+            if option[1:].isalpha() and option.startswith("-") and "c" in option:
+                return argv[position + 1]
+            if not option.startswith("-") and not argv[position - 1].endswith("o"):  # as in -o pipefail
+                break
+    return ""
+
+
+def _shell_commands(script: str) -> list[Sequence[str]]:
+    """The commands that a script spells out, past their launchers. What it computes cannot be known."""
+    import shlex
+
+    lexer = shlex.shlex(script.replace("\\\n", ""), posix=True, punctuation_chars=_SHELL_SEPARATORS)
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
+    spelt: list[list[str]] = [[]]
+    try:
+        for word in lexer:
+            if word and not word.strip(_SHELL_SEPARATORS):
+                spelt.append([])
+            elif spelt[-1] or not (word in _SHELL_PREFIXES or "=" in word):
+                spelt[-1].append(word)
+    except ValueError:
+        return []  # the shell reports an open quote
+    return [_innermost(words) for words in spelt if words]
+
+
+def _innermost(argv: Sequence[str]) -> Sequence[str]:
+    while inner := launched_command(argv):
+        argv = inner
+    return argv
