@@ -33,9 +33,9 @@ class Host(Site):
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """What a program needs to use this machine, and a vgpu command to find the same one."""
         environment = dict(base)
-        for name in ("VGPU_STATE_DIR", "VGPU_SYSROOT"):
-            if folder := self.environ.get(name):
-                environment[name] = folder if os.path.isabs(folder) else os.path.abspath(folder)
+        for name in ("VGPU_STATE_DIR", "VGPU_SYSROOT", "VGPU_ADMIN_FILE"):
+            if path := self.environ.get(name):
+                environment[name] = path if os.path.isabs(path) else os.path.abspath(path)
         if self.machine is None:
             return environment
         return {**self.machine.environment(environment), "VGPU_SIMULATE": self.machine.spec}

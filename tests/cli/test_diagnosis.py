@@ -134,3 +134,14 @@ def test_the_demo_limits_one_tenant_while_the_other_carries_on(bench):
     limit_bytes = min(16 * GIB, bench.gpus[0].memory_bytes // 4)
     assert 1.4 * limit_bytes < bench.peak_bytes() < 1.51 * limit_bytes
     assert booked(bench) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [("excluded_gpus = [7]", "7"), ("[users.nobodyy]\nslices = 1", "nobodyy")]
+)
+def test_the_doctor_names_a_rule_that_applies_to_nothing(bench, text, name):
+    (bench.folder / "admin.toml").write_text(text)
+    results = json.loads(bench.vgpu("doctor", "--json").stdout)
+    (result,) = (result for result in results if result["check"] == "admin file")
+    assert result["status"] == "warning"
+    assert name in result["detail"]

@@ -3,7 +3,9 @@
 import pytest
 
 from cli.commands import assert_refused, booked, dry_run, variable_of
+from placement.machines import Machine, make_gpu
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
+from vgpu.cli.slice_options import describe_grant
 
 
 @pytest.mark.core
@@ -68,6 +70,7 @@ def test_a_dry_run_prints_the_grant_and_needs_no_runtime(bench):
         (["--memroy", "1G"], ["--memroy", "--help"]),
         (["--name", "a/b"], ["a/b", "letters"]),
         (["--label", "team"], ["team", "KEY=VALUE"]),
+        (["--gpus", "0,1"], ["0,1", "--gpu 0,1"]),
         (["--wait", "-1"], ["-1", "seconds"]),
         (["--slice", "web", "--memory", "1G"], ["--memory", "vgpu resize"]),
         (["--slice", "\x1b[2J"], ["\\x1b[2J"]),
@@ -78,9 +81,16 @@ def test_a_bad_request_exits_125_with_the_value_and_the_fix(bench, options, word
     assert_refused(bench.vgpu_run(*options, "--", "echo", "ran"), *words)
 
 
+def test_a_grant_on_a_chip_with_no_known_model_or_architecture_says_so():
+    machine = Machine()
+    machine.gpus = [make_gpu(model=None, gfx=None)]
+    assert describe_grant(machine.book()[0]).startswith("GPU 0 (unknown): ")
+
+
 def test_a_command_is_required(bench):
     assert_refused(bench.vgpu_run("--memory", "1G", "--"), "no command")
     assert_refused(bench.vgpu_run("--wait", "echo", "ran"), "--wait -- COMMAND")
+    assert_refused(bench.vgpu_run("--wait", "python", "-m", "train"), "--wait -- COMMAND")
 
 
 def test_the_simulator_is_never_chosen_silently(bench):

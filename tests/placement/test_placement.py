@@ -227,8 +227,11 @@ def test_jobs_under_a_memory_cap_get_it_and_share_the_cus():
     bounds = {machine.gpus[0].id: Bound("dmem.max", 64 * GIB)}
     for _ in range(2):
         assert machine.book(bounds=bounds)[0][1:] == (64 * GIB, (1 << 304) - 1, False)
-    assert refusal(machine, bounds=bounds).waiting_helps
+    assert refusal(machine, memory="64G", bounds=bounds).waiting_helps
     assert not refusal(machine, memory="65G", bounds=bounds).waiting_helps
+    # Three such caps make the whole card. The last job gives up what is held back, and is not refused.
+    assert machine.book(bounds=bounds)[0].memory_bytes == 63 * GIB
+    assert refusal(machine, bounds=bounds).waiting_helps
 
 
 def test_slices_that_never_run_together_overlap():

@@ -4,6 +4,8 @@ import fcntl
 import os
 import signal
 import subprocess
+import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +15,8 @@ from cli.commands import VGPU_RUN, assert_refused, booked, dry_run, folder_of, h
 from support import DEADLINE_SECONDS, wait_for
 from support.client import GIB, OUT_OF_MEMORY
 from vgpu.errors import VgpuError
-from vgpu.slices import registry
+from vgpu.slices import admission, registry, waiting
+from vgpu.slices.request import parse_request
 
 
 @pytest.fixture
@@ -69,6 +72,23 @@ def test_waiters_are_served_in_order_and_a_stopped_one_delays_nobody(bench, star
     assert wait_for(lambda: {"first", "second"} & set(booked(bench))) == {"first"}
     waiters[1].stdin.close()
     wait_for(lambda: booked(bench) == ["second"], "the second waiter's turn")
+
+
+def test_a_newcomer_queues_behind_a_waiter_that_has_yet_to_see_the_room(bench, monkeypatch):
+    monkeypatch.setattr(waiting, "_STALE_SECONDS", DEADLINE_SECONDS)
+    host = host_of(bench)
+    with host.registry.locked():
+        earlier = waiting.Ticket(host.registry.folder)
+    seen = []
+
+    def pause(_seconds):
+        seen.append(booked(bench))
+        earlier.discard()
+
+    monkeypatch.setattr(admission, "time", SimpleNamespace(**{**vars(time), "sleep": pause}))
+    lease = admission.book(host, parse_request(), admission.Description("late"), DEADLINE_SECONDS)
+    assert (seen, booked(bench)) == ([[]], ["late"])
+    lease.release(processes_may_remain=False)
 
 
 def test_waiting_has_bounds(bench):
@@ -138,6 +158,12 @@ def test_the_admin_file_applies(bench):
     assert_refused(bench.vgpu_run("--memory", "3G", "true"), "admin file", "2 GiB")
     (bench.folder / "admin.toml").write_text("nonsense")
     assert_refused(bench.vgpu_run("--memory", "1G", "true"), "admin.toml")
+
+
+def test_a_relative_admin_file_is_found_from_another_folder(bench):
+    (bench.folder / "admin.toml").touch()
+    done = bench.vgpu_run("env", "-C", "/", VGPU_RUN, "true", VGPU_ADMIN_FILE="admin.toml")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_simulated_machines_have_registries_of_their_own(bench):

@@ -38,6 +38,18 @@ def test_nested_slices_divide_the_outer_one(make_bench):
     assert bench.used_bytes(0) == 0
 
 
+def test_cores_inside_the_shared_pool_are_not_passed_off_as_exclusive(bench):
+    inner = ["--", VGPU_RUN, "--", VGPU_RUN, "--cores", "25", "true"]
+    done = bench.vgpu_run("--name", "outer", "--memory", "8G", *inner)
+    assert (done.returncode, done.stderr.count("slice 'outer' shares them")) == (0, 1)
+    assert bench.vgpu_run("--cores", "50", *inner).stderr == ""
+
+
+def test_a_limit_variable_that_has_no_force_is_named(bench):
+    assert "HIP_DEVICE_MEMORY_LIMIT=4g" in bench.vgpu_run("true", HIP_DEVICE_MEMORY_LIMIT="4g").stderr
+    assert bench.vgpu_run("--memory", "8G", "true", HIP_DEVICE_MEMORY_LIMIT="4g").stderr == ""
+
+
 def test_an_inner_slice_can_be_raised(bench):
     client = bench.run_client("--memory", "8G", "--", VGPU_RUN, "--name", "inner", "--memory", "1G")
     assert bench.vgpu("resize", "inner", "--memory", "4G").returncode == 0

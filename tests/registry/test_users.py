@@ -141,6 +141,18 @@ def test_root_s_workload_may_drop_privileges_but_others_cannot_reach_its_ledger(
     assert held_bytes_as_seen_by(bench, BOB) == GIB
 
 
+def test_others_learn_what_a_lowered_slice_with_containers_has_freed(bench, alice):
+    alice.vgpu("create", "web", "--memory", "4G")
+    assert alice.vgpu("container-args", "web").returncode == 0
+    client = alice.run_client("--slice", "web")
+    block = client.allocate(3 * GIB)
+    alice.vgpu("resize", "web", "--memory", "1G")
+    assert held_bytes_as_seen_by(bench, BOB) >= 3 * GIB
+    client.free(block)
+    alice.vgpu_run("--memory", "1G", "true")
+    assert held_bytes_as_seen_by(bench, BOB) == GIB
+
+
 def test_the_default_folders(bench):
     """In a mount namespace with an empty /run, /dev/shm and /var/lib. Emptying them again is a reboot."""
     home = bench.folder / "home"

@@ -46,7 +46,15 @@ def make_parser() -> Parser:
     add = parser.add_argument
     add("--name", help="name the slice, for vgpu resize (default: the command's name and a PID)")
     add("--slice", metavar="NAME", help="join a standing slice instead of booking one")
-    add("--wait", metavar="SECONDS", nargs="?", const="inf", help="queue for room (default: with no end)")
+    add(
+        "--wait",
+        metavar="SECONDS",
+        nargs="?",
+        type=_parse_wait,
+        const=math.inf,
+        default=0.0,
+        help="queue for room (default: with no end)",
+    )
     add("--dry-run", action="store_true", help="print the grant; book and run nothing")
     add("--json", action="store_true", help="with --dry-run: print JSON")
     add("--report", action="store_true", help="print peak use and refusals at the end, on stderr")
@@ -81,7 +89,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.version:
         return print_version(_PROGRAM)
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    wait_seconds = _parse_wait(arguments.wait)
+    wait_seconds = arguments.wait
     _check_combination(arguments, command)
     request = slice_options.request_from(arguments)
     description = admission.describe(arguments.name, arguments.label or [], arguments.priority, *command[:1])
@@ -162,9 +170,9 @@ def _check_combination(arguments: argparse.Namespace, command: Sequence[str]) ->
         raise UsageError(f"--slice joins a slice as it is, so it takes no {flags[0]}", "see vgpu resize")
 
 
-def _parse_wait(text: str | None) -> float:
+def _parse_wait(text: str) -> float:
     try:
-        seconds = float(text.removesuffix("s")) if text is not None else 0
+        seconds = float(text.removesuffix("s"))
     except ValueError:
         seconds = math.nan
     if not seconds >= 0:

@@ -44,19 +44,8 @@ def describe_grant(grant: GpuGrant) -> str:
     gpu = grant.gpu
     numbers = format_cu_list(grant.cu_mask) + ("" if grant.exclusive else ", shared")
     amounts = f"{format_size(grant.memory_bytes)}, {grant.cus} of {gpu.cus} CUs ({numbers})"
-    return f"GPU {gpu.index} ({gpu.model.name if gpu.model else gpu.gfx}): {amounts}"
+    return f"GPU {gpu.index} ({gpu.title}): {amounts}"
 
 
 def offer_json(offer: Offer) -> dict[str, Any]:
-    gpus = [
-        {
-            "index": grant.gpu.index,
-            "id": grant.gpu.id,
-            "memory_bytes": grant.memory_bytes,
-            "cus": grant.cus,
-            "cu_list": format_cu_list(grant.cu_mask),
-            "shared_cus": not grant.exclusive,
-        }
-        for grant in offer.grants
-    ]
-    return {"name": offer.record.name, "gpus": gpus}
+    return {"name": offer.record.name, "gpus": [grant.to_json() for grant in offer.grants]}

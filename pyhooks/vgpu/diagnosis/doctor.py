@@ -19,7 +19,7 @@ from vgpu.host import Host
 from vgpu.slices import admission, dmem, folders, record
 from vgpu.slices.lease import Lease
 from vgpu.slices.placement import NoRoomError
-from vgpu.slices.policy import user_name
+from vgpu.slices.policy import find_uid, user_name
 from vgpu.slices.request import parse_request
 from vgpu.slices.state import ADMIN_REGISTRY, ADMIN_STORE, FALLBACK_REGISTRY, check_audit_path, state_errors
 from vgpu.slices.units import format_count, format_size
@@ -69,7 +69,7 @@ def _attempt(check: Callable[[Host], Result], host: Host) -> Result:
 
 def _driver(host: Host) -> Result:
     if gpus := host.gpus():
-        models = Counter(gpu.model.name if gpu.model else gpu.gfx or "unknown" for gpu in gpus)
+        models = Counter(gpu.title for gpu in gpus)
         listing = ", ".join(f"{count} x {model}" for model, count in models.items())
         return Result("ok", f"{listing}{' (simulated)' if host.machine else ''}")
     if hidden := count_hidden_gpus(host.sysroot):
@@ -152,7 +152,14 @@ def _state_folder(host: Host) -> Result:
 
 
 def _admin_file(host: Host) -> Result:
-    host.policy()
+    policy, gpus = host.policy(), host.gpus()
+    # A misspelt name is valid, and leaves a GPU bookable or a user without their caps.
+    for name in sorted(policy.excluded_gpus):
+        if gpus and not any(gpu.is_among(frozenset({name})) for gpu in gpus):
+            return Result("warning", f"excluded_gpus names {name}, which is not here", "see vgpu devices")
+    for name in policy.caps_by_user:
+        if find_uid(name) is None:
+            return Result("warning", f"users.{name} names no user", "write a user name or a numeric uid")
     return Result("ok", "valid, or absent")
 
 

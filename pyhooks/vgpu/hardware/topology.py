@@ -49,6 +49,11 @@ class Gpu(NamedTuple):
         return (1 << self.cus) - 1
 
     @property
+    def title(self) -> str:
+        """The most that is known of what it is, for people."""
+        return self.model.name if self.model else self.gfx or "unknown"
+
+    @property
     def process_slots(self) -> int:
         """How many processes it runs without taking turns: its compute VMIDs."""
         if self.compute_partition == "CPX":

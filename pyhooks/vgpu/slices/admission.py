@@ -12,7 +12,7 @@ import vgpu_shim
 from vgpu.errors import VgpuError
 from vgpu.slices import entry as entries
 from vgpu.slices import folders, record
-from vgpu.slices.enclosure import Enclosure, slice_links
+from vgpu.slices.enclosure import Enclosure, ignored_limit, slice_links
 from vgpu.slices.entry import Entry
 from vgpu.slices.lease import QUEUES_VARIABLE, Lease
 from vgpu.slices.placement import GpuGrant, NoRoomError, place
@@ -96,21 +96,22 @@ def when_there_is_room(
 ) -> Lease:
     """`offer` raises NoRoomError or returns what to `take`. Both run under one hold of the lock."""
     deadline = time.monotonic() + wait_seconds
-    ticket, refusal = None, None
+    ticket, refusal, has_waited = None, None, False
     try:
         while True:
             with site.registry.locked() as live:
                 is_last_try = time.monotonic() >= deadline
+                # Also where there is room at once, since an earlier waiter may not have seen it yet.
+                ticket = ticket or (Ticket(site.registry.folder) if wait_seconds else None)
                 try:
                     offered = offer(live)
                 except NoRoomError as error:
-                    if not error.waiting_helps or not wait_seconds:
+                    if not error.waiting_helps or ticket is None:
                         raise
                     if is_last_try:
                         problem = f"after {wait_seconds:g} s, still {error.problem}"
                         raise NoRoomError(problem, error.hint, waiting_helps=True) from None
-                    refusal = None if ticket else error
-                    ticket = ticket or Ticket(site.registry.folder)
+                    refusal, has_waited = None if has_waited else error, True
                     ticket.found_no_room()
                 else:
                     if ticket is None or is_last_try or ticket.is_next():
@@ -149,7 +150,22 @@ def make_offer(
         oversubscribe=site.environ.get("HIP_OVERSUBSCRIBE", "").strip().lower() in ("1", "true", "yes", "on"),
         parent=parent,
     )
-    return Offer(content, grants, [*request.notes, *placement_warnings(grants, bookings, site.environ)])
+    warnings = [*request.notes, *placement_warnings(grants, bookings, site.environ)]
+    if request.names_cus and (outer := _pooled_ancestor(live, parent, grants)):
+        warnings.append(f"its CUs are not its own: slice {outer.name!r} shares them (give that one --cores)")
+    if request.memory is None and (limit := ignored_limit(site.environ)):
+        warnings.append(f"ignoring {limit} (set the limit with --memory)")
+    return Offer(content, grants, warnings)
+
+
+def _pooled_ancestor(live: Sequence[Entry], parent: str | None, grants: Sequence[GpuGrant]) -> Entry | None:
+    """The enclosing slice, if any, that took these grants' CUs from a shared pool."""
+    by_id, gpus = {entry.id: entry for entry in live}, {grant.gpu.id for grant in grants}
+    while (outer := by_id.pop(parent or "", None)) and outer.record:
+        if any(share.shared and share.id in gpus for share in outer.record.gpus):
+            return outer
+        parent = outer.parent
+    return None
 
 
 def share_of(grant: GpuGrant) -> RecordGpu:

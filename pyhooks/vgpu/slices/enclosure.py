@@ -13,6 +13,7 @@ from vgpu.hardware.topology import Gpu
 from vgpu.slices import dmem, folders
 from vgpu.slices.entry import Entry, inode_of
 from vgpu.slices.placement import Bound
+from vgpu.slices.placement_cus import geometry_of
 from vgpu.slices.units import mask_of
 from vgpu_shim import UNLIMITED, Grant, ShimError
 
@@ -63,6 +64,12 @@ def find_enclosure(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, str
     return Enclosure(None if is_free else bounds)
 
 
+def ignored_limit(environ: Mapping[str, str]) -> str | None:
+    """HAMi's variable, where it is set and no audit library gives it force."""
+    value = environ.get(_LIMIT, "").strip()
+    return f"{_LIMIT}={value}" if value and not environ.get("LD_AUDIT") else None
+
+
 def slice_bounds(grant: Grant, gpus: Sequence[Gpu]) -> dict[str, Bound]:
     granted = {share.gpu_id: share for share in grant.gpus}
     return {
@@ -104,8 +111,7 @@ def _apply_variables(bounds: dict[str, Bound], visible: Sequence[Gpu], environ: 
         raise VgpuError(f"HSA_CU_MASK: {error.problem}", error.hint) from error
     for index, gpu in enumerate(visible):
         if index in masks:
-            geometry = vgpu_shim.Geometry(gpu.cus, gpu.xcds, gpu.cus_per_wgp > 1)
-            cu_mask = mask_of(vgpu_shim.repair_cu_set(masks[index], geometry))
+            cu_mask = mask_of(vgpu_shim.repair_cu_set(masks[index], geometry_of(gpu)))
             bounds[gpu.id] = bounds[gpu.id]._replace(source="HSA_CU_MASK", cu_mask=cu_mask)
         name = f"{_LIMIT}_{index}" if environ.get(f"{_LIMIT}_{index}") else _LIMIT
         if environ.get("LD_AUDIT") and (limit_bytes := _size(name, environ.get(name, ""))) is not None:

@@ -10,6 +10,11 @@ from functools import cache
 from math import lcm
 
 from vgpu.hardware.topology import Gpu
+from vgpu_shim import Geometry
+
+
+def geometry_of(gpu: Gpu) -> Geometry:
+    return Geometry(gpu.cus, gpu.xcds, gpu.cus_per_wgp > 1)
 
 
 def atom_cus(gpu: Gpu) -> int:

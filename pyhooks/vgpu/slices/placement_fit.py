@@ -76,7 +76,10 @@ def fit(request: Request, position: int, room: Room, policy: Policy) -> GpuGrant
     # A count beyond the card is the mistake to report, not the memory that would go with it.
     if isinstance(cu_mask, Shortage) and request.memory is None:
         return cu_mask
-    memory_bytes = fit_memory(request.memory or share, room)
+    memory = request.memory or share
+    if request.memory is None and not exclusive and _lacks_only_what_is_held_back(room, policy):
+        memory = room.free_bytes
+    memory_bytes = fit_memory(memory, room)
     if isinstance(memory_bytes, Shortage):
         return memory_bytes
     return cu_mask if isinstance(cu_mask, Shortage) else GpuGrant(room.gpu, memory_bytes, cu_mask, exclusive)
@@ -108,11 +111,17 @@ def fit_memory(memory: int | Share, room: Room) -> int | Shortage:
 
 
 def _uses_shared_pool(request: Request, room: Room) -> bool:
-    if request.cores or request.cus or request.cu_masks:
+    if request.names_cus:
         return False
     # A cap from outside, such as a Slurm shard, stands for --memory: its neighbours need CUs too.
     is_capped = room.bound is not None and not room.bound.is_slice and room.bound.memory_bytes is not None
     return request.memory is not None or is_capped
+
+
+def _lacks_only_what_is_held_back(room: Room, policy: Policy) -> bool:
+    """Slurm's shards add up to the whole card, so the last job to start finds that much too little."""
+    held_back_bytes = (room.gpu.memory_bytes or 0) - policy.bookable_bytes(room.gpu)
+    return 0 < room.card_bytes - room.free_bytes <= min(held_back_bytes, room.card_bytes // 2)
 
 
 def _real_count(request: Request, room: Room) -> int:

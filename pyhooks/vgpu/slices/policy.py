@@ -14,6 +14,8 @@ from vgpu_shim import OVERDRAFT_BYTES
 
 ADMIN_FILE = "/etc/vgpu/admin.toml"
 
+_HIGHEST_UID = 2**32 - 2
+
 
 class UserCaps(NamedTuple):
     """The most that one user's slices may hold together. None is no cap."""
@@ -72,3 +74,12 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except (KeyError, OverflowError):
         return f"uid {uid}"
+
+
+def find_uid(user: str) -> int | None:
+    """From a name or a number."""
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        is_uid = user.isascii() and user.isdigit() and len(user) <= 10 and int(user) <= _HIGHEST_UID
+        return int(user) if is_uid else None

@@ -162,8 +162,8 @@ class Registry:
                         folders.remove_tree(str(self.folder / entry.id))
 
     def _publish_freed_room(self, entry: Entry) -> None:
-        """Others cannot read root's ledger, so the record tells them what a lowered slice has freed."""
-        if entry.uid != 0 or entry.record is None or entry.grant is None:
+        """Root's and containers' ledgers are private, so the record tells what a lowered slice has freed."""
+        if entry.record is None or entry.grant is None:
             return
         if all(share.booked_bytes <= share.memory_bytes for share in entry.record.gpus):
             return

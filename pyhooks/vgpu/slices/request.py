@@ -29,6 +29,10 @@ class Request(NamedTuple):
     align_stripes: bool = False
     notes: tuple[str, ...] = ()  # what was accepted but has no effect, to tell the user
 
+    @property
+    def names_cus(self) -> bool:
+        return bool(self.cores or self.cus or self.cu_masks)
+
 
 def parse_request(
     *,
@@ -47,7 +51,7 @@ def parse_request(
     _only_one({"--cores": cores, "--cus": cus, "--cu-mask": cu_mask})
     selectors = () if gpu is None else _parse_selectors(gpu)
     sizing = Sizing(
-        gpu_count=None if gpus is None else parse_count(gpus, "--gpus", 2),
+        gpu_count=None if gpus is None else _parse_gpu_count(gpus),
         memory=None if memory is None else parse_memory(memory),
         cores=None if cores is None else Share(parse_percent(cores, "--cores")),
     )
@@ -82,6 +86,13 @@ def _choice(value: object, option: str, choices: tuple[str, ...]) -> str:
     if choice not in choices:
         raise bad_value(option, value, "there is no such choice", f"write {' or '.join(choices)}")
     return choice
+
+
+def _parse_gpu_count(value: int | str) -> int:
+    """Docker's flag of this name also takes a list."""
+    if isinstance(value, str) and ("," in value or value.startswith("device=")):
+        raise bad_value("--gpus", value, "it is a count", "choose GPUs with --gpu, such as --gpu 0,1")
+    return parse_count(value, "--gpus", 2)
 
 
 def _parse_selectors(value: int | str | Iterable[int | str]) -> tuple[str, ...]:

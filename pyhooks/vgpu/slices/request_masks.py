@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import vgpu_shim
 from vgpu.hardware.topology import Gpu
-from vgpu.slices.placement_cus import valid_count
+from vgpu.slices.placement_cus import geometry_of, valid_count
 from vgpu.slices.request_values import RequestError, bad_value
 from vgpu.slices.units import cus_of, format_count, mask_of
 
@@ -27,7 +27,7 @@ def parse_cu_masks(text: object, gpu_count: int | None) -> tuple[int, ...]:
 
 def explain_mask_fault(cu_mask: int, gpu: Gpu) -> tuple[str, str] | None:
     """Why `gpu` would not honour a CU set, and a fix. None if it would."""
-    cus, geometry = cus_of(cu_mask), vgpu_shim.Geometry(gpu.cus, gpu.xcds, gpu.cus_per_wgp > 1)
+    cus, geometry = cus_of(cu_mask), geometry_of(gpu)
     problem = vgpu_shim.cu_set_problem(cus, geometry)
     if problem is None:
         return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pwd
 import time
 from collections.abc import Callable, Sequence
 
@@ -17,18 +16,18 @@ from vgpu.slices.entry import Entry
 from vgpu.slices.lease import Lease
 from vgpu.slices.placement import GpuGrant, NoRoomError, place
 from vgpu.slices.placement_variables import placement_warnings
-from vgpu.slices.policy import user_name
+from vgpu.slices.policy import find_uid, user_name
 from vgpu.slices.record import Record, RecordGpu
 from vgpu.slices.request import Request, parse_request
 from vgpu.slices.site import Site
 from vgpu.slices.state import state_errors
 from vgpu.slices.units import format_cu_list, format_size
 
-_HIGHEST_UID = 2**32 - 2
-
 
 def create(site: Site, request: Request, description: Description, user: str | int | None = None) -> Offer:
-    uid = os.geteuid() if user is None else _find_user(str(user))
+    uid = os.geteuid() if user is None else find_uid(str(user))
+    if uid is None:
+        raise VgpuError(f"there is no user {str(user)[:80]!r}", "give a user name or a numeric uid")
     if os.geteuid() not in (0, uid):
         raise VgpuError(f"only root can make a slice for {user_name(uid)}", "leave out --user")
     enclosure = site.enclosure()
@@ -194,11 +193,3 @@ def _restore(site: Site, entry: Entry, content: Record) -> None:
     else:
         with site.registry.opened(entry.id) as folder:
             entries.write_grant(folder, content, site.gpus())
-
-
-def _find_user(user: str) -> int:
-    with contextlib.suppress(KeyError, ValueError):
-        return pwd.getpwnam(user).pw_uid
-    if user.isascii() and user.isdigit() and len(user) <= 10 and int(user) <= _HIGHEST_UID:
-        return int(user)
-    raise VgpuError(f"there is no user {user[:80]!r}", "give a user name or a numeric uid")
