@@ -118,7 +118,8 @@ def test_1000_kills_at_random_moments_wedge_nobody_and_leak_nothing(bench):
 def test_kills_of_hip_programs_leak_nothing(bench):
     tenant, chance = bench.make_slice(GIB), random.Random(2)
     survivor = tenant.client()
-    survivor.memory_info()
+    # ROCm 5 builds its first stream in the first allocation, which is no stall of the ledger's.
+    survivor.free(survivor.allocate(4 * MIB))
     survivor.send(f"threads 2 {HIP.churn_command(0, 64 * MIB)}")
     for seed in range(8):
         victim = tenant.client()

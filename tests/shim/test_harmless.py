@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import lacking, need_module, need_program
+from support import lacking, need_module, need_program, wait_for
 from support.checks import LIMIT_BYTES, assert_limited, outcome
 from support.client import MIB
 from support.toolchain import SUPPORT
@@ -108,13 +108,16 @@ def test_thread_with_the_smallest_stack_starts_and_allocates(bench):
 @pytest.mark.core
 @pytest.mark.hardware
 def test_gpu_program_gains_no_thread_no_signal_handler_and_no_output(bench):
-    def observe(client):
-        client.free(client.allocate(64 * MIB))
+    def facts(client):
         status = Path(f"/proc/{client.pid}/status").read_text()
-        facts = re.findall(r"^(?:Threads|SigBlk|SigIgn|SigCgt):.*", status, re.MULTILINE)
-        return facts, client.finish(), client.stdout, client.stderr
+        return re.findall(r"^(?:Threads|SigBlk|SigIgn|SigCgt):.*", status, re.MULTILINE)
 
-    assert observe(bench.make_slice(LIMIT_BYTES).client()) == observe(bench.client())
+    limited, bare = bench.make_slice(LIMIT_BYTES).client(), bench.client()
+    for client in (limited, bare):
+        client.free(client.allocate(64 * MIB))
+    # A thread that the runtime needed only to start may still be on its way out.
+    wait_for(lambda: facts(limited) == facts(bare), "the same threads and signal state")
+    assert (limited.finish(), limited.stdout, limited.stderr) == (bare.finish(), bare.stdout, bare.stderr)
 
 
 def test_refusal_with_a_closed_stderr_pipe_does_not_kill_the_program(bench):
