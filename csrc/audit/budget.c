@@ -68,9 +68,24 @@ static void refund_slices(const struct charge *charge, size_t slice_count)
     }
 }
 
+static void change_host_memory(int64_t delta_bytes)
+{
+    for (const struct vgpu_tenant *tenant = process.tenants; tenant < process.tenants + slices.count; tenant++)
+        __atomic_fetch_add(&tenant->ledger->slots[tenant->slot].host_bytes, (uint64_t)delta_bytes, __ATOMIC_RELAXED);
+}
+
+struct charge budget_note_host_memory(uint64_t bytes)
+{
+    change_host_memory((int64_t)bytes);
+    return (struct charge){.bytes = bytes, .owner = OWNER_HOST};
+}
+
 void budget_refund(const struct charge *charge)
 {
-    refund_slices(charge, slices.count);
+    if (charge->owner == OWNER_HOST)
+        change_host_memory(-(int64_t)charge->bytes);
+    else
+        refund_slices(charge, slices.count);
 }
 
 static uint64_t mib_rounded_up(uint64_t bytes)

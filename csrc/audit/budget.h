@@ -22,6 +22,9 @@ bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct clai
 void budget_confirm(const struct claim *claim);
 void budget_refund(const struct charge *charge);
 
+/* Pinned host memory is only reported. */
+struct charge budget_note_host_memory(uint64_t bytes);
+
 /* Bracket an allocating call of the application's. budget_end_call returns `status`, of which 0 is success. */
 static inline struct mark_scope budget_begin_call(void)
 {

@@ -31,16 +31,29 @@ static int allocate(const struct driver_call *call, struct gpu *gpu, uint64_t by
     return result;
 }
 
+/* It carries some GPU's id too, even that of one outside the slice. */
+static int pin_host_memory(const struct driver_call *call, uint64_t bytes)
+{
+    const struct kfd_allocate *request = call->arguments;
+    int result = driver_forward(call);
+    if (result >= 0) {
+        struct charge charge = budget_note_host_memory(whole_pages(bytes));
+        buffers_created(kfd_handle(call, request->handle), &charge);
+    }
+    return result;
+}
+
 static int allocate_by_kfd(const struct driver_call *call)
 {
     const struct kfd_allocate *request = call->arguments;
-    /* Host memory carries some GPU's id too, even that of one outside the slice. */
-    if (!(request->flags & KFD_VRAM) || !request->bytes)
+    uint64_t bytes = request->flags & KFD_AQL_QUEUE_MEMORY ? request->bytes - request->bytes / 2 : request->bytes;
+    if (!bytes || !(request->flags & (KFD_VRAM | KFD_GTT | KFD_USER_MEMORY)))
         return driver_forward(call);
+    if (!(request->flags & KFD_VRAM))
+        return pin_host_memory(call, bytes);
     struct gpu *gpu = process_gpu(request->gpu_id);
     if (!gpu)
         return driver_refuse(call, ERR_NOMEM);
-    uint64_t bytes = request->flags & KFD_AQL_QUEUE_MEMORY ? request->bytes - request->bytes / 2 : request->bytes;
     /* Memory with no address is a virtual-memory handle. Graph nodes make those at launch, outside any allocator. */
     struct claim claim;
     int result = allocate(call, gpu, bytes, !request->address, &claim);

@@ -127,7 +127,7 @@ static int malloc_plain(void **pointer, size_t bytes, SITE_AFTER_2)
     /* This may be the program's first call, and the grant's switches are read when the runtime starts. */
     if (!process_is_joined())
         current_device(site->library);
-    if (process.oversubscribes && site->library->helpers[HIP_MALLOC_MANAGED])
+    if (process.oversubscribes && pointer && bytes && site->library->helpers[HIP_MALLOC_MANAGED])
         return malloc_managed(pointer, bytes, HIP_ATTACH_GLOBAL, 0, 0, site);
     struct mark_scope scope = budget_begin_call();
     return budget_end_call(scope, call_real(site, (word)pointer, bytes, 0, 0, 0));

@@ -60,13 +60,19 @@ static int visit_if_in_slice(uint64_t agent, void *data)
     return filter->visit(agent, filter->data);
 }
 
-/* A GPU that refused every allocation would crash the runtime, so it does not exist. */
-static int iterate_agents(visitor visit, void *data, SITE_AFTER_2)
+__attribute__((noinline)) static int iterate_slices_agents(visitor visit, void *data, const struct site *site)
 {
-    if (!visit || !process_is_joined())
-        return call_real(site, (word)visit, (word)data, 0, 0, 0);
     struct agent_filter filter = {site->library, visit, data};
     return call_real(site, (word)visit_if_in_slice, (word)&filter, 0, 0, 0);
+}
+
+/* A GPU that refused every allocation would crash the runtime, so it does not exist. With none to hide this is a tail
+ * call: the unwinder cannot pass a frame of an auditor's, and the visitor may throw. */
+static int iterate_agents(visitor visit, void *data, SITE_AFTER_2)
+{
+    if (visit && process.hides_gpus)
+        return iterate_slices_agents(visit, data, site);
+    return call_real(site, (word)visit, (word)data, 0, 0, 0);
 }
 
 /* HIP asks each GPU for its CU count as it numbers them, whatever HIP_VISIBLE_DEVICES says. */

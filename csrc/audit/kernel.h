@@ -25,7 +25,7 @@ enum kfd_request {
 #define KFD_DESTROY_QUEUE_REQUEST 0xc0084b03UL
 #define KFD_SET_CU_MASK_REQUEST 0x40104b1aUL
 
-enum { KFD_VRAM = 1, KFD_AQL_QUEUE_MEMORY = 1 << 27 };
+enum { KFD_VRAM = 1, KFD_GTT = 2, KFD_USER_MEMORY = 4, KFD_AQL_QUEUE_MEMORY = 1 << 27 };
 enum { KFD_QUEUE_PM4 = 0, KFD_QUEUE_AQL = 2, KFD_LOWEST_PRIORITY = 0, KFD_HIGHEST_PRIORITY = 15 };
 
 struct kfd_create_queue {

@@ -42,7 +42,7 @@ struct process {
     uint32_t pid;
     uint32_t gpu_count;
     uint32_t priority;
-    bool oversubscribes, reports_all_cus;
+    bool oversubscribes, reports_all_cus, hides_gpus;
     uint64_t managed_count, lingering_count;
     uint64_t logged_refusal_at_ns;
     struct vgpu_tenant tenants[VGPU_MAX_NESTING];

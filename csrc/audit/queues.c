@@ -46,8 +46,9 @@ int queues_create(const struct driver_call *call)
     if (records_put(&record, &replaced) && (!gpu->is_masked || send_mask(call, gpu, queue->queue_id, &gpu->cus) == 0))
         return result;
 
-    log_line(LOG_ERROR, "refusing a queue on GPU %lu: the driver did not take its CU mask",
-             (uint64_t)gpu->shares[0].grant_index);
+    log_line(LOG_ERROR, "refusing a queue on GPU %lu: the driver did not take its CU mask%s",
+             (uint64_t)gpu->shares[0].grant_index,
+             library_errno(call->site->library) == ERR_BUSY ? " (under a debugger, use a slice with all CUs)" : "");
     records_take(record.key, &record);
     driver_send(call, KFD_DESTROY_QUEUE_REQUEST, &(struct kfd_destroy_queue){.queue_id = queue->queue_id});
     return driver_refuse(call, ERR_PERM);

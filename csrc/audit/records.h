@@ -22,7 +22,7 @@ struct record_key {
     uint32_t space;
 };
 
-enum owner { OWNER_APPLICATION, OWNER_RUNTIME, OWNER_MANAGED };
+enum owner { OWNER_APPLICATION, OWNER_RUNTIME, OWNER_MANAGED, OWNER_HOST };
 
 struct charge {
     uint64_t bytes;

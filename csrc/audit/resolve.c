@@ -81,44 +81,82 @@ static bool apply_grant(const struct resolution *resolution, size_t depth)
     return true;
 }
 
+/* The GPU indices that variables name. Those beyond the visible GPUs are strays. */
+struct strays {
+    struct vgpu_mask masks, limits;
+};
+
+/* The usual cause of a stray is a variable written with the machine's index of the GPU, which would then run open. */
+static bool check_strays(const struct resolution *resolution, size_t depth, const struct gpu_list *list,
+                         const struct strays *strays)
+{
+    bool any_unmasked = false, any_unlimited = false;
+    for (uint32_t index = 0; index < list->count; index++) {
+        const struct gpu *gpu = &process.gpus[list->indices[index]];
+        const uint64_t *limit_bytes = gpu->shares[depth].limit_bytes;
+        any_unmasked |= limit_bytes && vgpu_mask_count(&gpu->cus) == gpu->node.geometry.cu_count;
+        any_unlimited |= limit_bytes && min_u64(*limit_bytes, gpu->own_limit_bytes) == VGPU_UNLIMITED;
+    }
+    for (uint32_t index = list->count; index < VGPU_MASK_BITS; index++) {
+        bool is_mask = any_unmasked && vgpu_mask_has(&strays->masks, index);
+        if (!is_mask && !(any_unlimited && vgpu_mask_has(&strays->limits, index)))
+            continue;
+        vgpu_text_format(resolution->problem,
+                         "%s names GPU %lu, but only %lu can be seen (they count from 0, after " VISIBLE_VARIABLE ")",
+                         is_mask ? MASK_VARIABLE : settings_limit_name(index).text, (uint64_t)index,
+                         (uint64_t)list->count);
+        return false;
+    }
+    return true;
+}
+
 /* Indices refer to the first process's list of GPUs, whatever this process has made of its own. */
 static bool apply_recorded_environment(const struct resolution *resolution, size_t depth)
 {
     const struct slice *slice = &slices.list[depth];
     struct gpu_list list;
     select_gpus(slice_visible_devices(slice), &list);
-    bool leaves_one_open = false;
-    for (uint32_t index = 0; index < list.count; index++) {
+    for (uint32_t index = 0; index < list.count; index++)
         if (!apply_entry(resolution, depth, &process.gpus[list.indices[index]], index))
             return false;
-        leaves_one_open |= index >= slice->gpu_count || !vgpu_mask_count(&slice->grant->gpus[index].cus);
+    struct strays strays = {0};
+    for (uint32_t index = list.count; index < slice->gpu_count && index < VGPU_MAX_GPUS; index++) {
+        if (vgpu_mask_count(&slice->grant->gpus[index].cus))
+            vgpu_mask_add(&strays.masks, index);
+        if (slice->grant->gpus[index].limit_variable_hash)
+            vgpu_mask_add(&strays.limits, index);
     }
-    /* The usual cause is a mask written with the machine's index of the GPU. ROCr would run that GPU unmasked. */
-    for (uint32_t index = list.count; leaves_one_open && index < slice->gpu_count; index++) {
-        if (!vgpu_mask_count(&slice->grant->gpus[index].cus))
-            continue;
-        vgpu_text_format(resolution->problem,
-                         MASK_VARIABLE
-                         " names GPU %lu, but only %lu can be seen (they count from 0, after " VISIBLE_VARIABLE ")",
-                         (uint64_t)index, (uint64_t)list.count);
-        return false;
-    }
-    return true;
+    return check_strays(resolution, depth, &list, &strays);
 }
 
-/* This process's own limit for the GPU that it sees at `index`. A value that is as it was recorded says nothing: the
- * grant may have been resized since. */
+/* The variable's value, if it is this process's own. One that is as it was recorded says nothing: the grant may have
+ * been resized since. */
+static const char *own_value(const struct resolution *resolution, const char *name, uint64_t recorded_hash)
+{
+    const char *value = settings_get(&resolution->environment, name);
+    return vgpu_hash(value) && vgpu_hash(value) != recorded_hash ? value : NULL;
+}
+
+static const char *own_indexed_limit(const struct resolution *resolution, uint32_t index)
+{
+    const struct slice *slice = &slices.list[0];
+    return own_value(resolution, settings_limit_name(index).text,
+                     index < slice->gpu_count ? slice->grant->gpus[index].limit_variable_hash : 0);
+}
+
+static const char *own_mask(const struct resolution *resolution)
+{
+    return own_value(resolution, MASK_VARIABLE, slices.list[0].grant->mask_variable_hash);
+}
+
+/* `index` is where this process sees the GPU. */
 static bool tighten_limit(const struct resolution *resolution, struct gpu *gpu, uint32_t index)
 {
     const struct slice *slice = &slices.list[0];
     struct indexed_name indexed = settings_limit_name(index);
-    const char *name = indexed.text, *value = settings_get(&resolution->environment, name);
-    uint64_t recorded = index < slice->gpu_count ? slice->grant->gpus[index].limit_variable_hash : 0;
-    if (!vgpu_hash(value) || vgpu_hash(value) == recorded) {
-        value = settings_get(&resolution->environment, name = LIMIT_VARIABLE);
-        if (vgpu_hash(value) == slice->grant->limit_variable_hash)
-            return true;
-    }
+    const char *name = indexed.text, *value = own_indexed_limit(resolution, index);
+    if (!value)
+        value = own_value(resolution, name = LIMIT_VARIABLE, slice->grant->limit_variable_hash);
     uint64_t wanted_bytes = 0, granted_bytes = *gpu->shares[0].limit_bytes;
     if (!settings_parse_limit(name, value, &wanted_bytes, resolution->problem))
         return false;
@@ -135,11 +173,8 @@ static bool tighten_limit(const struct resolution *resolution, struct gpu *gpu, 
 
 static bool tighten_cus(const struct resolution *resolution, struct gpu *gpu, uint32_t index)
 {
-    const char *value = settings_get(&resolution->environment, MASK_VARIABLE);
-    if (vgpu_hash(value) == slices.list[0].grant->mask_variable_hash)
-        return true;
     struct vgpu_mask cus, named;
-    if (!settings_parse_mask(value, index, &cus, &named, resolution->problem))
+    if (!settings_parse_mask(own_mask(resolution), index, &cus, &named, resolution->problem))
         return false;
     if (vgpu_mask_has(&named, index))
         narrow_cus(resolution, gpu, index, &cus);
@@ -181,7 +216,15 @@ static bool apply_own_variables(const struct resolution *resolution)
                  "with HIP_VISIBLE_DEVICES%s)",
                  visible ? visible : "", grant->visible_devices,
                  grant->flags & VGPU_GRANT_FROM_ENVIRONMENT ? ", or set " LEDGER_VARIABLE " for a separate slice" : "");
-    return true;
+    process.hides_gpus = usable_count < list.count;
+
+    struct strays strays = {0};
+    struct vgpu_mask cus;
+    vgpu_mask_parse(own_mask(resolution), 0, &cus, &strays.masks);
+    for (uint32_t index = list.count; index < VGPU_MAX_GPUS; index++)
+        if (own_indexed_limit(resolution, index))
+            vgpu_mask_add(&strays.limits, index);
+    return check_strays(resolution, 0, &list, &strays);
 }
 
 /* Any slice, or the process itself, may lower the priority. Only all slices together can raise it or oversubscribe. */

@@ -93,7 +93,8 @@ struct vgpu_slot {
     uint64_t pid_namespace_inode;
     uint64_t joined_at_ns;
     uint32_t uid;
-    uint32_t reserved[3];
+    uint32_t reserved;
+    uint64_t host_bytes;      /* host memory that the driver has pinned for it; under no limit */
     uint64_t mapping_address; /* of the ledger; 0 unless closing descriptors would end the slot's lock */
     char name[16];
 };

@@ -61,6 +61,7 @@ enum {
     ERR_AGAIN = 11,
     ERR_NOMEM = 12,
     ERR_ACCES = 13,
+    ERR_BUSY = 16,
     ERR_EXIST = 17,
     ERR_NOTDIR = 20,
     ERR_ISDIR = 21,

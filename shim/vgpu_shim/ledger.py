@@ -41,6 +41,7 @@ class ProcessUsage(NamedTuple):
     name: str
     joined_at_ns: int
     gpus: dict[int, Use]
+    pinned_host_bytes: int = 0
 
 
 class GpuUsage(NamedTuple):
@@ -90,7 +91,13 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
         if checked(lib.vgpu_ledger_read_slot(ledger_fd, slot, owner), _ACTION):
             name = from_c(owner.name)
             process = ProcessUsage(
-                owner.pid, owner.pid_namespace_inode, owner.uid, name, owner.joined_at_ns, {}
+                owner.pid,
+                owner.pid_namespace_inode,
+                owner.uid,
+                name,
+                owner.joined_at_ns,
+                {},
+                owner.host_bytes,
             )
             live.append((slot, owner, process))
 

@@ -50,7 +50,7 @@ def ledger_version_1():
         (1536, "I", 7),
         (2048, "QQQQIIQ", 11, 12, 13, 14, 7, 42, 99),
         (SLOTS_AT, "IIQQI20x16s", 3, 41, 99, 1, 1000, b"gone"),
-        (SLOTS_AT + 64, "IIQQI20x16s", 3, 42, 99, 2, 1000, b"vllm"),
+        (SLOTS_AT + 64, "IIQQI4xQ8x16s", 3, 42, 99, 2, 1000, 4096, b"vllm"),
         *counters,
         (COLUMNS_AT + 4 * COUNTERS_BYTES, "3Q", 500, 6, 4),
     )
@@ -95,7 +95,7 @@ def test_a_version_1_ledger_opens_whole_and_counts_only_the_living():
         usage = vgpu_shim.read_ledger(fd)
     use = Use(application_bytes=50, runtime_bytes=30, managed_bytes=20, overdraft_bytes=10)
     assert usage.gpus == {7: (use, 500, 6, 4)}
-    assert usage.processes == ((42, 99, 1000, "vllm", 2, {7: use}),)
+    assert usage.processes == ((42, 99, 1000, "vllm", 2, {7: use}, 4096),)
     assert usage.recent_refusals == ((11, 7, 42, 99, 12, 13, 14),)
 
 

@@ -1,6 +1,7 @@
 """A charge lasts exactly as long as the memory."""
 
 import errno
+import json
 import struct
 
 import pytest
@@ -72,10 +73,22 @@ def test_an_import_is_charged_to_its_maker_alone(bench, legacy):
 
 @pytest.mark.core
 @pytest.mark.hardware
-def test_host_memory_is_not_charged(bench):
-    held = bench.make_slice(64 * MIB)
-    held.client().check("hipHostMalloc", Out(), 128 * MIB, 0)
-    assert held.ledger_bytes() == bench.used_bytes() < 16 * MIB
+def test_pinned_host_memory_is_reported_and_not_charged(bench):
+    client = bench.run_client("--memory", "64M")
+
+    def pinned_bytes():
+        ((process,),) = (
+            found["processes"] for found in json.loads(bench.vgpu("ps", "--json").stdout)["slices"]
+        )
+        assert sum(gpu["used_bytes"] for gpu in process["gpus"]) == bench.used_bytes() < 16 * MIB
+        return process["pinned_host_bytes"]
+
+    block = client.check("hipHostMalloc", Out(), 128 * MIB, 0).value
+    assert pinned_bytes() >= 128 * MIB
+    client.check("hipHostFree", block)
+    if bench.machine:
+        pinned = [block for block in bench.machine.allocations() if block.kind in ("gtt", "userptr")]
+        assert pinned_bytes() == sum(block.size_bytes for block in pinned)
 
 
 class Buffer:

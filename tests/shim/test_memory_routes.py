@@ -211,5 +211,6 @@ def test_oversubscription_passes_the_card_and_still_binds(make_bench):
     assert client.try_allocate(768 * MIB) == OUT_OF_MEMORY
     assert hip.copy_round_trip(client, blocks[1])
     assert bench.peak_bytes() < 16 * MIB
+    assert client.try_allocate(0) == 0
     client.free(blocks[0])
     client.allocate(768 * MIB)

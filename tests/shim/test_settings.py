@@ -54,6 +54,16 @@ def test_a_bad_variable_refuses_the_gpu_and_nothing_else(bench, name, value, fix
     assert_refused(bench, bench.hami(**{name: value}), f"{name}='{value}'", fix)
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize(("name", "value"), [(f"{LIMIT}_1", "1g"), ("HSA_CU_MASK", "1:0-75")])
+def test_a_variable_with_the_machines_index_does_not_leave_the_gpu_open(make_bench, name, value, is_first):
+    bench = make_bench(count=2)
+    tenant = bench.hami()
+    if not is_first:
+        tenant.client()
+    assert_refused(bench, tenant, f"{name} names GPU 1", **{name: value}, ROCR_VISIBLE_DEVICES="1")
+
+
 def test_a_value_cannot_write_to_the_terminal(bench):
     assert_refused(bench, bench.hami(**{LIMIT: "\x1b[2J\n\x9b%s" + "x" * 5000}), "'?[2J??%sxxx", "...'")
 

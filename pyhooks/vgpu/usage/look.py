@@ -153,7 +153,7 @@ class Look:
             for gpu_id, use in slot.gpus.items()
         )
         inner_pid = slot.pid if self._pids.is_foreign(slot.pid_namespace_inode) else None
-        return Process(pid, inner_pid, name or slot.name, user, uses)
+        return Process(pid, inner_pid, name or slot.name, user, uses, slot.pinned_host_bytes)
 
     def _refusals(self, usage: Usage) -> tuple[Refusal, ...]:
         return tuple(

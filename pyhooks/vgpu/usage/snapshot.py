@@ -50,6 +50,7 @@ class Process(NamedTuple):
     name: str | None
     user: str | None
     gpus: tuple[ProcessGpu, ...]
+    pinned_host_bytes: int | None = None
 
 
 class Refusal(NamedTuple):
