@@ -26,6 +26,7 @@ GROUPS: dict[str, Callable[[Options], Iterator[Row]]] = {
     "start": start_up.plain_programs,
     "supervisor": start_up.supervisor,
     "placement": placing.crowded_machine,
+    "booking": placing.crowded_registry,
     "daemon": monitoring.daemon,
 }
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from comparison import Row, alone
 from placement.machines import Machine
 from stage import Options
+from vgpu.host import open_host
+from vgpu.slices import admission
 from vgpu.slices.placement import place
 from vgpu.slices.request import parse_request
 
@@ -31,3 +36,21 @@ def crowded_machine(options: Options) -> Iterator[Row]:
             spent_ms.append((time.perf_counter_ns() - start_ns) / 1e6)
         case = f"Placing a slice among {len(machine.bookings)} on {gpu_count} GPUs"
         yield alone(case, "ms", spent_ms, target_ms)
+
+
+def crowded_registry(options: Options) -> Iterator[Row]:
+    """All that booking takes: the lock, reading every slice's folder, placing, and writing a new one."""
+    request, description = parse_request(memory="1G", cus=8), admission.Description()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, ExitStack() as leases:
+        host = open_host("mi300x:64", {"VGPU_STATE_DIR": folder, "VGPU_ADMIN_FILE": os.devnull})
+        booked_count = 0
+        for count in (64, 640):
+            for _ in range(count - booked_count):
+                leases.callback(admission.book(host, request, description).release, False)
+            booked_count, spent_ms = count, []
+            for _ in range(options.rounds):
+                start_ns = time.perf_counter_ns()
+                lease = admission.book(host, request, description)
+                spent_ms.append((time.perf_counter_ns() - start_ns) / 1e6)
+                lease.release(False)
+            yield alone(f"Booking among {count}, with the registry's files", "ms", spent_ms, None)

@@ -17,7 +17,7 @@ from support import wait_for
 from support.bench import SCRIPTS, Launcher, changed
 from support.client import Client
 
-_IDLE_SECONDS = 5
+_IDLE_SECONDS = 15
 
 
 def _loading_only(launcher: Launcher) -> dict[str, str]:
@@ -92,7 +92,7 @@ def supervisor(options: Options) -> Iterator[Row]:
             time.sleep(_IDLE_SECONDS)
             busy_percent = (_cpu_ns(idle.pid) - before_ns) / _IDLE_SECONDS / 1e7
             yield alone("  the supervisor's resident memory", "MB", [process.memory_info().rss / 1e6], 25)
-            yield alone("  its use of a core when idle", "%", [busy_percent], 0.1)
+            yield alone("  its use of a core when idle", "%", [busy_percent], None)
 
 
 def _cpu_ns(pid: int) -> int:

@@ -1,7 +1,5 @@
 """A slice's limits. The caller opens the files, and so decides about links, owners and modes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple

@@ -1,7 +1,5 @@
 """A slice's usage, read from a ledger that is not trusted."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple

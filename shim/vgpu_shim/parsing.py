@@ -1,8 +1,7 @@
 """Sizes, CU sets and device lists, by the same code that the shim runs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ._core import ffi, lib
@@ -51,9 +50,14 @@ def mask_to_c(cus: Iterable[int]) -> Any:
     return mask
 
 
+@lru_cache(maxsize=256)
+def cus_of(cu_mask: int) -> frozenset[int]:
+    """The CUs of an int whose bit k is CU k. A machine's slices have few distinct masks."""
+    return frozenset(cu for cu, digit in enumerate(reversed(bin(cu_mask))) if digit == "1")
+
+
 def mask_from_c(mask: Any) -> frozenset[int]:
-    digits = bin(int.from_bytes(ffi.buffer(mask.words), "little"))
-    return frozenset(cu for cu, digit in enumerate(reversed(digits)) if digit == "1")
+    return cus_of(int.from_bytes(ffi.buffer(mask.words), "little"))
 
 
 def _check_syntax(result: int, text: str, example: str) -> None:

@@ -94,7 +94,8 @@ def test_rocm_7_starts_with_chunked_pools_off(bench, major, preset, seen):
     source = bench.folder / "hip7.c"
     source.write_text(
         "#include <stdio.h>\n#include <stdlib.h>\nint hipMalloc(void) { return 0; }\n"
-        '__attribute__((constructor)) static void start(void) { char *value = getenv("DEBUG_HIP_MEM_POOL_VMHEAP");'
+        "__attribute__((constructor)) static void start(void) {"
+        'char *value = getenv("DEBUG_HIP_MEM_POOL_VMHEAP");'
         'puts(value ? value : "unset"); fflush(stdout); }'
     )
     library = bench.toolchain.library("hip.so", source, f"-Wl,-soname,libamdhip64.so.{major}")

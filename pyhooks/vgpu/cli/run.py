@@ -4,11 +4,14 @@ The exit status is the command's; 125 if vgpu-run itself fails, 126 if the comma
 127 if it is not found.
 """
 
+# This starts often. What it imports loads the rest lazily, and a module there that defines a NamedTuple
+# does not postpone annotations, since typing would compile each one.
 from __future__ import annotations
 
 import argparse
 import gc
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
@@ -79,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             say(_PROGRAM, error)
             return error.status
 
-    # Spares the interpreter's exit from collecting every imported module.
+    # Spares the run and the interpreter's exit from collecting every imported module.
     gc.freeze()
     obey_sigterm_as_init()
     return guarded(_PROGRAM, run, failure_status=_OWN_FAILURE, usage_status=_OWN_FAILURE)
@@ -123,7 +126,8 @@ def _run(arguments: argparse.Namespace) -> int:
         _report(lease, usage)
     if outcome.interrupted:
         die_of_interrupt()
-    return outcome.status
+    # The supervisor has taken this process over, and tearing the interpreter down would only add time.
+    os._exit(outcome.status)
 
 
 def _program_starter(

@@ -1,7 +1,5 @@
 """What is known about AMD's GPU models before one is seen. The live topology wins over it."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A machine's GPUs, read from the KFD topology in the order that ROCr numbers them."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Sequence

@@ -81,7 +81,7 @@ def parse_books(records: list[list[Any]]) -> Books:
     }
     masks = defaultdict(list)
     for number, packets, digits in by_kind["mask"]:
-        masks[number].append((_cus(digits), packets))
+        masks[number].append((cus_of(int(digits, 16)), packets))
     queues = [_queue(fields, masks[number], gpus, processes) for number, *fields in by_kind["queue"]]
     launches: Counter[int] = Counter()
     for queue in queues:
@@ -114,11 +114,6 @@ def _queue(
         launches=launches,
         skipped_blits=skipped_blits,
     )
-
-
-@lru_cache(maxsize=256)
-def _cus(digits: str) -> frozenset[int]:
-    return cus_of(int(digits, 16))
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,5 @@
 """From a request to a booked slice, under the registry's lock."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence

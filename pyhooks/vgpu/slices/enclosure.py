@@ -1,7 +1,5 @@
 """What the caller is itself confined to: a slice, ROCm's variables, a dmem cgroup or a Slurm shard."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -8,8 +8,6 @@ Any user of a container must write the ledger too, and every user of the host ca
 mount paths. So containers mount `containers/slice/`, whose parent only the owner can enter.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import stat

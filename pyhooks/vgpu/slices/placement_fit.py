@@ -1,7 +1,5 @@
 """Whether a request fits one GPU: the grant that it would get there, or why it gets none."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 

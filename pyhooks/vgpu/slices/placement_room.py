@@ -1,7 +1,5 @@
 """What is booked on a GPU, and what that leaves for one more slice."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

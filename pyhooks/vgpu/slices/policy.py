@@ -1,7 +1,5 @@
 """The admin's rules for a machine, and the defaults where there are none."""
 
-from __future__ import annotations
-
 import os
 import pwd
 from collections.abc import Mapping

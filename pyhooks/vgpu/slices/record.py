@@ -1,7 +1,5 @@
 """A slice's record: what the control plane knows beyond the grant. docs/registry.md gives the format."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """What a user asked for, checked once at the edge. Whether it fits is placement's business."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 

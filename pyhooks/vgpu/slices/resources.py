@@ -1,7 +1,5 @@
 """Requests written as Kubernetes resources, with the meanings and defaults that HAMi gives them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import NamedTuple

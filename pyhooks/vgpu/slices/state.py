@@ -1,7 +1,5 @@
 """Where a machine's state lives."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
@@ -39,7 +37,7 @@ class State(NamedTuple):
         """Holds simulated machines. They are a user's own, unless VGPU_STATE_DIR names a place to share."""
         return self.registry / ("simulated" if self.is_moved else f"simulated-{os.geteuid()}")
 
-    def of_simulated(self, machine_name: str) -> State:
+    def of_simulated(self, machine_name: str) -> "State":
         registry = self.simulations / f"{machine_name}.slices"
         return State(registry, (self.stores[-1] / f"simulated-{machine_name}",), self.is_moved)
 

@@ -1,11 +1,11 @@
 """Shares, sizes and CU sets, and how they are spelt for people. A CU set is an int whose bit k is CU k."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import vgpu_shim
+from vgpu_shim.parsing import cus_of as cus_of
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -38,11 +38,12 @@ def format_count(count: int, noun: str) -> str:
 
 
 def mask_of(cus: Iterable[int]) -> int:
-    return sum(1 << cu for cu in set(cus))
+    return _mask_of_set(frozenset(cus))
 
 
-def cus_of(cu_mask: int) -> frozenset[int]:
-    return frozenset(cu for cu, digit in enumerate(reversed(bin(cu_mask))) if digit == "1")
+@lru_cache(maxsize=256)
+def _mask_of_set(cus: frozenset[int]) -> int:
+    return sum(1 << cu for cu in cus)
 
 
 def format_cu_list(cu_mask: int) -> str:

@@ -4,8 +4,6 @@ The command stays in the supervisor's process group. It therefore shares the ter
 of a pipeline, and job control reaches it directly.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
@@ -15,8 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from vgpu.supervisor.command import CommandError
+from vgpu_shim._process import adopt_orphans
 
-_PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80
 _STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 _FROM_TERMINAL = _STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
@@ -83,7 +81,7 @@ class Child:
     def __init__(self, path: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         self._asked_to_stop = False
         self._saw_ctrl_c = False
-        _adopt_orphans()
+        adopt_orphans()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WAITED)
         # With SIGCHLD ignored the kernel would discard the command's status.
         on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -194,13 +192,6 @@ def _in_foreground() -> bool:
         return False
     finally:
         os.close(terminal)
-
-
-def _adopt_orphans() -> None:
-    """Keep daemonised descendants below this process, where they are watched and reaped."""
-    import ctypes
-
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def _restore_signals(mask: set[int | signal.Signals]) -> None:

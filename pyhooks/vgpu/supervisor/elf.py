@@ -1,7 +1,5 @@
 """The little of an ELF file that decides whether the loader will honour LD_AUDIT."""
 
-from __future__ import annotations
-
 import os
 import struct
 from typing import BinaryIO, NamedTuple
