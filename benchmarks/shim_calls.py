@@ -88,13 +88,13 @@ def _two_processes(stage: Stage, column: str, count: int) -> Callable[[], float]
 
 def _system_calls(client: Client, work: Callable[[], object]) -> int:
     """Those that the client makes during `work`, by strace."""
-    command = ["strace", "-f", "-e", "trace=!read,write,recvmsg,sendto,sendmsg", "-p", str(client.pid)]
+    command = ["strace", "-e", "trace=!read,write,recvmsg,sendto,sendmsg", "-p", str(client.pid)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as tracer:
         assert tracer.stderr
         tracer.stderr.readline()  # "attached"
         work()
         tracer.terminate()
-        return len(re.findall(r"^(?:\[pid.*?\] )?\w+\(", tracer.stderr.read(), re.MULTILINE))
+        return len(re.findall(r"^\w+\(", tracer.stderr.read(), re.MULTILINE))
 
 
 def driver_allocation(options: Options) -> Iterator[Row]:
