@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import shutil
 import socket
 import sys
 import tempfile
@@ -158,6 +159,15 @@ class Rig(OneNode):
         self._clients.append(client)
         client._greet()
         return client
+
+    def lose_sandbox(self, pod):
+        """As in a reboot: its slices go, and the kubelet starts it over with the answers that it has."""
+        for entry in self.slices():
+            if entry.record.labels["pod"] == pod:
+                shutil.rmtree(self._registry.folder / entry.id)
+        wanted = f'labels."io.kubernetes.pod.name"=={pod},labels."io.cri-containerd.kind"==sandbox'
+        (sandbox,) = self.run("ctr", "--namespace=k8s.io", "containers", "list", "--quiet", wanted).split()
+        self.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", sandbox)
 
     def pod(self, name):
         return self.api.call(f"{PODS}/{name}")

@@ -199,6 +199,26 @@ def test_grants_survive_restarts_and_end_with_their_pods(hami):
     eventually(lambda: [entry.record.labels["pod"] for entry in hami.slices()] == ["new"], "the release")
 
 
+def test_a_pod_that_starts_over_gets_its_slices_again(hami):
+    early = [container("warm", memory_mib=2048, cores=50)]
+    hami.create("again", container(memory_mib=1024, cores=25), init=early, gpus=[0], restartPolicy="Always")
+    hami.client("again", "warm").finish()
+    hami.client("again")
+    eventually(lambda: len(hami.slices()) == 1, "the init container's slice to end")
+    hami.lose_sandbox("again")
+
+    warm = hami.client("again", "warm")
+    if warm.call("hipInit", 0).status:  # it started before the plugin heard of it
+        warm.kill()
+        warm = hami.client("again", "warm")
+    assert hami.cus_used(warm) == {0: cus(0, 151)}
+    hami.assert_limit(warm, 2 * GIB)
+    warm.finish()
+    app = hami.client("again")
+    assert hami.cus_used(app) == {0: cus(0, 75)}
+    hami.assert_limit(app, GIB)
+
+
 def test_the_plugin_has_few_rights(hami):
     assert may(hami, "patch", "nodes")
     for verb, resource in [("get", "secrets"), ("create", "pods"), ("delete", "pods"), ("list", "nodes")]:

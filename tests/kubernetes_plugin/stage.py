@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import threading
 import uuid
 from pathlib import Path
@@ -112,18 +113,26 @@ class Stage:
         (folder,) = [mount for mount in answer.mounts if mount.container_path == "/.vgpu/slice"]
         assert folder.read_only
         grant_path = Path(folder.host_path, "grant")
-        with grant_path.open("rb") as file:
-            grant = vgpu_shim.read_grant(file.fileno())
-        indices = {gpu.gpu_id: gpu.index for gpu in self.gpus}
         return Given(
             {variable.key: variable.value for variable in answer.variables},
             [device.container_path for device in answer.devices],
             grant_path,
-            [
-                (indices[g.gpu_id], g.limit_bytes >> 20, vgpu_shim.format_cu_list(g.cus or ()))
-                for g in grant.gpus
-            ],
+            self.shares(grant_path),
         )
+
+    def shares(self, grant_path):
+        with grant_path.open("rb") as file:
+            grant = vgpu_shim.read_grant(file.fileno())
+        indices = {gpu.gpu_id: gpu.index for gpu in self.gpus}
+        return [
+            (indices[g.gpu_id], g.limit_bytes >> 20, vgpu_shim.format_cu_list(g.cus or ()))
+            for g in grant.gpus
+        ]
+
+    def reboot(self):
+        """The registry is in memory, and the kubelet's checkpoint is on disk."""
+        self.stop()
+        shutil.rmtree(self.host.registry.folder)
 
     def admit(self, pod):
         counts = {entry["name"]: hami_model.limit(entry, GPU) for entry in hami_model.all_containers(pod)}

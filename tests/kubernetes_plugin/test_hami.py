@@ -182,3 +182,5 @@ def test_a_pod_that_skipped_hami_cannot_keep_the_lock_holders_slice(stage):
     assert "LD_AUDIT" in {variable.key for variable in answer.variables}
     stage.set_status(stray, phase="Running")
     stage.wait_for_owners()
+    stage.delete("holder")
+    assert stage.run("next", QUARTER).shares == [(0, 1024, "0-75")]

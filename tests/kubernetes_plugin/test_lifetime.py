@@ -13,6 +13,7 @@ from kubernetes_plugin.api_server import HANG_UP
 from kubernetes_plugin.hami_model import LOCK, PHASE, REGISTER, container
 from support import DEADLINE_SECONDS, wait_for
 from support.bench import SCRIPTS
+from vgpu.usage.accounts import read_accounts
 from vgpu.usage.uevents import GpuEvent
 
 GPU = "amd.com/gpu"
@@ -36,6 +37,44 @@ def test_grants_outlast_the_plugin_and_the_kubelet(stage):
     wait_for(lambda: stage.kubelet.healthy(GPU), "another registration")
     assert stage.run("second", QUARTER).shares == [(0, 1024, "76-151")]
     assert first.grant_path.exists()
+
+
+def test_slices_are_back_after_a_reboot_before_anything_is_offered(stage):
+    stage.run("ends-unseen", QUARTER)
+    given = stage.run("pod", container(gpus=2, memory_mib=2048, cores=25), gpus=[1, 0])
+    stage.reboot()
+    stage.delete("ends-unseen")
+    given.grant_path.with_name("ledger").mkdir(parents=True)  # as containerd does with a missing mount
+    stage.start()
+    assert stage.shares(given.grant_path) == given.shares == [(1, 2048, "0-75"), (0, 2048, "76-151")]
+    assert given.grant_path.with_name("ledger").is_file()
+    assert stage.owners() == ["team/pod/app"]
+    assert stage.run("new", container(memory_mib=1024, cores=50)).shares == [(0, 1024, "152-303")]
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        {"conditions": [{"type": "PodReadyToStartContainers", "status": "False"}]},
+        {"initContainerStatuses": [{"name": "warm", "state": {"terminated": {"exitCode": 1}}}]},
+    ],
+)
+def test_an_init_container_that_runs_again_gets_its_slice_back_once_it_is_free(stage, caplog, sign):
+    pod = stage.schedule("pod", QUARTER, init=[container("warm", 1, 4096, 50)])
+    warm = stage.admit(pod)["warm"]
+    stage.finish_init(pod, "warm")
+    assert stage.run("other", QUARTER).shares == [(0, 1024, "76-151")]
+    stage.set_status(pod, **sign)
+    wait_for(lambda: "pod team/pod is refused its GPU" in caplog.text)
+    assert not warm.grant_path.exists()
+
+    stage.delete("other")
+    wait_for(warm.grant_path.exists, "the grant to come back")
+    assert stage.shares(warm.grant_path) == warm.shares
+    stage.set_status(pod, conditions=[])
+    stage.finish_init(pod, "warm")
+    wait_for(lambda: len(read_accounts(stage.host.registry.state).slices) == 3, "a record of each run")
+    assert stage.owners() == ["team/pod/app"]
 
 
 @pytest.mark.parametrize("end", ["Succeeded", "Failed", "deleted", "replaced"])

@@ -56,6 +56,14 @@ def test_slices_get_their_containers_names_and_end_with_them(stage):
     stage.wait_for_owners()
 
 
+def test_slices_are_back_after_a_reboot_and_still_count_as_their_slots(stage):
+    given = take(stage, stage.add_pod("pod", APP), 1, 2)
+    stage.reboot()
+    stage.start(QUARTERS)
+    assert stage.shares(given.grant_path) == given.shares
+    assert (stage.owners(), len(stage.kubelet.healthy(QUARTER))) == (["team/pod/app"], 8)
+
+
 def test_it_allocates_during_an_outage(stage):
     stage.api.fault = lambda *_: 503
     assert take(stage, stage.add_pod("pod", APP), 1).shares == [(0, 4096, "76-151")]

@@ -7,8 +7,13 @@ from __future__ import annotations
 
 import base64
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from vgpu.kubernetes import wire
 
 FILE_NAME = "kubelet_internal_checkpoint"
 
@@ -18,7 +23,8 @@ class Delivery(NamedTuple):
     container: str
     resource: str
     device_ids: tuple[str, ...]
-    answer: bytes
+    annotations: Mapping[str, str]
+    """Those of the answer."""
 
 
 def read_deliveries(folder: Path) -> list[Delivery] | None:
@@ -31,9 +37,17 @@ def read_deliveries(folder: Path) -> list[Delivery] | None:
                 entry["ContainerName"],
                 entry["ResourceName"],
                 tuple(name for on_numa_node in entry["DeviceIDs"].values() for name in on_numa_node),
-                base64.b64decode(entry["AllocResp"] or ""),
+                _annotations(base64.b64decode(entry["AllocResp"] or "")),
             )
             for entry in entries or ()
         ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
+
+
+def _annotations(answer: bytes) -> dict[str, str]:
+    """Another plugin's answer may hold anything."""
+    try:
+        return {pair.key: pair.value for pair in wire.message("Answer").FromString(answer).annotations}
+    except (DecodeError, UnicodeDecodeError):
+        return {}

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +30,12 @@ class Device(NamedTuple):
     numa_node: int | None = None
 
 
-Allocator = Callable[[Sequence[str]], Edits]
+class Answer(NamedTuple):
+    edits: Edits
+    annotations: Mapping[str, str]
+
+
+Allocator = Callable[[Sequence[str]], Answer]
 Chooser = Callable[[Sequence[str], Sequence[str], int], list[str]]
 """Given the available ids, the required ones and a count."""
 
@@ -167,9 +172,11 @@ def _to_device(device: Device) -> dict[str, object]:
     }
 
 
-def _to_answer(edits: Edits) -> dict[str, object]:
+def _to_answer(answer: Answer) -> dict[str, object]:
+    edits = answer.edits
     return {
         "variables": [{"key": name, "value": value} for name, value in edits.variables.items()],
         "mounts": [mount._asdict() for mount in edits.mounts],
         "devices": [{**node._asdict(), "permissions": "rw"} for node in edits.devices],
+        "annotations": [{"key": key, "value": value} for key, value in answer.annotations.items()],
     }

@@ -6,11 +6,10 @@ import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 
-from vgpu.containers.edits import Edits
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import pod_slices, protocol
 from vgpu.kubernetes.api import ApiError, Changes, Cluster
-from vgpu.kubernetes.endpoint import Device, Endpoint
+from vgpu.kubernetes.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.hami_booking import Booked, book_pod
 from vgpu.kubernetes.node import Node, when_there_is_room
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
@@ -56,7 +55,7 @@ class HamiMode:
             cluster.edit_node(self._register)
         self._correct_cu_lists(pods)
 
-    def allocate(self, device_ids: Sequence[str]) -> Edits:
+    def allocate(self, device_ids: Sequence[str]) -> Answer:
         node = self._node
         cluster = node.cluster._replace(patience_seconds=PATIENCE_SECONDS)
         with node.lock:
@@ -70,7 +69,7 @@ class HamiMode:
                 _unlock(node.cluster, pod)
                 raise
 
-    def _serve(self, cluster: Cluster, pod: Pod, gpu_count: int) -> Edits:
+    def _serve(self, cluster: Cluster, pod: Pod, gpu_count: int) -> Answer:
         assigned = protocol.assignments_by_container(pod)
         if not _is_allocating(pod, cluster.node):
             raise AnnotationError(f"pod {pod} lacks {PHASE}=allocating or {protocol.NODE}={cluster.node}")
@@ -91,7 +90,7 @@ class HamiMode:
             return book_pod(self._node, pod)
 
         booked = when_there_is_room(attempt)
-        edits = pod_slices.answer(self._node.host, *booked[container])
+        answer = pod_slices.answer(self._node.host, *booked[container])
         rest = protocol.format_assignments(pod, {other: assigned[other] for other in later})
         masks = ((grant.gpu.id, grant.cu_mask) for each in booked.values() for grant in each.grants)
         changes = {protocol.TO_ALLOCATE: rest, protocol.CUS: protocol.format_cu_masks(masks)}
@@ -101,7 +100,7 @@ class HamiMode:
         if not later:
             _unlock(self._node.cluster, pod)
         _log.info("gave %s to container %s of pod %s", booked[container].record.name, container.name, pod)
-        return edits
+        return answer
 
     def _health(self) -> list[tuple[Gpu, bool]]:
         return [(gpu, self._node.trouble(gpu) is None) for gpu in self._node.gpus.values()]

@@ -15,6 +15,7 @@ from vgpu.host import Host
 from vgpu.kubernetes import checkpoint, pod_slices, protocol, takeover
 from vgpu.kubernetes.api import Cluster
 from vgpu.kubernetes.pods import Pod
+from vgpu.kubernetes.revival import Reviver
 from vgpu.slices.placement import NoRoomError
 from vgpu.usage.uevents import GpuEvent
 
@@ -40,6 +41,7 @@ class Node:
         self.lock = threading.Lock()
         """Held from a listing of the pods to the last decision that rests on it."""
         self._open_host = open_host
+        self._reviver = Reviver()
         self._trusted_at: dict[str | None, float] = {}
         self._troubles: dict[str, str | None] = {}
         self.rescan()
@@ -83,8 +85,13 @@ class Node:
         pods = cluster.pods()
         deliveries = checkpoint.read_deliveries(self.kubelet_folder)
         kept = pod_slices.settle(self.host, pods, deliveries)
+        kept += self._reviver.revive(self.host, pods, deliveries or (), kept)
         owners = {content.labels.get(pod_slices.POD_UID) for content in kept}
         self.has_unclaimed_slices = deliveries is not None and None in owners
+        # A pod that has our answer but no slice is refused the GPU, so it holds nothing.
+        owners |= {
+            found.pod_uid for found in deliveries or () if pod_slices.ID_ANNOTATION in found.annotations
+        }
         strangers = [pod for pod in pods if not pod.has_ended and pod.uid not in owners]
         self.legacy = takeover.survey(strangers, deliveries or (), self.names, list(self.gpus.values()))
         return pods

@@ -7,14 +7,16 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
-from vgpu.containers.edits import Edits, container_edits
+from vgpu.containers.edits import container_edits
 from vgpu.host import Host
 from vgpu.kubernetes.checkpoint import Delivery
+from vgpu.kubernetes.endpoint import Answer
 from vgpu.kubernetes.pods import Container, Pod
 from vgpu.slices import admission, folders, record, standing
 from vgpu.slices import entry as entries
 from vgpu.slices.entry import Entry
 from vgpu.slices.placement import GpuGrant
+from vgpu.slices.placement_room import Room
 from vgpu.slices.policy import user_name
 from vgpu.slices.record import Record
 
@@ -22,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 POD_UID = "pod_uid"
 CONTAINER = "container"
+ID_ANNOTATION = "vgpu/slice"
+RECORD_ANNOTATION = "vgpu/record"
 # The kubelet records an answer at once, but a static pod reaches the API server later.
 UNCLAIMED_SECONDS = 60.0
 _LONGEST_STEM = record.LONGEST_NAME - 5
@@ -54,6 +58,15 @@ def owned_by(content: Record, pod: Pod, container: Container) -> Record:
     return content._replace(labels={**content.labels, **labels}, group=group, turn=turn)
 
 
+def owner_of(content: Record) -> tuple[str | None, str | None]:
+    """The pod's uid and the container's name. With layouts, a new slice has neither."""
+    return content.labels.get(POD_UID), content.labels.get(CONTAINER)
+
+
+def has_cus_for(room: Room, grant: GpuGrant) -> bool:
+    return not grant.cu_mask & (room.exclusive_cu_mask | (room.shared_cu_mask if grant.exclusive else 0))
+
+
 def write_all(host: Host, contents: Sequence[Record]) -> list[str]:
     """All or none, under the registry's lock. Returns their ids."""
     slice_ids = [entries.new_id(content.name) for content in contents]
@@ -67,11 +80,14 @@ def write_all(host: Host, contents: Sequence[Record]) -> list[str]:
     return slice_ids
 
 
-def answer(host: Host, slice_id: str, content: Record, grants: Sequence[GpuGrant]) -> Edits:
+def answer(host: Host, slice_id: str, content: Record, grants: Sequence[GpuGrant]) -> Answer:
     edits = container_edits(host, slice_id, content, grants)
     # Ray refuses to start where only ROCR_VISIBLE_DEVICES is set.
     visible = ",".join(map(str, range(len(grants))))
-    return edits._replace(variables={**edits.variables, "HIP_VISIBLE_DEVICES": visible})
+    return Answer(
+        edits._replace(variables={**edits.variables, "HIP_VISIBLE_DEVICES": visible}),
+        {ID_ANNOTATION: slice_id, RECORD_ANNOTATION: content.encode().decode().strip()},
+    )
 
 
 def settle(host: Host, pods: Sequence[Pod], deliveries: Sequence[Delivery] | None) -> list[Record]:
@@ -98,8 +114,8 @@ def _settled(
     entry: Entry, content: Record, pods: Mapping[str, Pod], deliveries: Sequence[Delivery] | None
 ) -> Record:
     """A slice that is over becomes an ordinary one, so that it stays booked while it has a process."""
-    delivery = next((found for found in deliveries or () if entry.id.encode() in found.answer), None)
-    booked_for = (content.labels.get(POD_UID), content.labels.get(CONTAINER))
+    own = (found for found in deliveries or () if found.annotations.get(ID_ANNOTATION) == entry.id)
+    delivery, booked_for = next(own, None), owner_of(content)
     uid, name = (delivery.pod_uid, delivery.container) if delivery else booked_for
     pod = pods.get(uid or "")
     container = pod.find_container(name or "") if pod else None

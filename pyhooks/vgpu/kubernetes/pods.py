@@ -15,7 +15,7 @@ class Container(NamedTuple):
     name: str
     role: str  # "app", "init", or "sidecar" for an init container that keeps running
     limits: tuple[tuple[str, str], ...]
-    is_finished: bool  # an init container that has succeeded
+    is_finished: bool  # an init container that has succeeded, and is not about to run again
 
     @property
     def gpu_count(self) -> int:
@@ -59,10 +59,15 @@ def read_pod(document: Mapping[str, Any]) -> Pod:
     annotations = metadata.get("annotations") or {}
     # The API server has only a mirror of a static pod. The true uid is a hash, so never another pod's UUID.
     static_uid = annotations.get("kubernetes.io/config.mirror", "")
+    # A pod that has lost its sandbox gets a new one, in which its init containers run again.
+    starts_over = "deletionTimestamp" not in metadata and any(
+        (condition.get("type"), condition.get("status")) == ("PodReadyToStartContainers", "False")
+        for condition in status.get("conditions") or ()
+    )
     succeeded = {
         entry["name"]
         for entry in status.get("initContainerStatuses") or ()
-        if entry.get("state", {}).get("terminated", {}).get("exitCode") == 0
+        if entry.get("state", {}).get("terminated", {}).get("exitCode") == 0 and not starts_over
     }
 
     def container(entry: Mapping[str, Any], role: str) -> Container:

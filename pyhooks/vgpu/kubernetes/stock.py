@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 
-from vgpu.containers.edits import Edits
 from vgpu.errors import VgpuError
 from vgpu.kubernetes import pod_slices
-from vgpu.kubernetes.endpoint import Device, Endpoint
+from vgpu.kubernetes.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.layouts import LayoutError, Layouts, Slot
 from vgpu.kubernetes.node import Node, when_there_is_room
 from vgpu.slices.entry import Entry
@@ -65,7 +64,7 @@ class StockMode:
             chosen += free[gpu]
         return chosen[:count]
 
-    def allocate(self, device_ids: Sequence[str]) -> Edits:
+    def allocate(self, device_ids: Sequence[str]) -> Answer:
         """Needs no API server. Whose slice it is shows afterwards, in the kubelet's checkpoint."""
         for name in device_ids:
             if name not in self._slots:
@@ -78,7 +77,7 @@ class StockMode:
             raise VgpuError("the kubelet asks for no slot")
         return when_there_is_room(lambda: self._book(slots))
 
-    def _book(self, slots: Sequence[Slot]) -> Edits:
+    def _book(self, slots: Sequence[Slot]) -> Answer:
         host, names = self._node.host, [slot.id for slot in slots]
         grants = self._merge(slots)
         content = pod_slices.new_record(
@@ -140,8 +139,7 @@ class StockMode:
         free_bytes = room.free_bytes
         for name, candidate in self._slots.items():
             grant = candidate.grant
-            taken_mask = room.exclusive_cu_mask | (room.shared_cu_mask if grant.exclusive else 0)
-            if grant.gpu.id == room.gpu.id and not grant.cu_mask & taken_mask:
+            if grant.gpu.id == room.gpu.id and pod_slices.has_cus_for(room, grant):
                 free_bytes -= grant.memory_bytes
                 if name == slot.id:
                     return free_bytes >= 0

@@ -56,7 +56,7 @@ class Legacy(NamedTuple):
 def survey(
     strangers: Sequence[Pod], deliveries: Sequence[Delivery], names: GpuNames, gpus: Sequence[Gpu]
 ) -> Legacy:
-    """`strangers` are the live pods that have no slice of ours."""
+    """`strangers` are the live pods that we have not served."""
     bookings, withheld, renamed = [], {}, []
     for pod in strangers:
         if all(container.is_finished for container in pod.gpu_containers):

@@ -27,10 +27,10 @@ _MESSAGES = {
     "DeviceIdsList": {"containers": "*DeviceIds"},
     "Choice": {"available": "*str", "required": "*str", "size": "int"},
     "ChoiceList": {"containers": "*Choice"},
-    "Variable": {"key": "str", "value": "str"},
+    "Pair": {"key": "str", "value": "str"},
     "Mount": {"container_path": "str", "host_path": "str", "read_only": "bool"},
     "DeviceNode": {"container_path": "str", "host_path": "str", "permissions": "str"},
-    "Answer": {"variables": "*Variable", "mounts": "*Mount", "devices": "*DeviceNode"},
+    "Answer": {"variables": "*Pair", "mounts": "*Mount", "devices": "*DeviceNode", "annotations": "*Pair"},
     "AnswerList": {"containers": "*Answer"},
 }
 

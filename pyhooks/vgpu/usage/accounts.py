@@ -59,7 +59,7 @@ class Accounts(NamedTuple):
 
 
 def read_accounts(state: State) -> Accounts:
-    found: dict[tuple[str, str], Account] = {}
+    found: dict[tuple[str, str, float], Account] = {}
     skipped = 0
     for uid, line in _lines(state):
         try:
@@ -68,7 +68,8 @@ def read_accounts(state: State) -> Accounts:
             skipped += 1
         else:
             # A kill between the record and the freeing of its slice leaves a second record.
-            found.setdefault((account.owner, account.id), account)
+            # A pod's slice that was made again has the same id, and a later start.
+            found.setdefault((account.owner, account.id, account.started_at), account)
     return Accounts(tuple(sorted(found.values(), key=lambda account: account.ended_at)), skipped)
 
 
