@@ -48,6 +48,17 @@ tests:
           - exp_labels: { severity: warning, gpu: g }
             exp_annotations: { summary: 8GiB of g is held outside any slice; vgpu ps shows by whom }
 
+  - name: a container with no limit alerts, however little it holds
+    interval: 1m
+    input_series:
+      - { series: 'vgpu_slice_memory_unenforced_bytes{namespace="team",pod="p",container="c",gpu="g"}', values: 4096x5 }
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: VgpuSliceUnenforced
+        exp_alerts:
+          - exp_labels: { severity: warning, namespace: team, pod: p, container: c, gpu: g }
+            exp_annotations: { summary: Container c of team/p uses g with no limit }
+
   - name: unreadable slices and resets alert
     interval: 1m
     input_series:

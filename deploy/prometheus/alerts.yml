@@ -29,7 +29,16 @@ groups:
         annotations:
           summary: "{{ $value | humanize1024 }}B of {{ $labels.gpu }} is held outside any slice; vgpu ps shows by whom"
 
-      # While this fires, the alert above may be blind.
+      # An image that cannot load the shim, such as a musl or static one, has no limit.
+      - alert: VgpuSliceUnenforced
+        expr: vgpu_slice_memory_unenforced_bytes > 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Container {{ $labels.container }} of {{ $labels.namespace }}/{{ $labels.pod }} uses {{ $labels.gpu }} with no limit"
+
+      # While this fires, the two alerts above may be blind.
       - alert: VgpuSlicesUnreadable
         expr: vgpu_unreadable_slices > 0
         for: 10m

@@ -16,7 +16,7 @@ from cli.commands import ALICE, become
 from daemon.running import fetch, running
 from support import CHECKOUT, DEADLINE_SECONDS, need_program, need_root, unshare, wait_for
 from support.client import GIB, MIB
-from usage.scenes import give_occupancy, holder, make_slice, nasty_scene
+from usage.scenes import give_occupancy, holder, in_container, make_slice, nasty_scene
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ SCHEDULER_ONLY = re.compile("allocated_ratio|shared_count")
 # What that dashboard needs of the series, for where it is not at hand.
 JOINS = {
     '100 * hami_vgpu_memory_used_bytes{pod="web-0"} / hami_vgpu_memory_limit_bytes': 25,
-    "hami_host_gpu_memory_used_bytes and on (device_uuid) hami_gpu_memory_limit_bytes": (256 + 96) * MIB,
+    "hami_host_gpu_memory_used_bytes and on (device_uuid) hami_gpu_memory_limit_bytes": (256 + 128) * MIB,
 }
 
 
@@ -75,6 +75,7 @@ def test_prometheus_answers_both_dashboards_and_the_alerts_use_real_series(bench
     nasty_scene(bench)
     labels = {"namespace": "shop", "pod": "web-0", "container": "main"}
     give_occupancy(bench, holder(make_slice(bench, "web", labels, cores=25), 256 * MIB)[0], 10)
+    holder(bench, 32 * MIB, launcher=in_container(bench, "web"))
     with running(bench) as vgpud, prometheus(bench.folder, vgpud.port) as query:
         checked(need_program("promtool"), "check", "metrics", input=vgpud.text("/metrics"))
         assert {expression: query(expression) for expression in JOINS} == {e: [v] for e, v in JOINS.items()}

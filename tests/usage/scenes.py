@@ -7,10 +7,12 @@ import os
 from pathlib import Path
 
 from cli.commands import folder_of, host_of
+from support import unshare
 from support.bench import Bench, Launcher
 from support.client import MIB, Client, Route
-from vgpu.slices import standing
+from vgpu.slices import folders, standing
 from vgpu.slices.admission import Description
+from vgpu.slices.entry import open_to_containers
 from vgpu.slices.request import parse_request
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import Slice, Snapshot
@@ -35,6 +37,14 @@ def holder(
     route = launcher.bench.open_driver(client, gpu)
     client.allocate(size_bytes, route)
     return client, route
+
+
+def in_container(bench: Bench, name: str) -> list[str]:
+    """A launcher that mounts the slice as an engine would, and does nothing to load the shim."""
+    with folders.closing(folders.open_folder(folder_of(bench, name))) as folder:
+        view = folder_of(bench, name) / open_to_containers(folder)
+    script = f'mount --bind "{view}" "$(mktemp -d -p "{bench.folder}")" && exec "$0"'
+    return [*unshare("--mount", "--pid", "--fork", "--kill-child"), "sh", "-c", script]
 
 
 def ledger_of(bench: Bench, name: str) -> Path:

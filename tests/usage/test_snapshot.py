@@ -12,7 +12,8 @@ import vgpu_shim
 from cli.commands import ALICE, VGPU_RUN, become, host_of
 from support import need_root, unshare
 from support.client import GIB, MIB, Out
-from usage.scenes import give_occupancy, holder, look, make_slice, named
+from usage.scenes import give_occupancy, holder, in_container, look, make_slice, named
+from vgpu.daemon import metrics
 from vgpu.host import open_host
 from vgpu.slices.policy import user_name
 from vgpu.usage import observer
@@ -58,6 +59,27 @@ def test_an_escape_shows_on_its_gpu_with_its_process(make_bench, spec):
     assert figures == [(0, 0, 0), (bench.used_bytes(1), 64 * MIB, 256 * MIB)]
     (process,) = snapshot.outside_processes
     assert (process.pid, process.gpus[0][:2]) == (escape.pid, (bench.gpus[1].id, 256 * MIB))
+
+
+def test_a_container_that_does_not_load_the_shim_is_named(bench):
+    launcher = make_slice(bench, "web", {"pod": "alpine"})
+    container = in_container(bench, "web")
+    holder(launcher, launcher=container)
+    outsider, _ = holder(bench, 16 * MIB)
+    assert look(bench).slices[0].gpus[0].unenforced_bytes is None
+
+    static, _ = holder(bench, 32 * MIB, launcher=container)
+    snapshot = look(bench)
+    assert {p.pid: p.unenforced_in for p in snapshot.outside_processes} == {
+        outsider.pid: None,
+        static.pid: "web",
+    }
+    assert "slice web: unenforced: its container holds 32 MiB" in bench.vgpu("ps").stderr
+    text = metrics.render(
+        Observer(host_of(bench)).take(False), metrics.Settings("node", False), True
+    ).decode()
+    (line,) = (line for line in text.splitlines() if line.startswith("vgpu_slice_memory_unenforced_bytes"))
+    assert ('pod="alpine"' in line, float(line.split()[-1])) == (True, 32 * MIB)
 
 
 def test_a_desktops_memory_is_outside_too(bench):

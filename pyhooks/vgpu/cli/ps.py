@@ -16,6 +16,7 @@ from vgpu.cli import ps_tables
 from vgpu.cli.frame import UsageError, add_json_argument, console, print_json, say
 from vgpu.host import Host, open_host
 from vgpu.slices.units import format_count
+from vgpu.usage import figures
 from vgpu.usage.accounts import read_accounts, write_csv
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import as_json
@@ -56,8 +57,8 @@ def _show_present(host: Host, arguments: argparse.Namespace) -> None:
     for lines in (ps_tables.slice_table(snapshot, _width()), ps_tables.process_table(snapshot, _width())):
         if len(lines) > 1:
             _print([Text(), *lines])
-    for problem in snapshot.errors:
-        say("vgpu", f"slice {problem.slice}: {problem.message}")
+    for name, message in figures.warnings(snapshot):
+        say("vgpu", f"slice {name}: {message}")
 
 
 def _show_history(host: Host, arguments: argparse.Namespace) -> None:

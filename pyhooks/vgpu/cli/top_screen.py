@@ -31,7 +31,7 @@ def draw(snapshot: Snapshot, width: int, height: int) -> list[Text]:
         name: (mark.symbol, _COLOURS[mark.number % len(_COLOURS)])
         for name, mark in figures.marks(snapshot).items()
     }
-    rest = [Text(plain(f"{problem.slice}: {problem.message}"), ALARM) for problem in snapshot.errors]
+    rest = [Text(plain(f"{name}: {message}"), ALARM) for name, message in figures.warnings(snapshot)]
     for lines in (
         ps_tables.slice_table(snapshot, width, looks),
         ps_tables.refusal_table(snapshot, width, _SHOWN_REFUSALS),

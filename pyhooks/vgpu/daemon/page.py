@@ -58,7 +58,7 @@ def render(snapshot: Snapshot, timeline: Timeline, node: str) -> str:
     body = tag(
         "body",
         header,
-        (tag("p", f"{problem.slice}: {problem.message}", class_="problem") for problem in snapshot.errors),
+        (tag("p", f"{name}: {message}", class_="problem") for name, message in figures.warnings(snapshot)),
         tag("div", cards or "This machine has no AMD GPU that vgpud can see.", class_="cards"),
         _slice_table(snapshot, marks),
         _process_table(snapshot, marks),

@@ -115,7 +115,7 @@ class Service:
                     wanted[path].set_result(view(snapshot))
             self._problem = None
         except Exception as error:  # the next snapshot may succeed, and /healthz tells meanwhile
-            problem = f"cannot read the machine: {error or type(error).__name__}"
+            problem = f"cannot read the machine: {str(error) or type(error).__name__}"
             if problem != self._problem:
                 self._report(problem)
             self._problem = problem

@@ -17,6 +17,7 @@ import vgpu_shim
 from vgpu.hardware import sysfs
 from vgpu.hardware.topology import Gpu
 from vgpu.slices import folders
+from vgpu.slices.placement_cus import geometry_of
 from vgpu.slices.units import mask_of
 from vgpu.usage import untrusted
 from vgpu.usage.processes import owner_name
@@ -100,8 +101,7 @@ def _shares(grant: vgpu_shim.EnvironmentGrant, gpus: Mapping[str, Gpu]) -> Itera
             cu_mask = gpu.all_cus_mask
             if granted.cus:
                 # The variable is recorded as written, and the shim makes it valid for the hardware.
-                geometry = vgpu_shim.Geometry(gpu.cus, gpu.xcds, gpu.cus_per_wgp > 1)
-                cu_mask = mask_of(vgpu_shim.repair_cu_set(granted.cus, geometry))
+                cu_mask = mask_of(vgpu_shim.repair_cu_set(granted.cus, geometry_of(gpu)))
             yield SliceGpu(gpu.id, limit_of(granted.limit_bytes), cu_mask, shares_cus=not granted.cus)
 
 

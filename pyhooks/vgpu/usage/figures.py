@@ -53,6 +53,15 @@ def process_rows(snapshot: Snapshot) -> Iterator[tuple[Slice | None, Process, Pr
                 yield from ((found, process, use) for use in uses)
 
 
+def warnings(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    """What is wrong with which slice."""
+    yield from ((problem.slice, problem.message) for problem in snapshot.errors)
+    for found in snapshot.slices:
+        if held_bytes := sum(share.unenforced_bytes or 0 for share in found.gpus):
+            cause = "its container holds {} without the shim, as a musl or static program does"
+            yield found.name, f"unenforced: {cause.format(size(held_bytes))}"
+
+
 def short_model(gpu: GpuState) -> str:
     return (gpu.model or UNKNOWN).removeprefix("AMD ").removeprefix("Instinct ").removeprefix("Radeon ")
 

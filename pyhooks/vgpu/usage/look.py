@@ -38,7 +38,8 @@ class Look:
         self._held_bytes: defaultdict[int, dict[object, int]] = defaultdict(dict)
         self._users: defaultdict[int, set[int]] = defaultdict(set)
         self._bare_slices: dict[tuple[int, int], str] = {}
-        self._has_unmatched_slot = False
+        self._unmatched: set[str] = set()
+        """The slices with a slot that is none of KFD's processes, as far as we can tell."""
 
     def add(self, source: Source) -> None:
         self.sources[source.id] = source
@@ -47,7 +48,8 @@ class Look:
             self.sliced_pids.update(candidates)
             if source.outline.parent is None and not source.is_capped and len(candidates) == 1:
                 self.settled_pids.update(candidates)
-            self._has_unmatched_slot |= self.kfd.inodes.keys().isdisjoint(candidates)
+            if self.kfd.inodes.keys().isdisjoint(candidates):
+                self._unmatched.add(source.id)
             key = (slot.pid_namespace_inode, slot.pid) if slot.pid_namespace_inode else (source.id, place)
             if source.outline.kind == bare.KIND:
                 self._bare_slices[slot.pid_namespace_inode, slot.pid] = source.id
@@ -66,15 +68,19 @@ class Look:
     def snapshot(self, with_processes: bool, resets: Mapping[str, int] | None) -> Snapshot:
         sources = list(self.sources.values())
         names = _unique_names(sources)
-        slices = tuple(
-            self._slice(source, with_processes)._replace(
-                name=names[source.id], parent=self._parent(source, names)
-            )
-            for source in sources
-        )
         strangers = [
             pid for pid in sorted(self.kfd.inodes.keys() - self.sliced_pids) if self.driver_bytes(pid)
         ]
+        homes = {pid: names[home] for pid in strangers if (home := self._container_slice(pid))}
+        slices = tuple(
+            self._with_unenforced(
+                self._slice(source, with_processes)._replace(
+                    name=names[source.id], parent=self._parent(source, names)
+                ),
+                homes,
+            )
+            for source in sources
+        )
         shares = defaultdict(list)
         for source, found in zip(sources, slices, strict=True):
             for share in found.gpus if found.parent is None else ():
@@ -85,9 +91,27 @@ class Look:
             taken_at=time.time(),
             gpus=gpus,
             slices=tuple(sorted(slices, key=lambda found: found.name)),
-            outside_processes=tuple(self._outsiders(strangers, gpus)) if lists_outsiders else None,
+            outside_processes=tuple(self._outsiders(strangers, gpus, homes)) if lists_outsiders else None,
             errors=tuple(Problem(names[source.id], *source.problem) for source in sources if source.problem),
         )
+
+    def _container_slice(self, stranger: int) -> str | None:
+        """The slice whose ledger should have this process, and certainly does not."""
+        for slice_id in self._pids.mounted_slices(stranger):
+            source = self.sources.get(slice_id)
+            if source and source.usage is not None and slice_id not in self._unmatched:
+                return slice_id
+        return None
+
+    def _with_unenforced(self, found: Slice, homes: Mapping[int, str]) -> Slice:
+        pids = [pid for pid, home in homes.items() if home == found.name]
+        if not pids:
+            return found
+        held: Counter[str] = Counter()
+        for pid in pids:
+            held.update({self._names[gpu_id]: size for gpu_id, size in self.driver_bytes(pid).items()})
+        shares = (share._replace(unenforced_bytes=held.get(share.gpu)) for share in found.gpus)
+        return found._replace(gpus=tuple(shares))
 
     def _parent(self, source: Source, names: Mapping[str, str]) -> str | None:
         """A slice whose parent is not in view stands for itself."""
@@ -169,7 +193,9 @@ class Look:
             if refusal.gpu_id in self._names and (at := untrusted.moment(refusal.at_ns / 1e9))
         )
 
-    def _outsiders(self, strangers: Sequence[int], gpus: Sequence[GpuState]) -> Iterator[Process]:
+    def _outsiders(
+        self, strangers: Sequence[int], gpus: Sequence[GpuState], homes: Mapping[int, str]
+    ) -> Iterator[Process]:
         """Where slices account for all of a GPU's use, a stranger is a slot that we could not match."""
         accounted = {gpu.id for gpu in gpus if gpu.outside_bytes == 0}
         for pid in strangers:
@@ -179,7 +205,7 @@ class Look:
                 if self._names[gpu_id] not in accounted
             )
             if uses:
-                yield Process(pid, None, *processes.describe(pid), uses)
+                yield Process(pid, None, *processes.describe(pid), uses, unenforced_in=homes.get(pid))
 
     def _gpu(
         self,
@@ -217,7 +243,7 @@ class Look:
         slices_bytes = sum(self._held_bytes[gpu_id].values())
         strangers_bytes = sum(self.driver_bytes(pid).get(gpu_id, 0) for pid in strangers)
         # No ledger can talk the strangers' memory away, unless one of them may be its process.
-        least_bytes = 0 if self._has_unmatched_slot else strangers_bytes
+        least_bytes = 0 if self._unmatched else strangers_bytes
         before, after = self._card_bytes[gpu.id], driver.card_used_bytes(self._sysroot, gpu)
         if before is not None and after is not None:
             # The ledgers were read in between. By the lower figure, a busy slice is no escape.

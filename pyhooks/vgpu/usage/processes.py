@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,6 +14,9 @@ import psutil
 
 from vgpu.slices.policy import user_name
 from vgpu.usage import untrusted
+
+# The fourth field of mountinfo is the mounted folder. Slice folders are named NAME@RANDOM.
+_MOUNTED_SLICE = re.compile(rb"^(?:\S+ ){3}\S*/([^/\s]+@[0-9a-f]+)/", re.MULTILINE)
 
 
 class Inner(NamedTuple):
@@ -30,9 +34,20 @@ class PidMap:
         self._inodes: Mapping[int, int] = {}
         self._known: dict[tuple[int, int], Inner | None] = {}
         self._index: dict[Inner, list[int]] | None = None
+        self._mounted: dict[tuple[int, int], list[str]] = {}
 
     def start_look(self, kfd_inodes: Mapping[int, int]) -> None:
         self._inodes, self._index = kfd_inodes, None
+        self._mounted = {key: ids for key, ids in self._mounted.items() if key in kfd_inodes.items()}
+
+    def mounted_slices(self, pid: int) -> list[str]:
+        """The ids of the slices that its container was given. Any user may read a process's mounts."""
+        key = pid, self._inodes[pid]
+        if key not in self._mounted:
+            self._mounted[key] = []
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/mountinfo", "rb") as mounts:
+                self._mounted[key] = [os.fsdecode(name) for name in _MOUNTED_SLICE.findall(mounts.read())]
+        return self._mounted[key]
 
     def is_foreign(self, namespace_inode: int) -> bool:
         return namespace_inode != self._own_namespace

@@ -29,6 +29,8 @@ class SliceGpu(NamedTuple):
     peak_bytes: int | None = None
     refusals: int | None = None
     occupied_cus: int | None = None
+    unenforced_bytes: int | None = None
+    """Held by processes of its container that run without the shim. None where none was found."""
 
 
 class ProcessGpu(NamedTuple):
@@ -51,6 +53,8 @@ class Process(NamedTuple):
     user: str | None
     gpus: tuple[ProcessGpu, ...]
     pinned_host_bytes: int | None = None
+    unenforced_in: str | None = None
+    """Of an outside process: the slice of the container that it runs in."""
 
 
 class Refusal(NamedTuple):
