@@ -24,7 +24,7 @@ spec:
         - name: vgpud
           command:
             - vgpud
-            - --listen=0.0.0.0:{{ .Values.vgpud.port }}
+            - --listen=:{{ .Values.vgpud.port }}
             {{- if eq .Values.scheduler "hami" }}
             - --hami-scheduler
             {{- end }}
