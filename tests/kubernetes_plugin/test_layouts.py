@@ -73,7 +73,7 @@ def test_without_the_extra_it_says_how_to_install_it(plugin, monkeypatch):
     monkeypatch.setitem(sys.modules, "grpc", None)
     status, _, error = plugin("--kubeconfig=/dev/null")
     assert status == 1
-    assert "pip install 'vgpu[kubernetes]'" in error
+    assert "pip install '.[kubernetes]'" in error
 
 
 @pytest.mark.parametrize("content", ["", "[1]", "a: [", "current-context: gone\ncontexts: []"])

@@ -154,6 +154,7 @@ def test_others_learn_what_a_lowered_slice_with_containers_has_freed(bench, alic
 
 
 def test_the_default_folders(bench):
+    need_root()
     """In a mount namespace with an empty /run, /dev/shm and /var/lib. Emptying them again is a reboot."""
     home = bench.folder / "home"
     home.mkdir()

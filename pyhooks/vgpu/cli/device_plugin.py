@@ -82,7 +82,9 @@ def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | Non
     given = arguments.slices_per_gpu
     slices_per_gpu = None if given is None else parse_count(given, "--slices-per-gpu", 10)
     if not all(map(importlib.util.find_spec, ("grpc", "kubernetes", "google"))):
-        raise VgpuError("the device plugin needs the extra `kubernetes`", "pip install 'vgpu[kubernetes]'")
+        raise VgpuError(
+            "the device plugin needs the extra `kubernetes`", "in vgpu's source, pip install '.[kubernetes]'"
+        )
 
     from vgpu.kubernetes.api import connect
     from vgpu.kubernetes.hami import HamiMode
