@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import struct
 import subprocess
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from comparison import BASELINE, OURS, Row, alone, compare, interleave
@@ -15,6 +17,7 @@ from support.client import HIP, MIB, Client, Reply, Route, call_command
 
 _WAIT_EVENTS = 0xC0184B0C
 _PATIENCE_SECONDS = 600
+_PAIRS_AT_ONCE = 1_000_000
 
 
 def _pairs_command(client: Client, route: Route, count: int, loop: str = "time_pairs") -> str:
@@ -68,22 +71,33 @@ def hip_allocation(options: Options) -> Iterator[Row]:
             yield compare(case, "x", interleave(timers, 4 * stage.rounds), 1.10 if count <= 256 else None)
 
 
-def _two_threads(stage: Stage, column: str, count: int) -> Callable[[], float]:
-    client, route = stage.client_on_null_driver(column)
-    command = _pairs_command(client, route, count)
-    return lambda: max(Reply.parse(line).result for line in client.threads(2, command)) / count
-
-
-def _two_processes(stage: Stage, column: str, count: int) -> Callable[[], float]:
-    pair = [stage.client_on_null_driver(column) for _ in range(2)]
-    commands = [(client, _pairs_command(client, route, count)) for client, route in pair]
+def _at_once(commands: Sequence[tuple[Client, str]], callers: int) -> Callable[[], float]:
+    """Core time for each pair, so that more callers than cores do not count their waiting."""
+    cores = min(callers, len(os.sched_getaffinity(0)))
 
     def measure() -> float:
+        start_ns = time.perf_counter_ns()
         for client, command in commands:
             client.send(command)
-        return max(Reply.parse(client.receive()).result for client, _ in commands) / count
+        for client, _ in commands:
+            client.receive()
+        return (time.perf_counter_ns() - start_ns) * cores / _PAIRS_AT_ONCE
 
     return measure
+
+
+def _threads(stage: Stage, column: str, count: int) -> Callable[[], float]:
+    client, route = stage.client_on_null_driver(column)
+    return _at_once(
+        [(client, f"threads {count} {_pairs_command(client, route, _PAIRS_AT_ONCE // count)}")], count
+    )
+
+
+def _processes(stage: Stage, column: str, count: int) -> Callable[[], float]:
+    clients = [stage.client_on_null_driver(column) for _ in range(count)]
+    return _at_once(
+        [(each, _pairs_command(each, route, _PAIRS_AT_ONCE // count)) for each, route in clients], count
+    )
 
 
 def _system_calls(client: Client, work: Callable[[], object]) -> int:
@@ -108,9 +122,10 @@ def driver_allocation(options: Options) -> Iterator[Row]:
         if shutil.which("strace"):
             counts = [_system_calls(clients[column][0], timers[column]) for column in columns]
             yield alone("  system calls of ours in 20,000 pairs", "calls", [counts[1] - counts[0]], 0)
-        for name, make in (("threads", _two_threads), ("processes", _two_processes)):
-            samples = interleave({column: make(stage, column, 200_000) for column in columns}, stage.rounds)
-            yield compare(f"  two {name} at once", "ns", samples, round(3 * single.figures[OURS].median))
+        for count, target in ((2, round(3 * single.figures[OURS].median)), (20, None)):
+            for name, make in (("threads", _threads), ("processes", _processes)):
+                samples = interleave({column: make(stage, column, count) for column in columns}, stage.rounds)
+                yield compare(f"  {count} {name} at once", "ns", samples, target)
         for count in (100_000, 1_000_000):
             many = {column: _pairs(*clients[column], count, "time_many") for column in columns}
             yield compare(f"  with {count:,} live", "ns", interleave(many, 3), None)

@@ -53,8 +53,22 @@ def plain_programs(options: Options) -> Iterator[Row]:
         yield start_up("  no slice folder, as the first process", None, bare)
         stage.bare_variables().client()
         yield start_up("  no slice folder, as a later process", 1.15, bare)
-        sizes = {column: _private_kib(environment) for column, environment in environments.items()}
-        yield compare("Private memory with no GPU use, added", "KiB", interleave(sizes, stage.rounds), 100)
+        yield _private_memory("Private memory with no GPU use, added", environments, stage.rounds)
+
+        # Ten times the loader's work for /bin/true, which maps itself, libc and the loader.
+        (source := stage.bench.folder / "empty.c").write_text("int nothing(void) { return 0; }")
+        libraries = [
+            options.toolchain.library(f"lib{n}.so", source, f"-Wl,-soname,lib{n}.so") for n in range(27)
+        ]
+        loading = {"LD_PRELOAD": ":".join(map(str, libraries))}
+        larger = {column: {**environment, **loading} for column, environment in environments.items()}
+        yield start_up("Starting it with ten times the libraries", 1.15, larger)
+        yield _private_memory("  its private memory, added", larger, stage.rounds)
+
+
+def _private_memory(case: str, environments: Mapping[str, Mapping[str, str]], rounds: int) -> Row:
+    sizes = {column: _private_kib(environment) for column, environment in environments.items()}
+    return compare(case, "KiB", interleave(sizes, rounds), 100)
 
 
 def _wall_time(command: Sequence[str | Path], environment: Mapping[str, str]) -> Callable[[], float]:
