@@ -10,7 +10,7 @@ from pathlib import Path
 
 C_FLAGS = {
     "core": ["-ffreestanding"],
-    "audit": ["-ffreestanding", "-Icsrc/core"],
+    "audit": ["-ffreestanding", "-Icsrc/audit", "-Icsrc/core"],
     "preload": ["-ffreestanding", "-Icsrc/core"],
     "sim": ["-D_GNU_SOURCE=1"],
 }
@@ -31,7 +31,7 @@ def commands() -> list[list[str]]:
         print("lint: skipping clang-tidy, which is not installed")
     for folder, own_flags in C_FLAGS.items():
         flags = ["-std=gnu11", "-Wall", "-Wextra", *own_flags]
-        for source in sorted(Path("csrc", folder).glob("*.c")):
+        for source in sorted(Path("csrc", folder).rglob("*.c")):
             found.append([*compiler, "-Werror", *flags, str(source)])
             if tidy:
                 found.append([tidy, "--quiet", str(source), "--", *flags])

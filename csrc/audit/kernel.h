@@ -3,7 +3,7 @@
 #ifndef VGPU_KERNEL_H
 #define VGPU_KERNEL_H
 
-#include "library.h"
+#include "loader/library.h"
 
 enum { IOCTL_KFD = 'K', IOCTL_DRM = 'd' };
 

@@ -12,7 +12,7 @@ _WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-fvisibility=hidden"]
 
 
 def _files(pattern: str, *folders: str) -> list[str]:
-    return sorted(str(path) for folder in folders for path in (_CSRC / folder).glob(pattern))
+    return sorted(str(path) for folder in folders for path in (_CSRC / folder).rglob(pattern))
 
 
 def _library(name: str, folders: tuple[str, ...], compile_flags: list[str], link_flags: list[str]) -> FFI:

@@ -1,9 +1,9 @@
 /* The entry points that the dynamic loader calls. */
-#include "hooks.h"
+#include "grant/process.h"
+#include "grant/slices.h"
+#include "hooks/hooks.h"
 #include "log.h"
 #include "patch.h"
-#include "process.h"
-#include "slices.h"
 #include "tls.h"
 
 #define EXPORTED __attribute__((visibility("default")))

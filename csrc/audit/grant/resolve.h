@@ -2,7 +2,7 @@
 #ifndef VGPU_RESOLVE_H
 #define VGPU_RESOLVE_H
 
-#include "library.h"
+#include "loader/library.h"
 
 /* Fills in the GPUs and settings of `process`, from the grants and from the variables as they are now. Only `aloud`
  * does it log its warnings. False, with the cause in `problem`, if the GPU is to be refused. */

@@ -2,7 +2,7 @@
 #ifndef VGPU_HOOKS_H
 #define VGPU_HOOKS_H
 
-#include "library.h"
+#include "loader/library.h"
 
 void hook_hip(struct library *library, struct image *image);
 void hook_hsa(struct library *library, struct image *image);

@@ -1,8 +1,8 @@
 /* The driver boundary. Whichever API asked, all VRAM and every queue is got through these calls. */
-#include "buffers.h"
 #include "hooks.h"
 #include "kernel.h"
 #include "log.h"
+#include "memory/buffers.h"
 #include "queues.h"
 #include "size.h"
 

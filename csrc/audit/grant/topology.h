@@ -2,7 +2,7 @@
 #ifndef VGPU_TOPOLOGY_H
 #define VGPU_TOPOLOGY_H
 
-#include "library.h"
+#include "loader/library.h"
 
 struct gpu_node {
     uint64_t unique_id;

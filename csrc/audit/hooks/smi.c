@@ -1,8 +1,8 @@
 /* The SMI libraries, from which vLLM and others size themselves. They list every GPU of the machine, in their own
  * order, so a GPU is known by its PCI address. Those outside the slice are reported as they are. */
-#include "budget.h"
 #include "hooks.h"
-#include "patch.h"
+#include "loader/patch.h"
+#include "memory/budget.h"
 #include "size.h"
 
 enum { SMI_SUCCESS = 0, SMI_VRAM = 0, SMI_VISIBLE_VRAM = 1 };

@@ -1,9 +1,9 @@
 #include "budget.h"
 
 #include "buffers.h"
+#include "grant/slices.h"
 #include "log.h"
 #include "size.h"
-#include "slices.h"
 
 #define BLOCK_BYTES (2 * MIB) /* what the runtime rounds an allocation up to */
 #define RETRY_WINDOW_NS (100 * MILLISECOND_NS)

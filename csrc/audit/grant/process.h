@@ -4,9 +4,9 @@
 #define VGPU_PROCESS_H
 
 #include "ledger.h"
-#include "marks.h"
+#include "memory/marks.h"
+#include "memory/records.h"
 #include "mutex.h"
-#include "records.h"
 #include "topology.h"
 
 enum { MAX_GPU_NODES = 256 };

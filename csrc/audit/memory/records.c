@@ -1,6 +1,6 @@
 #include "records.h"
 
-#include "process.h"
+#include "grant/process.h"
 
 enum { FIRST_CAPACITY = 64 };
 

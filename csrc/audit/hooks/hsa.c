@@ -1,9 +1,9 @@
 /* The HSA boundary: which GPUs exist, how large they are, and which allocations a program makes directly. */
-#include "budget.h"
+#include "grant/slices.h"
 #include "hooks.h"
-#include "patch.h"
+#include "loader/patch.h"
+#include "memory/budget.h"
 #include "size.h"
-#include "slices.h"
 
 enum { HSA_SUCCESS = 0, HSA_BREAK = 1, HSA_OUT_OF_RESOURCES = 0x1008, HSA_DEVICE_GPU = 1, HSA_SEGMENT_GLOBAL = 0 };
 

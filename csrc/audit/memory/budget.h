@@ -2,7 +2,7 @@
 #ifndef VGPU_BUDGET_H
 #define VGPU_BUDGET_H
 
-#include "process.h"
+#include "grant/process.h"
 
 /* Bytes that are counted in every slice's ledger while the driver is being asked for them. */
 struct claim {

@@ -1,6 +1,6 @@
 #include "marks.h"
 
-#include "process.h"
+#include "grant/process.h"
 
 /* A thread's mark is in one of this many places after its hash. */
 enum { WINDOW = 8 };

@@ -1,7 +1,7 @@
 #include "queues.h"
 
+#include "grant/process.h"
 #include "log.h"
-#include "process.h"
 
 static struct record_key key_of(const struct driver_call *call, uint32_t queue_id)
 {

@@ -1,7 +1,7 @@
 /* The HIP boundary: it labels the application's allocations, charges managed memory and reports the slice's size. */
-#include "budget.h"
 #include "hooks.h"
-#include "patch.h"
+#include "loader/patch.h"
+#include "memory/budget.h"
 #include "size.h"
 
 enum { HIP_SUCCESS = 0, HIP_OUT_OF_MEMORY = 2, HIP_ATTACH_GLOBAL = 1, HIP_ATTRIBUTE_TOTAL_MEMORY = 84 };
