@@ -29,6 +29,7 @@ int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant);
 
 /* Changes one limit, at once for every process that has the grant mapped. */
 int vgpu_grant_set_limit(int fd, uint32_t gpu_index, uint64_t limit_bytes);
+int vgpu_grant_set_overdraft(int fd, uint64_t overdraft_bytes);
 
 static inline size_t vgpu_grant_bytes(uint32_t gpu_count)
 {

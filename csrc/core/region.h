@@ -37,7 +37,7 @@ enum vgpu_grant_flag {
 };
 
 struct vgpu_grant_gpu {
-    uint64_t limit_bytes;         /* or VGPU_UNLIMITED. The one field that changes in place, by an atomic store */
+    uint64_t limit_bytes;         /* or VGPU_UNLIMITED. Changes in place, by an atomic store */
     uint64_t limit_variable_hash; /* of HIP_DEVICE_MEMORY_LIMIT_<i> */
     uint32_t gpu_id;              /* KFD's */
     uint32_t reserved[27];
@@ -52,7 +52,7 @@ struct vgpu_grant {
     uint64_t ledger_id;
     uint32_t gpu_count;
     uint32_t priority;
-    uint64_t overdraft_bytes;
+    uint64_t overdraft_bytes;        /* the runtime's share of unbooked memory, on each GPU. Changes in place */
     uint64_t other_gpus_limit_bytes; /* from the environment: for visible GPUs beyond gpu_count */
     uint64_t limit_variable_hash;    /* of HIP_DEVICE_MEMORY_LIMIT as exported; see vgpu_hash */
     uint64_t mask_variable_hash;     /* of HSA_CU_MASK */

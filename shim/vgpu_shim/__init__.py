@@ -18,6 +18,7 @@ from .grant import (
     is_held,
     read_grant,
     set_limit,
+    set_overdraft,
     write_slice,
 )
 from .ledger import (
@@ -87,6 +88,7 @@ __all__ = [
     "reserve_bytes",
     "select_visible",
     "set_limit",
+    "set_overdraft",
     "shim_path",
     "simulator_path",
     "write_slice",

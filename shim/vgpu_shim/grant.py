@@ -112,6 +112,12 @@ def set_limit(grant_fd: int, gpu_id: int, limit_bytes: int) -> None:
     checked(lib.vgpu_grant_set_limit(grant_fd, gpu_ids.index(gpu_id), limit_bytes), "change the grant")
 
 
+def set_overdraft(grant_fd: int, overdraft_bytes: int) -> None:
+    """Changes how far past its limit, on each GPU, the slice's runtime may take VRAM. It may be 0."""
+    read_grant(grant_fd)  # a file that is too short would crash the store
+    checked(lib.vgpu_grant_set_overdraft(grant_fd, overdraft_bytes), "change the grant")
+
+
 def hold(grant_fd: int) -> None:
     """Keeps the slice alive, as each of its processes does, until this open file is closed."""
     checked(lib.vgpu_file_lock(grant_fd, lib.VGPU_LOCK_SHARED, lib.VGPU_HOLD_LOCK, 1), "hold the slice")
