@@ -4,8 +4,10 @@
 
 #include "loader/library.h"
 
-void hook_hip(struct library *library, struct image *image);
-void hook_hsa(struct library *library, struct image *image);
+void hook_hip_memory(struct library *library, struct image *image);
+void hook_hip_reports(struct library *library, struct image *image);
+void hook_hsa_memory(struct library *library, struct image *image);
+void hook_hsa_reports(struct library *library, struct image *image);
 void hook_smi(struct library *library, struct image *image);
 
 /* The handlers of two imports. */

@@ -53,10 +53,14 @@ static void hook_if_rocm(struct image *image)
     if (library) {
         const struct hook imports[] = {{"ioctl", ioctl_hook, 0}, {"getenv", rocr_getenv_hook, 0}};
         patch_imports(library, image, imports, (size_t)calls_driver + is_rocr);
-        if (is_hip)
-            hook_hip(library, image);
-        if (is_rocr)
-            hook_hsa(library, image);
+        if (is_hip) {
+            hook_hip_memory(library, image);
+            hook_hip_reports(library, image);
+        }
+        if (is_rocr) {
+            hook_hsa_memory(library, image);
+            hook_hsa_reports(library, image);
+        }
         if (is_smi)
             hook_smi(library, image);
     }

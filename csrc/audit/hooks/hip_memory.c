@@ -1,35 +1,12 @@
-/* The HIP boundary: it labels the application's allocations, charges managed memory and reports the slice's size. */
+/* HIP's allocating calls: the hooks label the application's allocations and charge managed memory. */
+#include "hip.h"
 #include "hooks.h"
 #include "loader/patch.h"
 #include "memory/budget.h"
 #include "size.h"
 
-enum { HIP_SUCCESS = 0, HIP_OUT_OF_MEMORY = 2, HIP_ATTACH_GLOBAL = 1, HIP_ATTRIBUTE_TOTAL_MEMORY = 84 };
+enum { HIP_OUT_OF_MEMORY = 2, HIP_ATTACH_GLOBAL = 1 };
 enum { HIP_STREAM_LEGACY = 1, HIP_STREAM_PER_THREAD = 2 };
-
-/* Where hipDeviceProp_t has totalGlobalMem. */
-enum { TOTAL_OFFSET_R0000 = 256, TOTAL_OFFSET_R0600 = 288 };
-
-static int call_helper(const struct library *hip, enum helper helper, word a, word b, word c)
-{
-    int (*function)(word, word, word) = hip->helpers[helper];
-    return function ? function(a, b, c) : -1;
-}
-
-/* Also starts the runtime. -1 if there is no device. */
-static int current_device(const struct library *hip)
-{
-    int ordinal = -1;
-    return call_helper(hip, HIP_GET_DEVICE, (word)&ordinal, 0, 0) == HIP_SUCCESS ? ordinal : -1;
-}
-
-/* A forked child inherits a started runtime but no slot. It can still get managed memory, so it joins here. */
-static struct gpu *gpu_of_device(const struct library *hip, int ordinal)
-{
-    if ((uint32_t)ordinal >= hip->device_count || !process_join(hip))
-        return NULL;
-    return process_gpu(hip->device_gpu_ids[ordinal]);
-}
 
 /* hipExtent is passed on the stack. Copying one that is not there reads the caller's frame and does no harm. */
 struct extent {
@@ -166,52 +143,6 @@ static int device_reset(SITE_AFTER_0)
     return status;
 }
 
-/* HIP calls some of its own queries, so correcting an answer twice must change nothing. */
-static void report_total(const struct library *hip, int ordinal, uint64_t *total_bytes)
-{
-    const struct gpu *gpu = gpu_of_device(hip, ordinal);
-    uint64_t limit_bytes = gpu ? budget_limit_bytes(gpu) : VGPU_UNLIMITED;
-    if (limit_bytes != VGPU_UNLIMITED && (process.oversubscribes || limit_bytes < *total_bytes))
-        *total_bytes = limit_bytes;
-}
-
-static int memory_info(uint64_t *free_bytes, uint64_t *total_bytes, SITE_AFTER_2)
-{
-    const struct library *hip = site->library;
-    int ordinal = current_device(hip);
-    int status = call_real(site, (word)free_bytes, (word)total_bytes, 0, 0, 0);
-    if (status != HIP_SUCCESS)
-        return status;
-    if (total_bytes)
-        report_total(hip, ordinal, total_bytes);
-    /* ROCm 5 keeps its own count of free memory. */
-    struct gpu *gpu = free_bytes && !hip->asks_hsa_for_free_memory ? gpu_of_device(hip, ordinal) : NULL;
-    if (gpu && budget_limit_bytes(gpu) != VGPU_UNLIMITED)
-        *free_bytes = process.oversubscribes ? budget_room_bytes(gpu) : budget_free_bytes(hip, gpu, *free_bytes);
-    return status;
-}
-
-/* The hook's detail is where the total lies in the answer. */
-static int describe_device(char *answer, int ordinal, SITE_AFTER_2)
-{
-    int status = call_real(site, (word)answer, (word)ordinal, 0, 0, 0);
-    if (status == HIP_SUCCESS)
-        report_total(site->library, ordinal, (uint64_t *)(answer + site->detail));
-    return status;
-}
-
-static int device_attribute(int *value, int attribute, int ordinal, SITE_AFTER_3)
-{
-    int status = call_real(site, (word)value, (word)attribute, (word)ordinal, 0, 0);
-    if (status != HIP_SUCCESS || attribute != HIP_ATTRIBUTE_TOTAL_MEMORY)
-        return status;
-    /* An int holds no card's size: HIP clamps it, or in old versions cuts it off. */
-    uint64_t total_bytes = INT32_MAX;
-    report_total(site->library, ordinal, &total_bytes);
-    *value = (int)min_u64(total_bytes, INT32_MAX);
-    return status;
-}
-
 /* ROCm 7 grows pools in chunks: a refused hipMallocAsync keeps all that it got, and the process crashes at exit. HIP
  * reads the switch from `environ` as it starts, so it has to be set with the setenv of the libc that HIP uses. */
 static void initialise_without_chunked_pools(word argc, word argv, word environment, SITE_AFTER_3)
@@ -243,7 +174,7 @@ static bool is_before_rocm_7(const struct image *image)
     return false;
 }
 
-void hook_hip(struct library *library, struct image *image)
+void hook_hip_memory(struct library *library, struct image *image)
 {
     const struct hook hooks[] = {
         {"hipMalloc", malloc_plain, 0},
@@ -266,12 +197,6 @@ void hook_hip(struct library *library, struct image *image)
         {"hipHostFree", free_any, 0},
         {"hipFreeHost", free_any, 0},
         {"hipDeviceReset", device_reset, 0},
-        {"hipMemGetInfo", memory_info, 0},
-        {"hipDeviceTotalMem", describe_device, 0},
-        {"hipGetDeviceProperties", describe_device, TOTAL_OFFSET_R0000},
-        {"hipGetDevicePropertiesR0000", describe_device, TOTAL_OFFSET_R0000},
-        {"hipGetDevicePropertiesR0600", describe_device, TOTAL_OFFSET_R0600},
-        {"hipDeviceGetAttribute", device_attribute, 0},
     };
     library->helpers[HIP_GET_DEVICE] = image_function(image, "hipGetDevice");
     library->helpers[HIP_MALLOC] = image_function(image, "hipMalloc");

@@ -1,11 +1,12 @@
-/* The HSA boundary: which GPUs exist, how large they are, and which allocations a program makes directly. */
+/* HSA's queries: the hooks decide which GPUs exist and how large they are. */
 #include "grant/slices.h"
 #include "hooks.h"
+#include "hsa.h"
 #include "loader/patch.h"
 #include "memory/budget.h"
 #include "size.h"
 
-enum { HSA_SUCCESS = 0, HSA_BREAK = 1, HSA_OUT_OF_RESOURCES = 0x1008, HSA_DEVICE_GPU = 1, HSA_SEGMENT_GLOBAL = 0 };
+enum { HSA_BREAK = 1, HSA_DEVICE_GPU = 1, HSA_SEGMENT_GLOBAL = 0 };
 
 enum agent_attribute {
     AGENT_DEVICE = 17,
@@ -159,22 +160,6 @@ static int pool_get_info(uint64_t pool, int attribute, uint64_t *size_bytes, SIT
     return status;
 }
 
-/* HIP comes here for its own needs too; its hooks have marked those calls that are the application's. */
-static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5)
-{
-    if (!library_hip_at(__builtin_return_address(0))) {
-        struct mark_scope scope = budget_begin_call();
-        return budget_end_call(scope, call_real(site, a, b, c, d, e));
-    }
-    struct mark *mark = mark_for(MARK_VRAM_ONLY);
-    if (mark && mark->refusal.gpu)
-        return HSA_OUT_OF_RESOURCES;
-    int status = call_real(site, a, b, c, d, e);
-    if (mark && status == HSA_SUCCESS)
-        mark->refusal.gpu = NULL;
-    return status;
-}
-
 /* The driver hooks apply the mask. ROCr would intersect it with the program's stream masks, which count from the
  * slice's first CU. And a child that lost its list of GPUs gets the slice's back. */
 const char *rocr_getenv_hook(const char *name, SITE_AFTER_1)
@@ -187,16 +172,13 @@ const char *rocr_getenv_hook(const char *name, SITE_AFTER_1)
     return value;
 }
 
-void hook_hsa(struct library *library, struct image *image)
+void hook_hsa_reports(struct library *library, struct image *image)
 {
     const struct hook hooks[] = {
         {"hsa_iterate_agents", iterate_agents, 0},
         {"hsa_agent_get_info", agent_get_info, 0},
         {"hsa_amd_memory_pool_get_info", pool_get_info, POOL_LARGEST_ALLOCATION},
         {"hsa_region_get_info", pool_get_info, REGION_LARGEST_ALLOCATION},
-        {"hsa_amd_memory_pool_allocate", allocate, 0},
-        {"hsa_amd_vmem_handle_create", allocate, 0},
-        {"hsa_memory_allocate", allocate, 0},
     };
     library->helpers[HSA_AGENT_GET_INFO] = image_function(image, "hsa_agent_get_info");
     library->helpers[HSA_ITERATE_AGENTS] = image_function(image, "hsa_iterate_agents");

@@ -1,0 +1,7 @@
+/* What the hooks in ROCr, the HSA runtime, share. */
+#ifndef VGPU_HSA_H
+#define VGPU_HSA_H
+
+enum { HSA_SUCCESS = 0, HSA_OUT_OF_RESOURCES = 0x1008 };
+
+#endif

@@ -1,0 +1,31 @@
+/* HSA's allocating calls: the hooks label the allocations that a program makes directly. */
+#include "hooks.h"
+#include "hsa.h"
+#include "loader/patch.h"
+#include "memory/budget.h"
+
+/* HIP comes here for its own needs too; its hooks have marked those calls that are the application's. */
+static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5)
+{
+    if (!library_hip_at(__builtin_return_address(0))) {
+        struct mark_scope scope = budget_begin_call();
+        return budget_end_call(scope, call_real(site, a, b, c, d, e));
+    }
+    struct mark *mark = mark_for(MARK_VRAM_ONLY);
+    if (mark && mark->refusal.gpu)
+        return HSA_OUT_OF_RESOURCES;
+    int status = call_real(site, a, b, c, d, e);
+    if (mark && status == HSA_SUCCESS)
+        mark->refusal.gpu = NULL;
+    return status;
+}
+
+void hook_hsa_memory(struct library *library, struct image *image)
+{
+    const struct hook hooks[] = {
+        {"hsa_amd_memory_pool_allocate", allocate, 0},
+        {"hsa_amd_vmem_handle_create", allocate, 0},
+        {"hsa_memory_allocate", allocate, 0},
+    };
+    patch_exports(library, image, hooks, COUNT_OF(hooks));
+}
