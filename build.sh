@@ -35,6 +35,8 @@ find_python() {
 make_venv() {
     "$python" -c 'import pip' 2>/dev/null && return
     base=$(find_python)
+    # Not the link python3, which may come to mean another version, as it does under .ci/tree.
+    base=$("$base" -c 'import os, sys; print(os.path.realpath(sys.executable))')
     say "making a virtual environment in $venv"
     "$base" -m venv "$venv" >&2 ||
         die "$base cannot make a virtual environment in $venv (Debian and Ubuntu: apt install python3-venv)"

@@ -22,6 +22,7 @@ MARKERS = {
     "slow": "runs only with --all, or in CI",
     "hardware": "can be judged by a real driver's sysfs, so it also runs with --hardware",
     "cluster": "starts a one-node Kubernetes cluster, and runs only with --cluster",
+    "tree(name)": "needs the programs of .ci/trees/NAME.packages, and runs only under `.ci/tree run NAME`",
 }
 
 
@@ -60,6 +61,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             return False
         if config.getoption("--cluster") != bool(item.get_closest_marker("cluster")):
             return False
+        if tree := item.get_closest_marker("tree"):
+            return os.environ.get("VGPU_TEST_TREE") in tree.args
         return with_slow or not item.get_closest_marker("slow")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
