@@ -202,6 +202,7 @@ struct drm_version {
 struct drm_info {
     u64 answer;
     u32 answer_bytes, query;
+    u32 selector, register_count; /* the first is a sensor, an engine or a register */
 };
 
 struct drm_device_info {
@@ -211,6 +212,7 @@ struct drm_device_info {
     u32 cus, unused[21];
     u64 flags, first_address, last_address;
     u32 address_alignment, fragment_bytes, gart_page_bytes;
+    u32 unused_tail[67];
 };
 
 struct prime_handle {

@@ -4,6 +4,8 @@
 #include <signal.h>
 #include <stdarg.h>
 
+#define CLOSE_MEMFD_ON_EXEC 1U
+
 void warn(const char *format, ...)
 {
     char message[PATH_MAX];
@@ -32,6 +34,50 @@ int create_for_everyone(int folder_fd, const char *path, u64 bytes)
         close(fd);
         unlinkat(folder_fd, path, 0);
         return -1;
+    }
+    return fd;
+}
+
+static bool holds(int folder_fd, const char *name, const char *contents, size_t bytes)
+{
+    char present[SMALL_FILE_BYTES];
+    int fd = kernel_open(folder_fd, name, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0);
+    if (fd < 0) {
+        return false;
+    }
+    ssize_t count = read(fd, present, sizeof present);
+    close(fd);
+    return count == (ssize_t)bytes && memcmp(present, contents, bytes) == 0;
+}
+
+/* By rename, so that no reader sees half of it. */
+void replace_file(int folder_fd, const char *name, const char *contents, size_t bytes)
+{
+    char draft[64];
+    if (holds(folder_fd, name, contents, bytes)) {
+        return;
+    }
+    (void)snprintf(draft, sizeof draft, ".%ld.%llu", syscall(SYS_gettid), (unsigned long long)now_ns());
+    int fd = create_for_everyone(folder_fd, draft, 0);
+    if (fd < 0) {
+        return;
+    }
+    if (write(fd, contents, bytes) != (ssize_t)bytes || renameat(folder_fd, draft, folder_fd, name) != 0) {
+        unlinkat(folder_fd, draft, 0);
+    }
+    close(fd);
+}
+
+/* A descriptor that reads as `contents`, or a negative errno. */
+int open_contents(const char *contents, size_t bytes, int flags)
+{
+    int fd = (int)syscall(SYS_memfd_create, "vgpu-sim", flags & O_CLOEXEC ? CLOSE_MEMFD_ON_EXEC : 0);
+    if (fd < 0) {
+        return -errno;
+    }
+    if (pwrite(fd, contents, bytes, 0) != (ssize_t)bytes) {
+        close(fd);
+        return -ENOMEM;
     }
     return fd;
 }

@@ -36,6 +36,7 @@ typedef uint64_t u64;
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define PAGE_BYTES 4096ULL
 #define MIB (1ULL << 20)
+#define SMALL_FILE_BYTES 128 /* the most that replace_file writes */
 #define NS_PER_SECOND 1000000000ULL
 
 #define LOAD(pointer) __atomic_load_n(pointer, __ATOMIC_SEQ_CST)
@@ -105,6 +106,8 @@ static inline void *kernel_mmap(void *address, u64 bytes, int protection, int fl
 void warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
 bool format_path(char path[PATH_MAX], const char *format, ...) __attribute__((format(printf, 2, 3)));
 int create_for_everyone(int folder_fd, const char *path, u64 bytes);
+void replace_file(int folder_fd, const char *name, const char *contents, size_t bytes);
+int open_contents(const char *contents, size_t bytes, int flags);
 bool is_mapped(u64 address);
 bool start_thread(void *(*run)(void *), const char *name);
 void init_monotonic_condition(pthread_cond_t *condition);

@@ -82,6 +82,16 @@ struct queue_record {
     u64 launches, skipped_blits, unmasked_packets;
 };
 
+/* What KFD's sysfs shows of the queue whose record has the same index. */
+struct queue_details {
+    u32 id, ring_bytes;
+};
+
+/* The open render node that a process gave KFD, and that its memory on that GPU is shown under. */
+struct vm_file {
+    u32 owner, serial;
+};
+
 struct mask_record {
     u32 queue; /* index of its queue record plus one; written last */
     u32 words[CU_MASK_WORDS];
@@ -103,6 +113,8 @@ struct books {
     struct shared_buffer shared[MAX_SHARED_BUFFERS];
     struct queue_record queues[MAX_QUEUE_RECORDS];
     struct mask_record masks[MAX_MASK_RECORDS];
+    struct queue_details queue_details[MAX_QUEUE_RECORDS];
+    struct vm_file vm_files[MAX_GPUS][MAX_PROCESSES];
 };
 
 struct machine {
@@ -125,6 +137,7 @@ int machine_find_gpu(const struct machine *machine, u32 gpu_id);
 
 /* books.c. An owner names one process for good: its slot, and which use of that slot it is. */
 #define OWNER_SLOT(owner) ((owner) % MAX_PROCESSES)
+#define PASID(slot) (0x8000 + (slot)) /* by which tools match a process in KFD and in DRM */
 
 u32 books_claim_slot(struct books *books);
 void books_publish_slot(struct books *books, u32 slot);
@@ -147,7 +160,17 @@ int shared_hold(const struct machine *machine, struct ipc_token token, u32 owner
 void shared_release(const struct machine *machine, u32 index, u32 owner);
 u64 shared_unpaid_bytes(const struct machine *machine, u32 gpu);
 
-/* sysfs.c */
+/* sensors.c. They belong to the card, so its partitions share them. */
+struct sensors {
+    u32 busy_percent, celsius, watts, engine_mhz, memory_mhz;
+};
+
+#define METRICS_BYTES 120
+
+struct sensors sensors_read(const struct machine *machine, const char *pci_address);
+size_t sensors_write_metrics(const struct machine *machine, const char *pci_address, char contents[METRICS_BYTES]);
+
+/* sysfs.c and sysfs_processes.c */
 int sysfs_open_live_file(const struct machine *machine, const char *path, int flags);
 int sysfs_refresh_processes(const struct machine *machine, u32 only_pid);
 int sysfs_refresh(const struct machine *machine);

@@ -85,15 +85,20 @@ int device_open(const char *path, int flags)
     return fd;
 }
 
-bool device_identify(int fd, struct device_file *file)
+bool device_at_offset(u64 offset, struct device_file *file)
 {
-    int saved_errno = errno;
-    u64 offset = machine_folder() ? (u64)lseek(fd, 0, SEEK_CUR) : 0;
     const struct machine *machine = offset >> MARK_SHIFT == OFFSET_MARK ? this_machine() : NULL;
-    errno = saved_errno;
     file->gpu = (int)(offset >> GPU_SHIFT & 0xff) - 1;
     file->serial = offset & SERIAL_MASK;
     return machine && file->gpu < (int)machine->gpu_count;
+}
+
+bool device_identify(int fd, struct device_file *file)
+{
+    int saved_errno = errno;
+    bool is_device = machine_folder() && device_at_offset((u64)lseek(fd, 0, SEEK_CUR), file);
+    errno = saved_errno;
+    return is_device;
 }
 
 /* As in the kernel, /dev/kfd serves only the process that opened it. */

@@ -19,7 +19,11 @@ int process_join(void);
 
 /* paths.c */
 const char *redirect(const char *path, char buffer[PATH_MAX]);
+const char *redirect_at(int folder_fd, const char *path, char buffer[PATH_MAX]);
+bool absolute_path(int folder_fd, const char *name, char path[PATH_MAX]);
 const char *inside_sysroot(const char *path);
+bool is_in_simulated_sysfs(int fd);
+const char *opened_node(const char *link, char buffer[PATH_MAX]);
 
 /* devices.c */
 struct device_file {
@@ -30,8 +34,13 @@ struct device_file {
 int device_open(const char *path, int flags);
 dev_t device_number(mode_t mode, u64 bytes);
 bool device_identify(int fd, struct device_file *file);
+bool device_at_offset(u64 offset, struct device_file *file);
 int device_ioctl(const struct device_file *file, unsigned long request, void *argument);
 void *device_mmap(const struct device_file *file, void *address, u64 bytes, int flags, u64 offset);
+
+/* fdinfo.c */
+void fdinfo_show_memory_under(const struct device_file *file);
+int fdinfo_open(int folder_fd, const char *path, int flags);
 
 /* kfd.c and drm.c */
 int kfd_ioctl(u32 number, union arguments *arguments);

@@ -18,6 +18,7 @@
 #include <dlfcn.h>
 #include <stdarg.h>
 #include <sys/ioctl.h>
+#include <sys/statfs.h>
 #include <sys/sysmacros.h>
 
 /* Assembler names spare each definition from matching the prototype of every libc version. */
@@ -28,6 +29,7 @@
     EXPORT extern __typeof__(hook_##name) hook_##alias_name __asm__(#alias_name) __attribute__((alias(#name)))
 
 #define TMPFILE_FLAG 020000000
+#define SYSFS_TYPE 0x62656572
 #ifndef SYS_statx
 #define SYS_statx 332
 #endif
@@ -75,11 +77,11 @@ static int with_errno(int result)
 }
 
 /* Opens a device node, or a file whose contents are made now. -ENOSYS: `path` is neither. */
-static int open_special(const char *path, int flags)
+static int open_special(int folder_fd, const char *path, int flags)
 {
     const char *inner = inside_sysroot(path);
     if (!inner) {
-        return -ENOSYS;
+        return fdinfo_open(folder_fd, path, flags);
     }
     if (starts_with(inner, "/dev/")) {
         return device_open(path, flags);
@@ -91,8 +93,8 @@ static int open_special(const char *path, int flags)
 static int open_path(int folder_fd, const char *path, int flags, mode_t mode)
 {
     char buffer[PATH_MAX];
-    path = redirect(path, buffer);
-    int fd = open_special(path, flags);
+    path = redirect_at(folder_fd, path, buffer);
+    int fd = open_special(folder_fd, path, flags);
     return fd == -ENOSYS ? kernel_open(folder_fd, path, flags, mode) : with_errno(fd);
 }
 
@@ -125,7 +127,7 @@ HOOK(FILE *, fopen, const char *path, const char *mode)
     char buffer[PATH_MAX];
     find_libc();
     path = redirect(path, buffer);
-    int fd = open_special(path, O_RDONLY | O_CLOEXEC);
+    int fd = open_special(AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
     if (fd == -ENOSYS) {
         return libc.fopen(path, mode);
     }
@@ -166,7 +168,7 @@ HOOK(int, faccessat, int folder_fd, const char *path, int mode, int flags)
 {
     char buffer[PATH_MAX];
     find_libc();
-    return libc.faccessat(folder_fd, redirect(path, buffer), mode, flags);
+    return libc.faccessat(folder_fd, redirect_at(folder_fd, path, buffer), mode, flags);
 }
 
 HOOK(int, chdir, const char *path)
@@ -178,7 +180,13 @@ HOOK(int, chdir, const char *path)
 HOOK(ssize_t, readlinkat, int folder_fd, const char *path, char *target, size_t bytes)
 {
     char buffer[PATH_MAX];
-    return syscall(SYS_readlinkat, folder_fd, redirect(path, buffer), target, bytes);
+    const char *node = opened_node(path, buffer);
+    if (node) {
+        bytes = smaller(bytes, strlen(node));
+        memcpy(target, node, bytes);
+        return (ssize_t)bytes;
+    }
+    return syscall(SYS_readlinkat, folder_fd, redirect_at(folder_fd, path, buffer), target, bytes);
 }
 
 HOOK(ssize_t, readlink, const char *path, char *target, size_t bytes)
@@ -213,7 +221,8 @@ static int show_as_device(long result, struct stat *status)
 static int stat_path(int folder_fd, const char *path, struct stat *status, int flags)
 {
     char buffer[PATH_MAX];
-    return show_as_device(syscall(SYS_newfstatat, folder_fd, redirect(path, buffer), status, flags), status);
+    return show_as_device(syscall(SYS_newfstatat, folder_fd, redirect_at(folder_fd, path, buffer), status, flags),
+                          status);
 }
 
 HOOK(int, fstatat, int folder_fd, const char *path, struct stat *status, int flags)
@@ -272,7 +281,7 @@ ALSO(__fxstat64, __fxstat);
 HOOK(int, statx, int folder_fd, const char *path, int flags, unsigned wanted, struct statx_head *status)
 {
     char buffer[PATH_MAX];
-    int result = (int)syscall(SYS_statx, folder_fd, redirect(path, buffer), flags, wanted, status);
+    int result = (int)syscall(SYS_statx, folder_fd, redirect_at(folder_fd, path, buffer), flags, wanted, status);
     dev_t device = result == 0 ? device_number(status->mode, status->bytes) : 0;
     if (device) {
         status->mode = S_IFCHR | (status->mode & ACCESSPERMS);
@@ -282,6 +291,17 @@ HOOK(int, statx, int folder_fd, const char *path, int flags, unsigned wanted, st
     }
     return result;
 }
+
+/* udev's library accepts a device's folder only on sysfs. */
+HOOK(int, fstatfs, int fd, struct statfs *status)
+{
+    int result = (int)syscall(SYS_fstatfs, fd, status);
+    if (result == 0 && is_in_simulated_sysfs(fd)) {
+        status->f_type = SYSFS_TYPE;
+    }
+    return result;
+}
+ALSO(fstatfs64, fstatfs);
 
 HOOK(int, ioctl, int fd, unsigned long request, ...)
 {

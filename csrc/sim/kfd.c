@@ -6,6 +6,10 @@
 #define INTERFACE_MAJOR 1
 #define INTERFACE_MINOR 16
 
+#define SIXTEEN_PIPES 0x44 /* with an interleave of 256 bytes */
+#define SIXTEEN_PACKERS 0x400
+#define FIRST_GFX_WITH_PACKERS 100300
+
 static int get_apertures(struct get_apertures *call)
 {
     const struct machine *machine = this_machine();
@@ -34,7 +38,24 @@ static int acquire_vm(const struct acquire_vm *call)
 {
     struct device_file file;
     int gpu = machine_find_gpu(this_machine(), call->gpu_id);
-    return gpu >= 0 && device_identify((int)call->drm_fd, &file) && file.gpu == gpu ? 0 : -EINVAL;
+    if (gpu < 0 || !device_identify((int)call->drm_fd, &file) || file.gpu != gpu) {
+        return -EINVAL;
+    }
+    fdinfo_show_memory_under(&file);
+    return 0;
+}
+
+/* ROCr lays images out by this register. From gfx10.3 it also counts packers, which must suit the pipes. */
+static int get_tile_config(struct tile_config *call)
+{
+    int gpu = machine_find_gpu(this_machine(), call->gpu_id);
+    if (gpu < 0) {
+        return -EINVAL;
+    }
+    bool has_packers = this_machine()->gpus[gpu].gfx_version >= FIRST_GFX_WITH_PACKERS;
+    call->tile_count = call->macro_tile_count = 0;
+    call->address_config = SIXTEEN_PIPES | (has_packers ? SIXTEEN_PACKERS : 0);
+    return 0;
 }
 
 static int available_memory(struct available_memory *call)
@@ -79,10 +100,7 @@ int kfd_ioctl(u32 number, union arguments *arguments)
         return 0;
     }
     case KFD_GET_TILE_CONFIG:
-        arguments->tile_config.tile_count = 0;
-        arguments->tile_config.macro_tile_count = 0;
-        arguments->tile_config.address_config = 0x44; /* 16 pipes, 256-byte interleave */
-        return 0;
+        return get_tile_config(&arguments->tile_config);
     case KFD_SET_MEMORY_POLICY:
     case KFD_SET_SCRATCH_BACKING_VA:
     case KFD_SET_TRAP_HANDLER:

@@ -4,6 +4,7 @@
 #define SYSROOT "/sysroot"
 #define RENDER_NODE "/dev/dri/renderD"
 #define PROCESS_FOLDER "/kfd/kfd/proc"
+#define DRM_NODE_LINK "226:" /* in /sys/dev/char */
 
 static const char *const simulated_folders[] = {
     "/dev/kfd",           "/dev/dri",
@@ -28,7 +29,7 @@ static bool is_simulated(const char *path)
             return true;
         }
     }
-    return starts_with(path, "/sys/dev/char/226:");
+    return starts_with(path, "/sys/dev/char/" DRM_NODE_LINK);
 }
 
 /* VGPU_SIM_HIDDEN lists the render minors that this process lacks, as a container would. */
@@ -71,6 +72,68 @@ const char *redirect(const char *path, char buffer[PATH_MAX])
     bool fits = format_path(buffer, "%s" SYSROOT "%s%s", machine_folder(), path, is_hidden(path) ? ".hidden" : "");
     errno = saved_errno;
     return fits ? buffer : path;
+}
+
+static bool read_link(const char *link, char path[PATH_MAX])
+{
+    int saved_errno = errno;
+    long length = syscall(SYS_readlinkat, AT_FDCWD, link, path, PATH_MAX - 1);
+    errno = saved_errno;
+    path[length > 0 ? length : 0] = '\0';
+    return length > 0;
+}
+
+static bool path_of(int fd, char path[PATH_MAX])
+{
+    char link[32];
+    (void)snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    return read_link(link, path);
+}
+
+/* The name in /dev of the node that /proc/PID/fd/FD leads to, or NULL. AMD SMI finds the GPU's users by it. */
+const char *opened_node(const char *link, char buffer[PATH_MAX])
+{
+    bool is_descriptor = link && starts_with(link, "/proc/") && strstr(link, "/fd/") && machine_folder();
+    const char *inner = is_descriptor && read_link(link, buffer) ? inside_sysroot(buffer) : NULL;
+    return inner && starts_with(inner, "/dev/") ? inner : NULL;
+}
+
+/* Where `name` is, within the open folder. It costs a system call. */
+bool absolute_path(int folder_fd, const char *name, char path[PATH_MAX])
+{
+    if (!path_of(folder_fd, path)) {
+        return false;
+    }
+    size_t length = strlen(path);
+    return (size_t)snprintf(path + length, PATH_MAX - length, "/%s", name) < PATH_MAX - length;
+}
+
+static bool may_name_a_simulated_folder(const char *name)
+{
+    for (size_t i = 0; i < COUNT(simulated_folders); i++) {
+        if (is_within(name, strrchr(simulated_folders[i], '/') + 1)) {
+            return true;
+        }
+    }
+    return starts_with(name, DRM_NODE_LINK);
+}
+
+/* As `redirect`, for programs that walk down a path one name at a time, as udev's library does. */
+const char *redirect_at(int folder_fd, const char *path, char buffer[PATH_MAX])
+{
+    if (!path || path[0] == '/' || folder_fd == AT_FDCWD) {
+        return redirect(path, buffer);
+    }
+    char whole[PATH_MAX];
+    bool is_known = may_name_a_simulated_folder(path) && absolute_path(folder_fd, path, whole);
+    return is_known && redirect(whole, buffer) == buffer ? buffer : path;
+}
+
+bool is_in_simulated_sysfs(int fd)
+{
+    char path[PATH_MAX];
+    const char *inner = machine_folder() && path_of(fd, path) ? inside_sysroot(path) : NULL;
+    return inner && starts_with(inner, "/sys/");
 }
 
 /* What follows the machine's sysroot in `path`, or NULL. Programs arrive here through realpath, too. */

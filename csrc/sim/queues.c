@@ -5,7 +5,7 @@
 #define MAX_PERCENTAGE 100
 #define MAX_PRIORITY 15
 #define FIRST_GFX_WITH_CU_PAIRS 100000
-#define DOORBELL_OFFSET(gpu_id, slot) (3ULL << 62 | (u64)(gpu_id) << 46 | (u64)(slot) * 8)
+#define DOORBELL_OFFSET(gpu_id, slot) (3ULL << 62 | (u64)(gpu_id) << 46 | (u64)(slot)*8)
 
 static struct engine *engine;
 
@@ -38,12 +38,15 @@ static void set_ring(struct queue *queue, u64 ring, u64 ring_bytes, u32 percenta
                      (percentage & 0xff) > 0 && queue->type != QUEUE_PM4;
 }
 
-static struct queue_record *record_queue(const struct create_queue *call, u32 gpu)
+static struct queue_record *record_queue(const struct create_queue *call, u32 gpu, u32 id)
 {
     struct books *books = this_machine()->books;
     u64 index = FETCH_ADD(&books->queue_count, 1);
     struct queue_record *record = index < MAX_QUEUE_RECORDS ? &books->queues[index] : &unlisted_queue;
     *record = (struct queue_record){.pid = (u32)getpid(), .gpu = gpu, .type = call->type, .priority = call->priority};
+    if (index < MAX_QUEUE_RECORDS) {
+        books->queue_details[index] = (struct queue_details){id, call->ring_bytes};
+    }
     STORE(&record->owner, joined_process()->owner);
     return record;
 }
@@ -80,7 +83,7 @@ static int create(struct create_queue *call)
                             .gpu = (u32)gpu,
                             .read_pointer = pointer_to(call->read_pointer),
                             .write_pointer = pointer_to(call->write_pointer),
-                            .record = record_queue(call, (u32)gpu)};
+                            .record = record_queue(call, (u32)gpu, id)};
     queue->packet_count = &queue->record->unmasked_packets;
     set_ring(queue, call->ring, call->ring_bytes, call->percentage);
     call->queue_id = id;

@@ -12,6 +12,9 @@ from support import need_prefix, need_program, wait_for
 from support.bench import Launcher, kfd_vram_bytes
 from support.client import GIB, MIB, Out
 
+CREATE_QUEUE, DESTROY_QUEUE, DRM_INFO = 0xC0584B02, 0xC0084B03, 0x40206445
+SDMA, AQL = 1, 2
+
 
 def test_usage_files_are_current_at_each_read(make_bench):
     bench = make_bench("mi300x+w7900")
@@ -29,6 +32,60 @@ def test_usage_files_are_current_at_each_read(make_bench):
     client.kill()
     assert bench.run("cat", *files).stdout.split() == ["0", str(MIB), str(48 * GIB)]
     assert bench.run("ls", "/sys/class/kfd/kfd/proc").stdout == ""
+
+
+def test_a_process_lists_its_live_queues(make_bench):
+    bench = make_bench("mi210:2")
+    client = bench.client()
+    kfd = client.open("/dev/kfd")
+    for gpu, kind in [(0, AQL), (1, SDMA), (1, AQL)]:
+        fields = (0, 0, 0, 0, 4096 << gpu, bench.gpus[gpu].gpu_id, kind, 100, 7, 0)
+        assert client.ioctl(kfd, CREATE_QUEUE, "4Q6I32x", *fields)[0] == 0
+    folder = f"/sys/class/kfd/kfd/proc/{client.pid}/queues"
+    assert bench.run("ls", folder).stdout.split() == ["0", "1", "2"]
+    shown = bench.run("grep", "-h", "", *(f"{folder}/1/{name}" for name in ("gpuid", "size", "type")))
+    assert shown.stdout.split() == [str(bench.gpus[1].gpu_id), "8192", "1"]
+    assert client.ioctl(kfd, DESTROY_QUEUE, "I4x", 1)[0] == 0
+    assert bench.run("ls", folder).stdout.split() == ["0", "2"]
+    client.kill()
+    assert bench.run("ls", "/sys/class/kfd/kfd/proc").stdout == ""
+
+
+def test_fdinfo_shows_a_process_its_memory_once_and_on_its_own_machine(make_bench):
+    bench, other = make_bench("mi210:2"), make_bench("mi210:2")
+    client = bench.client()
+    client.allocate(GIB, bench.open_driver(client, 1))
+    client.open("/dev/dri/renderD129")
+    script = f"cat /proc/{client.pid}/fdinfo/* | grep -E 'drm-(pdev|memory-vram)' | cut -f 2"
+    address = bench.gpus[1].pci_address
+    assert bench.run("sh", "-c", script).stdout.splitlines() == [address, "1048576 KiB", address, "0 KiB"]
+    assert other.run("sh", "-c", script).stdout == ""
+
+
+def test_a_path_can_be_walked_one_name_at_a_time(bench):
+    script = """if True:
+        import os, sys
+        fd = os.open("/", os.O_PATH)
+        for name in ("sys", "bus", "pci", "devices", sys.argv[1]):
+            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+        print(os.read(os.open("vendor", os.O_RDONLY, dir_fd=fd), 6).decode())
+    """
+    assert bench.run(sys.executable, "-c", script, bench.gpus[0].pci_address).stdout == "0x1002\n"
+
+
+@pytest.mark.parametrize(
+    ("query", "selector", "answer_bytes"),
+    [(0x00, 0, 4), (0x10, 0, 8), (0x14, 0, 24), (0x16, 0, 440), (0x19, 0, 96), (0x1D, 3, 4)],
+    ids=["working", "vram-used", "sizes", "device", "heaps", "temperature"],
+)
+def test_a_query_writes_no_more_than_its_answer(bench, query, selector, answer_bytes):
+    """AMD SMI 6.1 names more bytes than its variable has."""
+    client = bench.client()
+    render_node = client.open("/dev/dri/renderD128")
+    for named_bytes in (2, 1024):
+        answer = client.store(b"\xee" * 1024)
+        assert client.ioctl(render_node, DRM_INFO, "QIII12x", answer, named_bytes, query, selector)[0] == 0
+        assert len(client.load(answer, 1024).rstrip(b"\xee")) == min(named_bytes, answer_bytes)
 
 
 def test_a_reader_that_is_not_preloaded_asks_for_a_refresh(bench):

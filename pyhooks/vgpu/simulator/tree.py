@@ -21,6 +21,20 @@ _GPU_DATA_CACHE = 9
 _NODE_MODE = 0o1666  # with the two sizes, how csrc/sim/devices.c knows a device node
 _KFD_NODE_BYTES = 8192
 _DRM_NODE_BYTES = 4096  # plus the minor
+_LINK_SPEED, _LINK_LANES = "16.0 GT/s PCIe", 16
+# The readings are those of csrc/sim/sensors.c, in thousandths of a degree and millionths of a watt.
+_HWMON_FILES = {
+    "name": "amdgpu",
+    "uevent": "",
+    "temp1_label": "edge",
+    "temp1_input": 40_000,
+    "temp2_label": "junction",
+    "temp2_input": 40_000,
+    "temp3_label": "mem",
+    "temp3_input": 40_000,
+    "power1_average": 100_000_000,
+    "power1_cap": 300_000_000,
+}
 
 
 def build_machine(spec: Spec, folder: Path) -> None:
@@ -113,15 +127,19 @@ def _add_card(sysroot: Path, number: int, partitions: Sequence[Gpu]) -> None:
         "mem_info_gtt_total": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
         "mem_info_gtt_used": 0,
         "gpu_busy_percent": 0,
-        f"hwmon/hwmon{number}/name": "amdgpu",
-        f"hwmon/hwmon{number}/temp1_label": "edge",
-        f"hwmon/hwmon{number}/temp1_input": 40_000,
-        f"hwmon/hwmon{number}/power1_average": 100_000_000,
+        "gpu_metrics": "",
+        "max_link_speed": _LINK_SPEED,
+        "max_link_width": _LINK_LANES,
+        "current_link_speed": _LINK_SPEED,
+        "current_link_width": _LINK_LANES,
     }
+    files |= {f"hwmon/hwmon{number}/{name}": value for name, value in _HWMON_FILES.items()}
     if gpu.model:
         files["product_name"] = gpu.model.product
     _write(sysroot / folder, {n: f"{files[n]}\n" for n in files if not (sysroot / folder / n).exists()})
     _link(sysroot, f"{folder}/subsystem", "sys/bus/pci")
+    _link(sysroot, f"{folder}/hwmon/hwmon{number}/subsystem", "sys/class/hwmon")
+    _link(sysroot, f"sys/class/hwmon/hwmon{number}", f"{folder}/hwmon/hwmon{number}")
     _link(sysroot, f"{folder}/driver", "sys/bus/pci/drivers/amdgpu")
     _link(sysroot, f"sys/bus/pci/drivers/amdgpu/{gpu.pci_address}", folder)
 
