@@ -1,4 +1,4 @@
-"""Share AMD GPUs between workloads. docs/python-api.md describes these names; all else is private."""
+"""Share AMD GPUs between workloads. docs/python-api.md describes these names."""
 
 from typing import TYPE_CHECKING
 
