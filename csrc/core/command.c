@@ -27,6 +27,11 @@ static uint64_t auxiliary_value(const struct vgpu_command *command, uint64_t typ
     return entry[0] ? entry[1] : 0;
 }
 
+const char *vgpu_command_path(const struct vgpu_command *command)
+{
+    return (const char *)auxiliary_value(command, AUX_EXECUTED_PATH);
+}
+
 static const char *value_if_named(const char *entry, const char *name)
 {
     const char *rest = vgpu_after(entry, name);
@@ -44,7 +49,7 @@ const char *vgpu_variable(char *const *environment, const char *name)
 /* By the path that was executed where that is possible, since the process is named after it. */
 static void execute_again(const struct vgpu_command *command, char **environment)
 {
-    const char *path = (const char *)auxiliary_value(command, AUX_EXECUTED_PATH);
+    const char *path = vgpu_command_path(command);
     struct sys_stat executed = {0}, running = {0};
     char **arguments = command->arguments;
     if (path && sys_call(NR_STAT, (long)path, (long)&executed, 0, 0) == 0) {

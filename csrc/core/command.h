@@ -15,6 +15,9 @@ struct vgpu_command vgpu_command_of(char **arguments, char **environment);
 /* The entry of this type in the auxiliary vector, or else its end marker, whose type is 0. */
 uint64_t *vgpu_command_auxiliary(const struct vgpu_command *command, uint64_t type);
 
+/* The path that was executed, which for a script is the script's. NULL if the kernel did not say. */
+const char *vgpu_command_path(const struct vgpu_command *command);
+
 const char *vgpu_variable(char *const *environment, const char *name);
 
 /* Executes the program again, with `item` added to the end of the colon-separated list in the variable `name`. Safe

@@ -42,7 +42,7 @@ def allocate(size):
 def total():
     properties = hip.hipDeviceProp_t()
     hip.hipGetDeviceProperties(properties, 0)
-    assert properties.multiProcessorCount == 76, properties.multiProcessorCount
+    assert properties.multiProcessorCount == 72, properties.multiProcessorCount
     assert properties.totalGlobalMem == hip.hipMemGetInfo()[2] == hip.hipDeviceTotalMem(0)[1]
     return properties.totalGlobalMem
 """

@@ -84,16 +84,6 @@ def test_a_radeon_counts_and_masks_in_pairs(make_bench):
     assert masks(bench) == {frozenset(range(24, 48)), frozenset(range(26, 30))}
 
 
-@pytest.mark.core
-@pytest.mark.hardware
-def test_hip_reports_the_granted_cus_unless_told_not_to(bench):
-    held = bench.make_slice(GIB, range(16))
-    per_unit = bench.gpus[0].cus_per_wgp
-    for variables, cus in [({}, 16), ({"VGPU_REPORT_ALL_CUS": "1"}, bench.gpus[0].cus)]:
-        client = held.client(**variables)
-        assert {hip.attribute(client, CU_COUNT), *(n for _, n in hip.properties(client))} == {cus // per_unit}
-
-
 def test_a_program_can_narrow_its_own_mask(bench):
     held = bench.make_slice(GIB, QUARTER, variables={"HSA_CU_MASK": "0:76-151"})
     use_every_kind_of_queue(held.client(HSA_CU_MASK="0:0-91"))

@@ -70,8 +70,8 @@ def test_a_cooperative_launch_is_bounded_by_the_granted_cus(bench):
             "hipModuleLaunchCooperativeKernel", function, blocks, 1, 1, 256, 1, 1, 0, 0, arguments
         )
 
-    assert launch(76 * per_cu + 1).status == COOPERATIVE_LAUNCH_TOO_LARGE
-    assert launch(76 * per_cu).status == 0
+    assert launch(72 * per_cu + 1).status == COOPERATIVE_LAUNCH_TOO_LARGE
+    assert launch(72 * per_cu).status == 0
     client.check("hipDeviceSynchronize")
     queues = bench.machine.books().compute_queues
     assert sum(queue.launches for queue in queues) == 1

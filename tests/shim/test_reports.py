@@ -71,6 +71,22 @@ def test_no_figure_exceeds_what_the_card_has(make_bench):
     client.allocate(free_bytes)
 
 
+@pytest.mark.core
+def test_hsa_refuses_more_than_the_largest_allocation_as_a_card_of_that_size_does(make_bench):
+    def statuses(client):
+        pool = hip.hsa_pool(client)
+        largest = client.check("hsa_amd_memory_pool_get_info", pool, 16, Out()).value
+        client.check("hsa_memory_allocate", pool, GIB, Out())
+        found = []
+        for size_bytes in (largest, largest + 4096):
+            found.append(client.call("hsa_amd_memory_pool_allocate", pool, size_bytes, 0, Out()).status)
+            found.append(client.call("hsa_memory_allocate", pool, size_bytes, Out()).status)
+        return found
+
+    in_slice = statuses(make_bench("mi210").make_slice(4 * GIB).client())
+    assert in_slice == statuses(make_bench("mi210@4G").client()) == [0x1008, 0x1008, 0x1003, 0x1003]
+
+
 def test_a_raised_limit_shows_and_can_be_used_at_once(bench):
     held = bench.make_slice(2 * GIB, variables={"HIP_DEVICE_MEMORY_LIMIT": "2048m"})
     client = held.client()

@@ -7,9 +7,10 @@
 #include "memory/marks.h"
 #include "memory/records.h"
 #include "mutex.h"
+#include "settings.h"
 #include "topology.h"
 
-enum { MAX_GPU_NODES = 256 };
+enum { MAX_GPU_NODES = 256, UNLISTED = MAX_GPU_NODES };
 
 /* One slice's part in one GPU. */
 struct share {
@@ -21,6 +22,7 @@ struct share {
 struct gpu {
     struct gpu_node node;
     bool is_granted, is_masked, is_whole_card;
+    uint32_t position; /* among the GPUs that HSA lists in this process, or UNLISTED */
     struct vgpu_mask cus;
     uint64_t own_limit_bytes; /* where this process's variables tighten the innermost slice's */
     struct share shares[VGPU_MAX_NESTING];
@@ -42,7 +44,8 @@ struct process {
     uint32_t pid;
     uint32_t gpu_count;
     uint32_t priority;
-    bool oversubscribes, reports_all_cus, hides_gpus;
+    bool oversubscribes, hides_gpus;
+    struct cu_settings cu_settings;
     uint64_t managed_count, lingering_count;
     uint64_t logged_refusal_at_ns;
     struct vgpu_tenant tenants[VGPU_MAX_NESTING];

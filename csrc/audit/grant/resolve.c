@@ -31,8 +31,10 @@ static void read_gpus(const struct library *library)
     process.gpu_count = topology_read(library, nodes, MAX_GPU_NODES);
     for (uint32_t i = 0; i < process.gpu_count; i++) {
         process.gpu_ids[i] = nodes[i].gpu_id;
-        process.gpus[i] = (struct gpu){
-            .node = nodes[i], .cus = vgpu_mask_first(nodes[i].geometry.cu_count), .own_limit_bytes = VGPU_UNLIMITED};
+        process.gpus[i] = (struct gpu){.node = nodes[i],
+                                       .cus = vgpu_mask_first(nodes[i].geometry.cu_count),
+                                       .own_limit_bytes = VGPU_UNLIMITED,
+                                       .position = UNLISTED};
     }
 }
 
@@ -208,7 +210,7 @@ static bool apply_own_variables(const struct resolution *resolution)
         struct gpu *gpu = &process.gpus[list.indices[index]];
         if (gpu->is_granted && !(tighten_limit(resolution, gpu, index) && tighten_cus(resolution, gpu, index)))
             return false;
-        usable_count += gpu->is_granted;
+        gpu->position = gpu->is_granted ? usable_count++ : UNLISTED;
     }
     if (list.count && !usable_count && resolution->aloud)
         log_line(LOG_ERROR,
@@ -232,8 +234,7 @@ static bool apply_switches(const struct resolution *resolution)
 {
     uint32_t own_priority;
     if (!settings_priority(&resolution->environment, &own_priority, resolution->problem) ||
-        !settings_switch(&resolution->environment, "VGPU_REPORT_ALL_CUS", &process.reports_all_cus,
-                         resolution->problem))
+        !settings_cu_reports(&resolution->environment, &process.cu_settings, resolution->problem))
         return false;
     bool any_low = own_priority == VGPU_PRIORITY_LOW, all_high = true;
     process.oversubscribes = true;

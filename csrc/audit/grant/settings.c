@@ -89,6 +89,46 @@ bool settings_switch(const struct environment *environment, const char *name, bo
     return false;
 }
 
+/* Leaves `*report` alone if the variable is unset. */
+static bool parse_cu_report(const struct environment *environment, const char *name, enum cu_report *report,
+                            struct vgpu_text *problem)
+{
+    const char *value = get_nonblank(environment, name);
+    if (value && !is_word(value, "slice") && !is_word(value, "card")) {
+        vgpu_text_format(problem, "%s='%q' names no CU count (write slice or card)", name, value);
+        return false;
+    }
+    if (value)
+        *report = is_word(value, "card") ? REPORT_CARD : REPORT_SLICE;
+    return true;
+}
+
+/* For another program's variable, whose mistakes are not ours to report. */
+static bool is_on(const struct environment *environment, const char *name)
+{
+    const char *value = get_nonblank(environment, name);
+    return value && (is_word(value, "1") || is_word(value, "true"));
+}
+
+bool settings_cu_reports(const struct environment *environment, struct cu_settings *settings, struct vgpu_text *problem)
+{
+    bool reports_all_cus;
+    if (!settings_switch(environment, "VGPU_REPORT_ALL_CUS", &reports_all_cus, problem))
+        return false;
+    settings->report = reports_all_cus ? REPORT_CARD : REPORT_BY_CALLER;
+    settings->expects_aiter = is_on(environment, "VLLM_ROCM_USE_AITER") || is_on(environment, "SGLANG_USE_AITER");
+    const char *files = get_nonblank(environment, CARD_CUS_VARIABLE);
+    struct vgpu_text copy = vgpu_text_in(settings->card_files, sizeof settings->card_files);
+    vgpu_text_format(&copy, "%s", files ? files : "");
+    if (copy.overflowed) {
+        vgpu_text_format(problem,
+                         CARD_CUS_VARIABLE " is longer than 1023 bytes (a part of each file's name is enough)");
+        return false;
+    }
+    return parse_cu_report(environment, "VGPU_REPORT_CUS", &settings->report, problem) &&
+           parse_cu_report(environment, ROCMINFO_VARIABLE, &settings->rocminfo_report, problem);
+}
+
 /* A wrong level changes nothing that is enforced, so it is no reason to refuse the GPU. */
 void settings_apply_log_level(const struct environment *environment)
 {

@@ -1,6 +1,7 @@
 /* HIP's allocating calls: the hooks label the application's allocations and charge managed memory. */
 #include "hip.h"
 #include "hooks.h"
+#include "loader/objects.h"
 #include "loader/patch.h"
 #include "memory/budget.h"
 #include "size.h"
@@ -147,17 +148,7 @@ static int device_reset(SITE_AFTER_0)
  * reads the switch from `environ` as it starts, so it has to be set with the setenv of the libc that HIP uses. */
 static void initialise_without_chunked_pools(word argc, word argv, word environment, SITE_AFTER_3)
 {
-    const struct loaded_object *object = site->library->object;
-    while (object->previous)
-        object = object->previous;
-    for (struct image image; object; object = object->next) {
-        int (*set)(const char *, const char *, int);
-        if (image_open(&image, object) && image_find(&image, "gnu_get_libc_version", NULL) &&
-            (set = image_function(&image, "setenv"))) {
-            set("DEBUG_HIP_MEM_POOL_VMHEAP", "0", 0);
-            break;
-        }
-    }
+    objects_set_variable(site->library->object, "DEBUG_HIP_MEM_POOL_VMHEAP", "0", false);
     call_real(site, argc, argv, environment, 0, 0);
 }
 

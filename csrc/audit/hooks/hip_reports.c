@@ -1,14 +1,19 @@
 /* HIP's queries: the hooks make them describe the slice. */
+#include "cu_callers.h"
+#include "cu_count.h"
 #include "hip.h"
 #include "hooks.h"
 #include "loader/patch.h"
 #include "memory/budget.h"
 #include "size.h"
 
-enum { HIP_ATTRIBUTE_TOTAL_MEMORY = 84 };
+enum { HIP_ATTRIBUTE_CU_COUNT = 63, HIP_ATTRIBUTE_TOTAL_MEMORY = 84, HIP_ATTRIBUTE_PHYSICAL_CU_COUNT = 10015 };
 
-/* Where hipDeviceProp_t has totalGlobalMem. */
-enum { TOTAL_OFFSET_R0000 = 256, TOTAL_OFFSET_R0600 = 288 };
+/* The two revisions of hipDeviceProp_t, and where they have totalGlobalMem and multiProcessorCount. */
+enum { R0000, R0600 };
+static const struct {
+    uint16_t total_offset, cu_count_offset;
+} layouts[] = {[R0000] = {256, 336}, [R0600] = {288, 388}};
 
 /* HIP calls some of its own queries, so correcting an answer twice must change nothing. */
 static void report_total(const struct library *hip, int ordinal, uint64_t *total_bytes)
@@ -35,18 +40,47 @@ static int memory_info(uint64_t *free_bytes, uint64_t *total_bytes, SITE_AFTER_2
     return status;
 }
 
-/* The hook's detail is where the total lies in the answer. */
-static int describe_device(char *answer, int ordinal, SITE_AFTER_2)
+/* `is_physical` asks for the count without ROC_GLOBAL_CU_MASK. */
+static void report_cu_count(const struct library *hip, int ordinal, const void *caller, bool is_physical, int *count)
+{
+    const struct gpu *gpu = gpu_of_device(hip, ordinal);
+    if (!gpu || !gpu->is_masked || library_hip_at(caller))
+        return;
+    const struct hip_cu_counts *counts = &hip->device_cus[ordinal];
+    if (is_physical)
+        *count = (int)(cu_count_for(gpu, caller) / counts->cus_per_unit);
+    else if (!counts->is_narrowed && cu_caller_gets_card_count(caller))
+        *count = (int)(gpu->node.geometry.cu_count / counts->cus_per_unit);
+    else
+        *count = (int)min_u64((uint64_t)*count, counts->reported_cus / counts->cus_per_unit);
+}
+
+static int device_total(uint64_t *total_bytes, int ordinal, SITE_AFTER_2)
+{
+    int status = call_real(site, (word)total_bytes, (word)ordinal, 0, 0, 0);
+    if (status == HIP_SUCCESS)
+        report_total(site->library, ordinal, total_bytes);
+    return status;
+}
+
+/* The hook's detail is the revision of the answer. */
+static int device_properties(char *answer, int ordinal, SITE_AFTER_2)
 {
     int status = call_real(site, (word)answer, (word)ordinal, 0, 0, 0);
-    if (status == HIP_SUCCESS)
-        report_total(site->library, ordinal, (uint64_t *)(answer + site->detail));
+    if (status != HIP_SUCCESS)
+        return status;
+    report_total(site->library, ordinal, (uint64_t *)(answer + layouts[site->detail].total_offset));
+    report_cu_count(site->library, ordinal, __builtin_return_address(0), false,
+                    (int *)(answer + layouts[site->detail].cu_count_offset));
     return status;
 }
 
 static int device_attribute(int *value, int attribute, int ordinal, SITE_AFTER_3)
 {
     int status = call_real(site, (word)value, (word)attribute, (word)ordinal, 0, 0);
+    bool is_physical = attribute == HIP_ATTRIBUTE_PHYSICAL_CU_COUNT;
+    if (status == HIP_SUCCESS && (attribute == HIP_ATTRIBUTE_CU_COUNT || is_physical))
+        report_cu_count(site->library, ordinal, __builtin_return_address(0), is_physical, value);
     if (status != HIP_SUCCESS || attribute != HIP_ATTRIBUTE_TOTAL_MEMORY)
         return status;
     /* An int holds no card's size: HIP clamps it, or in old versions cuts it off. */
@@ -60,10 +94,10 @@ void hook_hip_reports(struct library *library, struct image *image)
 {
     const struct hook hooks[] = {
         {"hipMemGetInfo", memory_info, 0},
-        {"hipDeviceTotalMem", describe_device, 0},
-        {"hipGetDeviceProperties", describe_device, TOTAL_OFFSET_R0000},
-        {"hipGetDevicePropertiesR0000", describe_device, TOTAL_OFFSET_R0000},
-        {"hipGetDevicePropertiesR0600", describe_device, TOTAL_OFFSET_R0600},
+        {"hipDeviceTotalMem", device_total, 0},
+        {"hipGetDeviceProperties", device_properties, R0000},
+        {"hipGetDevicePropertiesR0000", device_properties, R0000},
+        {"hipGetDevicePropertiesR0600", device_properties, R0600},
         {"hipDeviceGetAttribute", device_attribute, 0},
     };
     patch_exports(library, image, hooks, COUNT_OF(hooks));

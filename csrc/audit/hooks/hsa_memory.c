@@ -4,12 +4,19 @@
 #include "loader/patch.h"
 #include "memory/budget.h"
 
+/* A card tells a request that is larger than all its memory from one that does not fit now. */
+static int as_on_a_small_card(int status, const struct mark *mark, uint64_t request_bytes)
+{
+    bool is_refused = status == HSA_OUT_OF_RESOURCES && mark && mark->refusal.gpu;
+    return is_refused && request_bytes > budget_limit_bytes(mark->refusal.gpu) ? HSA_INVALID_ALLOCATION : status;
+}
+
 /* HIP comes here for its own needs too; its hooks have marked those calls that are the application's. */
 static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5)
 {
     if (!library_hip_at(__builtin_return_address(0))) {
         struct mark_scope scope = budget_begin_call();
-        return budget_end_call(scope, call_real(site, a, b, c, d, e));
+        return budget_end_call(scope, as_on_a_small_card(call_real(site, a, b, c, d, e), scope.mark, b));
     }
     struct mark *mark = mark_for(MARK_VRAM_ONLY);
     if (mark && mark->refusal.gpu)

@@ -1,8 +1,10 @@
 /* HSA's queries: the hooks decide which GPUs exist and how large they are. */
+#include "cu_count.h"
 #include "grant/slices.h"
 #include "hooks.h"
 #include "hsa.h"
 #include "loader/patch.h"
+#include "log.h"
 #include "memory/budget.h"
 #include "size.h"
 
@@ -13,6 +15,7 @@ enum agent_attribute {
     AGENT_CU_COUNT = 0xA002,
     AGENT_PCI_LOCATION = 0xA006,
     AGENT_PCI_DOMAIN = 0xA00F,
+    AGENT_COOPERATES = 0xA010,
     AGENT_COOPERATIVE_CU_COUNT = 0xA014,
     AGENT_FREE_MEMORY = 0xA015,
     AGENT_GPU_ID = 0xA112,
@@ -77,22 +80,39 @@ static int iterate_agents(visitor visit, void *data, SITE_AFTER_2)
 }
 
 /* HIP asks each GPU for its CU count as it numbers them, whatever HIP_VISIBLE_DEVICES says. */
-static void note_hip_device(struct library *hip, uint32_t gpu_id)
+static void note_hip_device(struct library *hip, uint32_t gpu_id, struct hip_cu_counts counts)
 {
     for (uint32_t ordinal = 0; ordinal < hip->device_count; ordinal++)
         if (hip->device_gpu_ids[ordinal] == gpu_id)
             return;
-    if (hip->device_count < COUNT_OF(hip->device_gpu_ids))
-        hip->device_gpu_ids[hip->device_count++] = gpu_id;
+    if (hip->device_count == COUNT_OF(hip->device_gpu_ids))
+        return;
+    hip->device_cus[hip->device_count] = counts;
+    hip->device_gpu_ids[hip->device_count++] = gpu_id;
 }
 
-/* HIP derives occupancy and the bound on cooperative launches from this count. */
-static void report_cu_count(const struct gpu *gpu, struct library *hip, uint32_t *cu_count)
+/* HIP derives occupancy and the bound on cooperative grids from this count, so it never hears the card's. Callers
+ * that get the card's count get it from HIP's own queries. */
+static void report_cu_count_to_hip(const struct library *rocr, const struct gpu *gpu, struct library *hip,
+                                   uint32_t *cu_count)
 {
-    if (hip)
-        note_hip_device(hip, gpu->node.gpu_id);
-    if (gpu->is_masked && !process.reports_all_cus)
-        *cu_count = vgpu_mask_count(&gpu->cus);
+    struct hip_cu_counts counts = cu_count_for_hip(rocr, gpu);
+    note_hip_device(hip, gpu->node.gpu_id, counts);
+    /* With HSA_COOP_CU_COUNT=1, ROCr's own figure for an MI200 is below the card's. */
+    if (gpu->is_masked && (*cu_count == gpu->node.geometry.cu_count || counts.told_cus < *cu_count))
+        *cu_count = counts.told_cus;
+}
+
+/* A cooperative grid that does not fit on its CUs at once waits for ever at its barrier. */
+static void report_cooperation_to_hip(const struct library *rocr, const struct gpu *gpu, bool *is_supported)
+{
+    if (!*is_supported || !gpu->is_masked || !cu_count_for_hip(rocr, gpu).can_overfill)
+        return;
+    *is_supported = false;
+    log_line(LOG_WARNING,
+             "cooperative launches are off on GPU %lu: with this ROC_GLOBAL_CU_MASK, HIP would allow grids that do not "
+             "fit (unset it, or select at most %lu CUs, as many on each XCD)",
+             (uint64_t)gpu->shares[0].grant_index, (uint64_t)cu_count_fillable(gpu, &gpu->cus));
 }
 
 static void report_free(const struct library *rocr, struct gpu *gpu, struct library *hip, uint64_t *free_bytes)
@@ -106,17 +126,28 @@ static void report_free(const struct library *rocr, struct gpu *gpu, struct libr
 
 static int agent_get_info(uint64_t agent, int attribute, void *value, SITE_AFTER_3)
 {
-    if (attribute != AGENT_CU_COUNT && attribute != AGENT_COOPERATIVE_CU_COUNT && attribute != AGENT_FREE_MEMORY)
+    if (attribute != AGENT_CU_COUNT && attribute != AGENT_COOPERATIVE_CU_COUNT && attribute != AGENT_COOPERATES &&
+        attribute != AGENT_FREE_MEMORY)
         return call_real(site, agent, (word)attribute, (word)value, 0, 0);
     struct mark_scope scope = mark_enter(MARK_ASKING_FREE);
     int status = call_real(site, agent, (word)attribute, (word)value, 0, 0);
     mark_leave(scope);
     struct gpu *gpu = status == HSA_SUCCESS ? gpu_of_agent(site->library, agent) : NULL;
-    struct library *hip = library_hip_at(__builtin_return_address(0));
-    if (gpu && attribute == AGENT_FREE_MEMORY)
+    if (!gpu)
+        return status;
+    const void *caller = __builtin_return_address(0);
+    struct library *hip = library_hip_at(caller);
+    uint32_t *cu_count = value;
+    if (attribute == AGENT_FREE_MEMORY)
         report_free(site->library, gpu, hip, value);
-    else if (gpu)
-        report_cu_count(gpu, hip, value);
+    else if (hip && attribute == AGENT_COOPERATES)
+        report_cooperation_to_hip(site->library, gpu, value);
+    else if (hip)
+        report_cu_count_to_hip(site->library, gpu, hip, cu_count);
+    else if (gpu->is_masked && attribute == AGENT_CU_COUNT)
+        *cu_count = cu_count_for(gpu, caller);
+    else if (gpu->is_masked && attribute == AGENT_COOPERATIVE_CU_COUNT)
+        *cu_count = (uint32_t)min_u64(*cu_count, cu_count_fillable(gpu, &gpu->cus));
     return status;
 }
 

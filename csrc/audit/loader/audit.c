@@ -1,8 +1,10 @@
 /* The entry points that the dynamic loader calls. */
 #include "grant/process.h"
 #include "grant/slices.h"
+#include "hooks/cu_callers.h"
 #include "hooks/hooks.h"
 #include "log.h"
+#include "objects.h"
 #include "patch.h"
 #include "tls.h"
 
@@ -21,7 +23,7 @@ EXPORTED unsigned la_objclose(uintptr_t *cookie);
 static STARTUP_STATE struct vgpu_command command;
 static STARTUP_STATE uint64_t *instance_counter;
 static STARTUP_STATE const struct loaded_object *program;
-static STARTUP_STATE bool is_spare, has_loaded_program;
+static STARTUP_STATE bool is_spare, has_loaded_program, has_loaded_rocm;
 
 __attribute__((constructor)) static void count_instance(UNUSED int argc, char **argv, char **environment)
 {
@@ -34,6 +36,16 @@ __attribute__((constructor)) static void count_instance(UNUSED int argc, char **
 unsigned la_version(unsigned version)
 {
     return version < 2 ? version : 2;
+}
+
+/* Processes without ROCm, which are most, are spared the list of objects. */
+static void start_listing_objects(const struct loaded_object *newest)
+{
+    has_loaded_rocm = true;
+    for (const struct loaded_object *object = program; object && object != newest; object = object->next)
+        objects_add(object);
+    objects_add(newest);
+    cu_callers_note_program(vgpu_command_path(&command));
 }
 
 /* Libraries are known by what they define, as wheels ship them under other names. */
@@ -49,6 +61,8 @@ static void hook_if_rocm(struct image *image)
         return;
 
     process_prepare();
+    if (!has_loaded_rocm)
+        start_listing_objects(object);
     struct library *library = library_add(object);
     if (library) {
         const struct hook imports[] = {{"ioctl", ioctl_hook, 0}, {"getenv", rocr_getenv_hook, 0}};
@@ -88,6 +102,10 @@ unsigned la_objopen(struct loaded_object *object, long namespace_id, UNUSED uint
         return 0;
     if (!has_loaded_program && object != program)
         tls_make_room(&image, &command);
+    if (has_loaded_rocm)
+        objects_add(object);
+    if (has_loaded_program)
+        cu_callers_note_library(object);
     hook_if_rocm(&image);
     return 0;
 }
@@ -103,7 +121,9 @@ void la_activity(UNUSED uintptr_t *cookie, unsigned activity)
 /* A cookie starts as the object's address. glibc 2.17 passes no cookie in one call at exit. */
 unsigned la_objclose(uintptr_t *cookie)
 {
-    if (cookie)
+    if (cookie && has_loaded_rocm) {
         library_remove((const struct loaded_object *)*cookie);
+        objects_remove((const struct loaded_object *)*cookie);
+    }
     return 0;
 }

@@ -56,6 +56,15 @@ struct hook {
     uint64_t detail;
 };
 
+/* One HIP device's CU counts. */
+struct hip_cu_counts {
+    uint32_t told_cus;     /* to HIP, which bounds cooperative grids by it */
+    uint32_t reported_cus; /* to HIP's callers */
+    uint32_t cus_per_unit; /* 2 where HIP counts pairs */
+    bool is_narrowed;      /* by ROC_GLOBAL_CU_MASK */
+    bool can_overfill;     /* HIP's bound is more than its queues' CUs can hold at once */
+};
+
 struct library {
     const struct loaded_object *object; /* NULL once unloaded; the rest stays, as other threads may be inside */
     uintptr_t code_start, code_end;
@@ -77,6 +86,7 @@ struct library {
     bool is_hip, asks_hsa_for_free_memory;
     uint32_t device_count;
     uint32_t device_gpu_ids[VGPU_MAX_GPUS]; /* by HIP ordinal */
+    struct hip_cu_counts device_cus[VGPU_MAX_GPUS];
     bool has_null_stream[VGPU_MAX_GPUS];
 };
 
