@@ -145,3 +145,42 @@ def test_the_doctor_names_a_rule_that_applies_to_nothing(bench, text, name):
     (result,) = (result for result in results if result["check"] == "admin file")
     assert result["status"] == "warning"
     assert name in result["detail"]
+
+
+def test_doctor_says_that_wsl_is_not_supported(bench):
+    (bench.folder / "wsl/dev").mkdir(parents=True)
+    (bench.folder / "wsl/dev/dxg").touch()
+    results, failed = examine(bench, VGPU_SIMULATE=None, VGPU_SYSROOT=bench.folder / "wsl")
+    assert "driver" in failed
+    assert results["driver"]["detail"].startswith("WSL is not supported")
+
+
+def test_doctor_tests_the_caller_s_own_cgroup(bench):
+    """A folder stands for the cgroup tree. Each step removes the obstacle that the last one found."""
+    root, region = bench.sysroot / "sys/fs/cgroup", f"drm/{bench.gpus[0].pci_address}/vram"
+    own = root / "user.slice/job.scope"
+    own.mkdir(parents=True)
+    (bench.sysroot / "proc/self").mkdir(parents=True)
+    (bench.sysroot / "proc/self/cgroup").write_text("0::/user.slice/job.scope\n")
+    (own / "cgroup.procs").write_text("1\n")
+    (bench.folder / "admin.toml").write_text("so that no trial runs")
+
+    def verdict(launcher=bench):
+        result = examine(launcher)[0]["kernel cap"]
+        return f"{result['status']}: {result['detail']}"
+
+    assert verdict().startswith("skipped")
+    (root / "dmem.capacity").touch()
+    assert "registers no dmem region" in verdict()
+    (root / "dmem.capacity").write_text(f"{region} {GIB}\n")
+    for cgroup in (root, own.parent):
+        assert verdict().endswith(f"dmem is not enabled in {cgroup}/cgroup.subtree_control")
+        (cgroup / "cgroup.subtree_control").write_text("memory dmem\n")
+    (own / "cgroup.controllers").write_text("memory dmem\n")
+    assert verdict().endswith("holds other processes")
+    (own / "dmem.max").write_text(f"{region} {GIB}\n")
+    assert verdict().startswith("ok: this cgroup has a dmem.max already")
+    (own / "dmem.max").unlink()
+    (own / "cgroup.procs").write_text("")
+    assert verdict().startswith("ok: vgpu-run can set")
+    assert verdict(User(bench, ALICE)).endswith("is not yours to change")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import vgpu_shim
-from vgpu.containers import install, layout
+from vgpu.containers import install, layout, selinux
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.host import Host
@@ -58,6 +58,7 @@ def container_edits(
     libraries = libraries or install.install_libraries(install.default_parent(host))
     with state_errors(host.registry.folder), host.registry.opened(slice_id) as folder:
         view = host.registry.folder / slice_id / entries.open_to_containers(folder)
+    selinux.share_with_containers(libraries, view)
     gpus = [grant.gpu for grant in grants]
     variables = {
         **slice_variables(record, grants, {}),

@@ -12,11 +12,12 @@ import json
 import os
 import stat
 import sys
+from pathlib import Path
 from typing import BinaryIO
 
-from vgpu.containers import layout
+from vgpu.containers import layout, selinux
 from vgpu.containers.program import MOST_PRELOAD_BYTES, check_program, variable
-from vgpu.supervisor.command import UnenforceableError
+from vgpu.errors import VgpuError
 from vgpu.text import plain
 
 _ALLOW_VARIABLE = "VGPU_ALLOW_UNENFORCED"
@@ -38,10 +39,14 @@ def main() -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
         outlets.append(os.open(f"/proc/{state['pid']}/fd/2", flags))
     try:
+        if process.get("selinuxLabel"):
+            # A relabel of the disk may have undone the labels, and an older vgpu set none.
+            sources = {mount["destination"]: mount.get("source") for mount in configuration["mounts"]}
+            selinux.share_with_containers(Path(sources[layout.LIBRARIES]), Path(sources[layout.SLICE]))
         _prepare(state["pid"], os.path.join(state["bundle"], configuration["root"]["path"]))
         check_program(process["args"], variables, process["cwd"], _open_file)
         return
-    except UnenforceableError as error:
+    except VgpuError as error:
         problem = error.problem
     except OSError as error:
         problem = f"cannot look into the container: {error}"
@@ -82,6 +87,9 @@ def _merge_preloads() -> None:
     with open(scratch + b"/list", "wb") as merged:
         os.fchmod(merged.fileno(), 0o644)
         merged.write(layout.preload_list(images_own))
+    # Without SELinux this may fail, and is not needed.
+    with contextlib.suppress(OSError):
+        selinux.label(Path(layout.SLICE, "list"))
     _mount(scratch + b"/list", target, None, _MS_BIND)
     _mount(None, target, None, _MS_BIND | _MS_REMOUNT | _MS_RDONLY)
     _check(_libc.umount2(scratch, _MNT_DETACH))

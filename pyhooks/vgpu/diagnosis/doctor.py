@@ -6,12 +6,14 @@ import grp
 import os
 import platform
 import stat
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import vgpu_shim
+from vgpu.containers import install, selinux
 from vgpu.diagnosis.probe import probe
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import count_hidden_gpus
@@ -51,6 +53,7 @@ def examine(host: Host) -> Iterator[tuple[str, Result]]:
         ("admin file", _admin_file),
         ("slices", _slices),
         ("kernel cap", _kernel_cap),
+        ("selinux", _selinux),
     ]
     failed = False
     for name, check in checks:
@@ -75,6 +78,11 @@ def _driver(host: Host) -> Result:
     if hidden := count_hidden_gpus(host.sysroot):
         problem = f"the driver has {format_count(hidden, 'GPU')}, all hidden from this process"
         return Result("failed", problem, "give the container --device /dev/kfd --device /dev/dri")
+    if os.path.exists(host.sysroot / "dev/dxg"):
+        problem = "WSL is not supported: ROCm reaches the GPU through /dev/dxg, where vgpu cannot limit it"
+        return Result(
+            "failed", problem, "use Linux with the amdgpu driver; or, to try vgpu, add --simulate mi300x"
+        )
     if os.path.exists(host.sysroot / "sys/module/amdgpu"):
         return Result(
             "failed", "amdgpu is loaded, but KFD lists no GPU", "see sudo dmesg | grep -iE 'amdgpu|kfd'"
@@ -179,9 +187,36 @@ def _slices(host: Host) -> Result:
 
 
 def _kernel_cap(host: Host) -> Result:
-    if dmem.is_supported(host.sysroot):
-        return Result("ok", "the dmem cgroup controller is present")
-    return Result("skipped", "no dmem cgroup controller, so the shim alone enforces limits")
+    cards = {gpu.pci_address for gpu in host.gpus() if gpu.pci_address and not gpu.is_apu}
+    if not dmem.is_supported(host.sysroot):
+        return Result("skipped", "no dmem cgroup controller, so the shim alone enforces limits")
+    if not cards:
+        return Result("skipped", "there is no GPU with VRAM of its own")
+    obstacle = dmem.find_obstacle(host.sysroot, cards)
+    if obstacle is None:
+        return Result("ok", "vgpu-run can set dmem.max from this cgroup")
+    if capped := cards & dmem.read_caps(host.sysroot).keys():
+        return Result("ok", f"this cgroup has a dmem.max already, for {', '.join(sorted(capped))}")
+    fix = 'this is optional; see "The kernel\'s backstop" in docs/commands.md'
+    return Result("warning", f"the shim alone limits what starts here: {obstacle}", fix)
+
+
+def _selinux(host: Host) -> Result:
+    """Labels a scratch folder in each place that containers mount files from."""
+    if (mode := selinux.mode()) == "off":
+        return Result("skipped", "SELinux is off")
+    for parent in (host.registry.folder, install.default_parent(host)):
+        try:
+            with tempfile.TemporaryDirectory(prefix=".trial.", dir=parent) as scratch:
+                selinux.label(Path(scratch))
+        except OSError as error:
+            outcome = "are refused" if mode == "enforcing" else "will lose the shim once SELinux is enforcing"
+            return Result(
+                "warning",
+                f"containers {outcome}: cannot label files in {parent}: {error.strerror}",
+                selinux.FIX,
+            )
+    return Result("ok", f"{mode}, and the files that containers mount can be labelled")
 
 
 def _trial(host: Host) -> Result:

@@ -10,7 +10,9 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from vgpu.containers import selinux
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import find_gpu
 from vgpu.host import Host
@@ -87,7 +89,7 @@ def _write_again(host: Host, slice_id: str, content: Record) -> bool:
         try:
             admission.write_folder(host, slice_id, content, os.geteuid())
             with host.registry.opened(slice_id) as folder:
-                entries.open_to_containers(folder)
+                selinux.share_with_containers(Path(path, entries.open_to_containers(folder)))
         except BaseException:
             folders.remove_tree(path)
             raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from vgpu_shim import OVERDRAFT_BYTES
@@ -28,6 +28,22 @@ def read_caps(sysroot: Path) -> dict[str, int]:
         for address, cap_bytes in _read_regions(sysroot / _MOUNT / cgroup / "dmem.max").items():
             caps[address] = min(cap_bytes, caps.get(address, cap_bytes))
     return caps
+
+
+def find_obstacle(sysroot: Path, pci_addresses: Iterable[str]) -> str | None:
+    """Why this process could not set a backstop on these cards, if it could not. It changes nothing."""
+    mount, own = sysroot / _MOUNT, _own_cgroup(sysroot)
+    if missing := set(pci_addresses) - _read_regions(mount / "dmem.capacity").keys():
+        return f"amdgpu registers no dmem region for {min(missing)}"
+    if "dmem" not in _read(mount / own / "cgroup.controllers").split():
+        controls = (mount / parent / "cgroup.subtree_control" for parent in reversed(own.parents))
+        first = next((path for path in controls if "dmem" not in _read(path).split()), None)
+        return f"dmem is not enabled in {first or mount / own}"
+    if not os.access(mount / own, os.W_OK):
+        return f"the cgroup {mount / own} is not yours to change"
+    if own.parts and set(_read(mount / own / "cgroup.procs").split()) - {str(os.getpid())}:
+        return f"the cgroup {mount / own} holds other processes"
+    return None
 
 
 class Backstop:
