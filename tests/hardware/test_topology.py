@@ -20,6 +20,27 @@ def assert_each_is_selectable(gpus):
         assert select_visible(gpu.visible_token, [other.unique_id for other in gpus]) == [gpu.index]
 
 
+@pytest.mark.parametrize(
+    ("properties", "queues", "processes"),
+    [
+        (MI300X, 24, 13),
+        (MI300X_CPX, 24, 6),
+        (W7900 | {"gfx_target_version": 100100}, 24, 8),
+        (W7900 | {"gfx_target_version": 100300}, 8, 4),
+        (W7900, 8, 4),
+        (W7900 | {"gfx_target_version": 110501}, 8, 4),
+        (W7900 | {"gfx_target_version": 120001}, 4, 2),
+        (W7900 | {"num_cp_queues": 14}, 14, 7),
+        (W7900 | {"num_cp_queues": 1}, 1, 1),
+    ],
+    ids=["mi300x", "cpx", "rdna1", "rdna2", "rdna3", "apu", "rdna4", "num_kcq=2", "one-slot"],
+)
+def test_queue_slots_bound_the_processes_that_run_at_once(tree, properties, queues, processes):
+    tree.add(properties)
+    (gpu,) = read_gpus(tree.root)
+    assert (gpu.queue_slots, gpu.process_slots) == (queues, processes)
+
+
 def test_mixed_types_keep_their_own_shapes(tree):
     tree.add(MI300X, hive_id=7)
     tree.add(W7900, 48 * GIB)

@@ -10,6 +10,9 @@ from vgpu.errors import VgpuError
 
 _BRAND_WORDS = ("amd", "instinct", "radeon", "ai", "pro")
 _FIRST_GFX_WITH_WGPS = 100000
+# The hardware's compute queues less the kernel's own: 32 - 8; RDNA2 and RDNA3 16 - 8; RDNA4 8 - 4.
+USUAL_QUEUE_SLOTS = 24
+_FEWER_QUEUE_SLOTS = {range(100300, 120000): 8, range(120000, 120500): 4}
 
 
 class UnknownModelError(VgpuError):
@@ -67,6 +70,12 @@ def gfx_name(gfx_target_version: int) -> str:
 def cus_per_wgp(gfx_target_version: int) -> int:
     """How many CUs a mask must switch together."""
     return 2 if gfx_target_version >= _FIRST_GFX_WITH_WGPS else 1
+
+
+def queue_slots(gfx_target_version: int) -> int:
+    """KFD's `num_cp_queues` under the kernel's default settings."""
+    fewer = (slots for versions, slots in _FEWER_QUEUE_SLOTS.items() if gfx_target_version in versions)
+    return next(fewer, USUAL_QUEUE_SLOTS)
 
 
 def find_architecture(gfx: str) -> Architecture | None:

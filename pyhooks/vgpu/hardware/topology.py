@@ -10,7 +10,7 @@ from vgpu.hardware import catalogue, sysfs
 
 _VRAM_HEAPS = (1, 2)  # behind a large BAR, and behind a small one
 _PARTITION_BITS = 7  # KFD writes a partition's number over the PCI function
-_USUAL_QUEUE_SLOTS = 24
+_FEWEST_QUEUES = 2  # of a process that uses HIP: one for its streams, and one that ROCr opens for itself
 _MAX_CUS = 1024  # the most that a KFD mask can name
 
 
@@ -53,10 +53,13 @@ class Gpu(NamedTuple):
 
     @property
     def process_slots(self) -> int:
-        """How many processes it runs without taking turns: its compute VMIDs."""
+        """How many processes it runs without taking turns: its compute VMIDs, or fewer on a Radeon."""
+        vmids = 13 if self.series in ("CDNA1", "CDNA2", "CDNA3", "CDNA4") else 8
         if self.compute_partition == "CPX":
-            return 6
-        return 13 if self.series in ("CDNA1", "CDNA2", "CDNA3", "CDNA4") else 8
+            vmids = 6
+        if self.queue_slots < catalogue.USUAL_QUEUE_SLOTS:
+            return max(1, min(vmids, self.queue_slots // _FEWEST_QUEUES))
+        return vmids
 
     def is_among(self, names: frozenset[str]) -> bool:
         """By index, id or PCI address, in lower case. A card's id or address also names its partitions."""
@@ -172,7 +175,7 @@ def _describe(index: int, node: _Node, sysroot: Path, cpu_nodes: set[int], nodes
         memory_partition=memory_mode,
         numa_node=_read_numa_node(node, pci_folder, cpu_nodes),
         hive_id=get("hive_id"),
-        queue_slots=get("num_cp_queues") or _USUAL_QUEUE_SLOTS,
+        queue_slots=get("num_cp_queues") or catalogue.queue_slots(version or 0),
     )
 
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from vgpu.hardware import sysfs
+from vgpu.hardware import catalogue, sysfs
 from vgpu.simulator.spec import Cards
 from vgpu.slices.units import MIB
 
@@ -102,7 +102,7 @@ def _gpu_properties(node: _Node) -> dict[str, int]:
         "num_sdma_engines": 2,
         "num_sdma_xgmi_engines": 6 if model.has_xgmi and partitions == 1 else 0,
         "num_sdma_queues_per_engine": 8,
-        "num_cp_queues": 24,
+        "num_cp_queues": catalogue.queue_slots(model.gfx_target_version),
         "max_engine_clk_fcompute": 2100,
         "local_mem_size": 0,
         "fw_version": 2300 if has_wgps else 150,
