@@ -135,7 +135,8 @@ def bundle(site, tag, *, with_rocr):
 
 
 def bundled_client(site):
-    return site.client(LD_LIBRARY_PATH=f"{site.bench.folder}:{site.slice.environment['LD_LIBRARY_PATH']}")
+    folders = [str(site.bench.folder), site.slice.environment.get("LD_LIBRARY_PATH")]
+    return site.client(LD_LIBRARY_PATH=":".join(filter(None, folders)))
 
 
 def test_runtime_bundled_in_a_wheel_is_limited(site):

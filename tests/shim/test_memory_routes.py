@@ -149,10 +149,12 @@ def test_virtual_memory_from_a_new_thread_is_charged_where_it_lies(make_bench):
     bench = make_bench(count=2)
     held = bench.make_slice([GIB, GIB])
     client = held.client()
-    for location in (hip.DEVICE, hip.HOST):
+    # ROCm 7.2 takes VRAM on the thread's current GPU, whatever is asked for. ROCm 6 refuses the host.
+    totals = [[BLOCK, 0], [2 * BLOCK, 0]] if bench.runtime.version >= (7,) else [[0, BLOCK]] * 2
+    for location, expected in zip((hip.DEVICE, hip.HOST), totals, strict=True):
         client.threads(1, call_command("hipMemCreate", Out(), BLOCK, hip.handle_properties(1, location), 0))
-        assert [held.ledger_bytes(0), held.ledger_bytes(1)] == [0, BLOCK]
-        assert [bench.used_bytes(0), bench.used_bytes(1)] == [0, BLOCK]
+        assert [held.ledger_bytes(0), held.ledger_bytes(1)] == expected
+        assert [bench.used_bytes(0), bench.used_bytes(1)] == expected
 
 
 @pytest.mark.core

@@ -205,7 +205,7 @@ def test_success_is_silent_and_refusals_share_one_line(bench):
     assert (client.stdout, client.stderr) == ("", "")
     used_mib = -(-bench.used_bytes() // MIB)
     assert [client.try_allocate(600 * MIB) for _ in range(50)] == [OUT_OF_MEMORY] * 50
-    lines = client.stderr.splitlines()
+    lines = client.messages
     assert lines[0].startswith(
         f"vgpu: out of memory on GPU 0: 600 MiB requested, {used_mib} MiB in use, limit 1024 MiB"
     )
@@ -224,15 +224,19 @@ def test_the_log_level_chooses_what_is_said(bench):
     held = bench.make_slice(GIB, range(76))
     quiet, talkative = held.client(LIBHIP_LOG_LEVEL="1"), held.client(LIBHIP_LOG_LEVEL="3")
     assert quiet.try_allocate(GIB) == talkative.try_allocate(GIB) == OUT_OF_MEMORY
-    assert quiet.stderr == ""
+    assert quiet.messages == []
     assert talkative.stderr.splitlines()[0] == "vgpu: GPU 0: limit 1024 MiB, CUs 0-75"
 
 
 def test_a_refusal_survives_a_stderr_that_nobody_reads(bench):
-    client = bench.make_slice(GIB).client()
+    """With no runtime: one that is built with assertions writes a line of its own, and dies of it."""
+    heard, route = bench.make_slice(GIB).light_client()
+    assert heard.try_allocate(2 * GIB, route) == OUT_OF_MEMORY
+    assert "out of memory" in heard.stderr
+    client, route = bench.make_slice(GIB).light_client()
     ends = client.check("pipe", Out()).value
     client.check("close", ends & 0xFFFFFFFF)
     client.call("dup2", ends >> 32, 2)
     client.call("signal", 13, 0)
-    assert client.try_allocate(GIB) == OUT_OF_MEMORY
+    assert client.try_allocate(2 * GIB, route) == OUT_OF_MEMORY
     assert client.finish() == 0

@@ -61,7 +61,7 @@ def test_copies_and_fills_move_the_right_bytes(bench, sdma):
     client.check("hipMemsetD32", first, 0x01020304, 3)
     assert read(client, first, 12) == b"\4\3\2\1" * 3
     assert client.finish() == 0
-    assert client.stderr == ""
+    assert client.messages == []
     assert sum(queue.skipped_blits + queue.launches for queue in bench.machine.books().queues) == 0
 
 
@@ -111,7 +111,16 @@ def test_pitched_copies_and_fills(make_bench):
         assert client.load(pinned, len(data)) == expected
 
 
-@pytest.mark.parametrize("model", ["mi210", "mi300x-cpx", "mi300a", "mi325x", "w7900", "r9700", "gfx1151"])
+ON_ROCM_7 = pytest.mark.tree("rocm7")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *("mi210", "mi300x-cpx", "mi300a", "mi325x", "rx6900xt", "w7900", "rx7800xt", "r9700", "gfx1151"),
+        *(pytest.param(model, marks=ON_ROCM_7) for model in ("mi350p", "mi355x", "mi355x-cpx")),
+    ],
+)
 def test_each_preset_shows_its_card_and_copies(make_bench, model):
     bench = make_bench(model)
     client, gpu = bench.client(), bench.gpus[0]
@@ -154,7 +163,7 @@ def test_one_tenant_exhausts_the_card_for_another_until_it_dies(bench):
 
 def test_every_allocator_is_booked_as_the_driver_sees_it(make_bench):
     bench = make_bench("w7900")
-    client = bench.client()
+    client = bench.client(DEBUG_HIP_MEM_POOL_VMHEAP="0")  # else ROCm 7 grows a pool by chunks of 32 MiB
     stream = client.check("hipStreamCreate", Out()).value
     client.check("hipStreamSynchronize", 0)
     channel = struct.pack("5i", 8, 8, 8, 8, 1)

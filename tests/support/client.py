@@ -183,6 +183,11 @@ class Client:
     def stderr(self) -> str:
         return _text(self._output[1])
 
+    @property
+    def messages(self) -> list[str]:
+        """The lines of stderr that vgpu wrote. A runtime that is built with assertions adds others."""
+        return [line for line in self.stderr.splitlines() if line.startswith("vgpu")]
+
     def _failure(self, problem: str) -> ClientError:
         return ClientError(f"client {self.pid} {problem} in `{self._command[:200]}`; stderr:\n{self.stderr}")
 

@@ -23,7 +23,7 @@ _KFD_NODE_BYTES = 8192
 _DRM_NODE_BYTES = 4096  # plus the minor
 _LINK_SPEED, _LINK_LANES = "16.0 GT/s PCIe", 16
 # The readings are those of csrc/sim/sensors.c, in thousandths of a degree and millionths of a watt.
-_HWMON_FILES = {
+_HWMON_FILES: dict[str, int | str] = {
     "name": "amdgpu",
     "uevent": "",
     "temp1_label": "edge",
