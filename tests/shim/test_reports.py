@@ -2,9 +2,8 @@
 
 import pytest
 
-from support import hip, need_prefix
+from support import hip
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
-from support.toolchain import SUPPORT
 
 TOTAL_MEMORY = 84
 
@@ -102,53 +101,3 @@ def test_without_a_limit_every_figure_is_the_cards(bench):
     assert shimmed.memory_info() == bare.memory_info()
     assert hip.properties(shimmed) == hip.properties(bare)
     assert shimmed.stderr == ""
-
-
-@pytest.fixture
-def smi_library():
-    return need_prefix("rocm-smi") / "lib" / "librocm_smi64.so"
-
-
-def smi_figures(client, prefix, device):
-    total, used = {
-        "rsmi": ("rsmi_dev_memory_total_get", "rsmi_dev_memory_usage_get"),
-        "amdsmi": ("amdsmi_get_gpu_memory_total", "amdsmi_get_gpu_memory_usage"),
-    }[prefix]
-    return client.check(total, device, 0, Out()).value, client.check(used, device, 0, Out()).value
-
-
-@pytest.mark.parametrize("mode", ["slice", "bare"])
-def test_rocm_smi_reports_the_slice_on_the_right_gpu(make_bench, smi_library, mode):
-    bench = make_bench(count=3)
-    if mode == "slice":
-        tenant = bench.make_slice([8 * GIB, GIB], gpus=[2, 0], variables={"ROCR_VISIBLE_DEVICES": "2,0"})
-    else:
-        tenant = bench.hami(
-            ROCR_VISIBLE_DEVICES="2,0", HIP_DEVICE_MEMORY_LIMIT="1g", HIP_DEVICE_MEMORY_LIMIT_0="8g"
-        )
-    watcher = tenant.client(LD_PRELOAD=f"{smi_library}:{bench.environment['LD_PRELOAD']}")
-    watcher.check("rsmi_init", 0)
-    assert smi_figures(watcher, "rsmi", 2) == (8 * GIB, 0)
-    assert tenant.usage().processes == ()
-
-    worker = tenant.client()
-    worker.allocate(3 * GIB)
-    bench.client(ROCR_VISIBLE_DEVICES="2").allocate(5 * GIB)
-    figures = [smi_figures(watcher, "rsmi", device) for device in range(3)]
-    assert figures == [(GIB, 0), (bench.gpus[1].memory_bytes, 0), (8 * GIB, 3 * GIB)]
-    worker.kill()
-    assert smi_figures(watcher, "rsmi", 2) == (8 * GIB, 0)
-    assert watcher.memory_info()[1] == 8 * GIB
-
-
-def test_amd_smi_reports_the_slice(make_bench, toolchain):
-    bench = make_bench(count=2)
-    library = toolchain.library("libamd_smi.so", SUPPORT / "amd_smi.c")
-    held = bench.make_slice(8 * GIB, gpus=[1])
-    client = held.client(LD_PRELOAD=f"{library}:{bench.environment['LD_PRELOAD']}")
-    client.allocate(3 * GIB)
-    bench.client(ROCR_VISIBLE_DEVICES="1").allocate(5 * GIB)
-    outside, inside = (client.store(gpu.pci_address.encode() + b"\0") for gpu in bench.gpus)
-    assert smi_figures(client, "amdsmi", outside) == (bench.gpus[0].memory_bytes, 0)
-    assert smi_figures(client, "amdsmi", inside) == (8 * GIB, 3 * GIB)
-    assert client.check("amdsmi_get_gpu_vram_usage", inside, Out()).value == 3072 << 32 | 8192

@@ -56,6 +56,16 @@ static bool has_render_node(const struct library *library, uint32_t minor)
     return fd != -ERR_NOENT && fd != -ERR_PERM;
 }
 
+bool topology_stat_render_node(const struct library *library, const struct gpu_node *node, struct sys_stat *status)
+{
+    int fd = open_numbered(library, "/dev/dri/renderD%lu", node->render_minor, OPEN_PATH_ONLY);
+    if (fd < 0)
+        return false;
+    int result = sys_fstat(fd, status);
+    sys_close(fd);
+    return result == 0;
+}
+
 static bool describe(const char *properties, struct gpu_node *node)
 {
     uint64_t simds_per_cu = property(properties, "simd_per_cu "), xcd_count = property(properties, "num_xcc ");

@@ -13,6 +13,8 @@ struct gpu_node {
 /* Files are opened as `library` would open them. Returns how many of `nodes` were filled. */
 uint32_t topology_read(const struct library *library, struct gpu_node *nodes, uint32_t capacity);
 
+bool topology_stat_render_node(const struct library *library, const struct gpu_node *node, struct sys_stat *status);
+
 /* Whether DRM's memory figures describe this GPU. On an APU or a partition they do not. */
 bool topology_is_whole_card(const struct library *library, const struct gpu_node *node);
 

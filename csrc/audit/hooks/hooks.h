@@ -8,7 +8,9 @@ void hook_hip_memory(struct library *library, struct image *image);
 void hook_hip_reports(struct library *library, struct image *image);
 void hook_hsa_memory(struct library *library, struct image *image);
 void hook_hsa_reports(struct library *library, struct image *image);
-void hook_smi(struct library *library, struct image *image);
+void hook_drm_reports(struct library *library, struct image *image);
+void hook_amd_smi(struct library *library, struct image *image);
+void hook_rocm_smi(struct library *library, struct image *image);
 
 /* The handlers of two imports. */
 int ioctl_hook(int fd, unsigned long request, void *arguments, SITE_AFTER_3);

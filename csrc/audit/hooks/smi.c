@@ -1,81 +1,104 @@
-/* The SMI libraries, from which vLLM and others size themselves. They list every GPU of the machine, in their own
- * order, so a GPU is known by its PCI address. Those outside the slice are reported as they are. */
-#include "hooks.h"
-#include "loader/patch.h"
+#include "smi.h"
+
+#include "cu_count.h"
 #include "memory/budget.h"
 #include "size.h"
 
-enum { SMI_SUCCESS = 0, SMI_VRAM = 0, SMI_VISIBLE_VRAM = 1 };
-
-struct figures {
-    uint64_t limit_bytes, used_bytes;
-};
-
-/* False if the slice does not limit this device. The hook's detail is the helper that gives its PCI address. */
-static bool slice_figures(const struct site *site, word device, struct figures *figures)
+bool smi_shows_slice(const struct site *site, const void *caller)
 {
-    int (*get_pci_id)(word, uint64_t *) = site->library->helpers[site->detail];
-    uint64_t id = 0;
-    if (!get_pci_id || get_pci_id(device, &id) != SMI_SUCCESS || !process_watch(site->library))
+    if (library_is_smi_or_shim_at(caller) || !process_watch(site->library))
         return false;
-    /* SMI has the partition in bits 28 to 31; KFD has it in place of the PCI function. */
-    struct gpu *gpu = process_gpu_at((uint32_t)(id >> 32), (uint32_t)((id & 0xffff) | (id >> 28 & 0xf)));
-    bool is_limited = gpu && (figures->limit_bytes = budget_limit_bytes(gpu)) != VGPU_UNLIMITED;
-    if (is_limited)
-        figures->used_bytes = min_u64(budget_used_bytes(gpu), figures->limit_bytes);
     process_unwatch();
-    return is_limited;
+    return true;
 }
 
-static bool is_vram(int type)
+/* If this gives a GPU, call process_unwatch. */
+static struct gpu *watch_gpu(const struct library *library, uint64_t pci_id)
 {
-    return type == SMI_VRAM || type == SMI_VISIBLE_VRAM;
+    if (!process_watch(library))
+        return NULL;
+    /* SMI has the partition in bits 28 to 31; KFD has it in place of the PCI function. */
+    struct gpu *gpu = process_gpu_at((uint32_t)(pci_id >> 32), (uint32_t)((pci_id & 0xffff) | (pci_id >> 28 & 0xf)));
+    if (!gpu)
+        process_unwatch();
+    return gpu;
 }
 
-static int memory_total(word device, int type, uint64_t *total_bytes, SITE_AFTER_3)
+struct smi_gpu smi_gpu_at(const struct library *library, uint64_t pci_id)
 {
-    int status = call_real(site, device, (word)type, (word)total_bytes, 0, 0);
-    struct figures figures;
-    if (status == SMI_SUCCESS && total_bytes && is_vram(type) && slice_figures(site, device, &figures))
-        *total_bytes = min_u64(*total_bytes, figures.limit_bytes);
-    return status;
+    const struct gpu *gpu = watch_gpu(library, pci_id);
+    if (!gpu)
+        return (struct smi_gpu){.position = UNLISTED, .limit_bytes = VGPU_UNLIMITED};
+    struct smi_gpu found = {gpu->position, gpu->node.geometry.cu_count, budget_limit_bytes(gpu)};
+    process_unwatch();
+    return found;
+}
+
+uint32_t smi_cu_count(const struct library *library, uint64_t pci_id, const void *caller)
+{
+    const struct gpu *gpu = watch_gpu(library, pci_id);
+    if (!gpu)
+        return 0;
+    uint32_t count = gpu->is_masked ? cu_count_for(gpu, caller) : gpu->node.geometry.cu_count;
+    process_unwatch();
+    return count;
+}
+
+uint64_t smi_total_bytes(const struct library *library, uint64_t pci_id, uint64_t card_bytes)
+{
+    return min_u64(card_bytes, smi_gpu_at(library, pci_id).limit_bytes);
 }
 
 /* The card's own figure is a bound too: managed memory is charged while it is still in host memory. */
-static int memory_used(word device, int type, uint64_t *used_bytes, SITE_AFTER_3)
+uint64_t smi_used_bytes(const struct library *library, uint64_t pci_id, uint64_t card_used_bytes)
 {
-    int status = call_real(site, device, (word)type, (word)used_bytes, 0, 0);
-    struct figures figures;
-    if (status == SMI_SUCCESS && used_bytes && is_vram(type) && slice_figures(site, device, &figures))
-        *used_bytes = min_u64(*used_bytes, figures.used_bytes);
-    return status;
+    struct gpu *gpu = watch_gpu(library, pci_id);
+    if (!gpu)
+        return card_used_bytes;
+    uint64_t limit_bytes = budget_limit_bytes(gpu);
+    uint64_t used_bytes = limit_bytes == VGPU_UNLIMITED ? limit_bytes : min_u64(budget_used_bytes(gpu), limit_bytes);
+    process_unwatch();
+    return min_u64(card_used_bytes, used_bytes);
 }
 
-struct vram_usage {
-    uint32_t total_mib, used_mib;
-};
-
-static int vram_usage(word device, struct vram_usage *usage, SITE_AFTER_2)
+void smi_list_add(struct smi_list *list, word device, uint32_t position)
 {
-    int status = call_real(site, device, (word)usage, 0, 0, 0);
-    struct figures figures;
-    if (status == SMI_SUCCESS && usage && slice_figures(site, device, &figures)) {
-        usage->total_mib = (uint32_t)min_u64(usage->total_mib, figures.limit_bytes / MIB);
-        usage->used_mib = (uint32_t)min_u64(usage->used_mib, figures.used_bytes / MIB);
+    if (position == UNLISTED || list->count == COUNT_OF(list->devices))
+        return;
+    uint32_t index = list->count++;
+    for (; index && list->positions[index - 1] > position; index--) {
+        list->positions[index] = list->positions[index - 1];
+        list->devices[index] = list->devices[index - 1];
     }
-    return status;
+    list->positions[index] = (uint16_t)position;
+    list->devices[index] = device;
 }
 
-void hook_smi(struct library *library, struct image *image)
+uint32_t smi_list_find(const struct smi_list *list, word device)
 {
-    const struct hook hooks[] = {
-        {"rsmi_dev_memory_total_get", memory_total, RSMI_PCI_ID},
-        {"rsmi_dev_memory_usage_get", memory_used, RSMI_PCI_ID},
-        {"amdsmi_get_gpu_memory_total", memory_total, AMDSMI_PCI_ID},
-        {"amdsmi_get_gpu_memory_usage", memory_used, AMDSMI_PCI_ID},
-        {"amdsmi_get_gpu_vram_usage", vram_usage, AMDSMI_PCI_ID},
-    };
-    library->helpers[RSMI_PCI_ID] = image_function(image, "rsmi_dev_pci_id_get");
-    library->helpers[AMDSMI_PCI_ID] = image_function(image, "amdsmi_get_gpu_bdf_id");
-    patch_exports(library, image, hooks, COUNT_OF(hooks));
+    uint32_t index = 0;
+    while (index < list->count && list->devices[index] != device)
+        index++;
+    return index;
+}
+
+int smi_process_gpus(const struct site *site, const struct smi_list *listed, word pid, uint32_t *indices,
+                     uint32_t *count, int too_small_status)
+{
+    uint32_t all[MAX_GPU_NODES], all_count = COUNT_OF(all), found = 0;
+    int status = smi_call(site, pid, (word)all, (word)&all_count, 0, 0);
+    if (status != SMI_SUCCESS)
+        return status;
+    for (uint32_t i = 0; i < all_count; i++) {
+        uint32_t index = smi_list_find(listed, all[i]);
+        if (index == listed->count)
+            continue;
+        if (indices && found == *count)
+            return too_small_status;
+        if (indices)
+            indices[found] = index;
+        found++;
+    }
+    *count = found;
+    return status;
 }

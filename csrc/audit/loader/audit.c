@@ -57,7 +57,8 @@ static void hook_if_rocm(struct image *image)
     bool is_smi = image_find(image, "rsmi_init", NULL) || image_find(image, "amdsmi_init", NULL);
     bool calls_driver =
         is_hip || is_rocr || image_find(image, "hsaKmtOpenKFD", NULL) || image_find(image, "drmIoctl", NULL);
-    if (!calls_driver && !is_smi)
+    bool is_amdgpu = image_find(image, "amdgpu_query_info", NULL);
+    if (!calls_driver && !is_smi && !is_amdgpu)
         return;
 
     process_prepare();
@@ -75,15 +76,20 @@ static void hook_if_rocm(struct image *image)
             hook_hsa_memory(library, image);
             hook_hsa_reports(library, image);
         }
-        if (is_smi)
-            hook_smi(library, image);
+        if (is_amdgpu)
+            hook_drm_reports(library, image);
+        if (is_smi) {
+            library->is_smi = true;
+            hook_amd_smi(library, image);
+            hook_rocm_smi(library, image);
+        }
     }
     if (library && !library->has_failed) {
         log_line(LOG_DEBUG, "hooked %q", object->path);
         return;
     }
     log_line(LOG_ERROR, "refusing the GPU: cannot hook %q: %s", object->path,
-             library ? "out of memory" : "32 ROCm libraries are loaded already");
+             library ? "out of memory, or of room for hooks" : "32 ROCm libraries are loaded already");
     patch_to_fail_loading(image);
 }
 

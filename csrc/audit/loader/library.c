@@ -5,8 +5,14 @@ enum { THUNK_BYTES = 16 };
 static struct library libraries[MAX_LIBRARIES];
 static STARTUP_STATE size_t library_count;
 
-__attribute__((used)) struct site vgpu_sites[MAX_LIBRARIES * SITES_PER_LIBRARY];
+__attribute__((used)) struct site vgpu_sites[1536];
+static size_t next_site;
+
 extern const char vgpu_thunks[] __attribute__((visibility("hidden")));
+
+/* The linker defines these: the start of the shim and the end of its code. */
+extern const char __ehdr_start[] __attribute__((visibility("hidden"))); // NOLINT(bugprone-reserved-identifier)
+extern const char etext[] __attribute__((visibility("hidden")));
 
 /* Thunk i serves site i. It jumps, so the handler sees the caller's stack arguments and return address. */
 _Static_assert(COUNT_OF(vgpu_sites) == 1536 && sizeof(struct site) == 32, "the figures in the thunks");
@@ -40,11 +46,13 @@ struct library *library_add(const struct loaded_object *object)
         sys_unmap(library->symbols.address, library->symbols.bytes);
     if (library->relocations.address)
         sys_unmap(library->relocations.address, library->relocations.bytes);
+    for (size_t i = 0; index < library_count && i < COUNT_OF(vgpu_sites); i++)
+        if (vgpu_sites[i].library == library)
+            vgpu_sites[i].library = NULL;
     *library = (struct library){
         .object = object,
         .code_start = object->base,
         .code_end = (uintptr_t)object->dynamic, /* every linker puts the dynamic section after the code */
-        .sites = &vgpu_sites[index * SITES_PER_LIBRARY],
     };
     if (index == library_count)
         __atomic_store_n(&library_count, index + 1, __ATOMIC_RELEASE);
@@ -58,25 +66,47 @@ void library_remove(const struct loaded_object *object)
             libraries[i].object = NULL;
 }
 
+/* They are taken in turn, so that those of an unloaded library are reused as late as can be. */
+static struct site *free_site(void)
+{
+    for (size_t tries = 0; tries < COUNT_OF(vgpu_sites); tries++) {
+        struct site *site = &vgpu_sites[next_site++ % COUNT_OF(vgpu_sites)];
+        if (!site->library || !site->library->object)
+            return site;
+    }
+    return NULL;
+}
+
 void *library_hook(struct library *library, const struct hook *hook, void *real, struct site **site)
 {
-    if (library->site_count == SITES_PER_LIBRARY) {
+    if (!(*site = free_site())) {
         library->has_failed = true;
-        *site = NULL;
         return real;
     }
-    *site = &library->sites[library->site_count++];
     **site = (struct site){hook->handler, real, library, hook->detail};
     return (void *)(vgpu_thunks + (*site - vgpu_sites) * THUNK_BYTES);
 }
 
-struct library *library_hip_at(const void *address)
+static struct library *library_at(const void *address)
 {
     for (size_t i = 0, count = __atomic_load_n(&library_count, __ATOMIC_ACQUIRE); i < count; i++)
-        if (libraries[i].is_hip && libraries[i].object && (uintptr_t)address >= libraries[i].code_start &&
+        if (libraries[i].object && (uintptr_t)address >= libraries[i].code_start &&
             (uintptr_t)address < libraries[i].code_end)
             return &libraries[i];
     return NULL;
+}
+
+struct library *library_hip_at(const void *address)
+{
+    struct library *library = library_at(address);
+    return library && library->is_hip ? library : NULL;
+}
+
+bool library_is_smi_or_shim_at(const void *address)
+{
+    const struct library *library = library_at(address);
+    return library ? library->is_smi
+                   : (uintptr_t)address >= (uintptr_t)__ehdr_start && (uintptr_t)address < (uintptr_t)etext;
 }
 
 /* A library that does not import errno does not look at it. */
@@ -97,6 +127,14 @@ int library_errno(const struct library *library)
 {
     const int *location = errno_of(library);
     return location ? *location : ERR_NOENT;
+}
+
+const struct library *library_that_opens(const struct library *library)
+{
+    for (size_t i = 0, count = __atomic_load_n(&library_count, __ATOMIC_ACQUIRE); !library->open && i < count; i++)
+        if (libraries[i].object && libraries[i].open)
+            return &libraries[i];
+    return library;
 }
 
 int library_open(const struct library *library, const char *path, int flags)

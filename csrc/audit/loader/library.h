@@ -5,7 +5,7 @@
 #include "image.h"
 #include "region.h"
 
-enum { MAX_LIBRARIES = 32, SITES_PER_LIBRARY = 48 };
+enum { MAX_LIBRARIES = 32, MAX_SMI_DEVICES = 256 };
 
 /* A library's own functions that its hooks call. */
 enum helper {
@@ -17,7 +17,12 @@ enum helper {
     HSA_AGENT_GET_INFO,
     HSA_ITERATE_AGENTS,
     HSA_ITERATE_POOLS,
+    AMDGPU_DEVICE_FD,
+    RSMI_DEVICE_COUNT,
     RSMI_PCI_ID,
+    AMDSMI_SOCKETS,
+    AMDSMI_PROCESSORS,
+    AMDSMI_PROCESSOR_TYPE,
     AMDSMI_PCI_ID,
     HELPER_COUNT,
 };
@@ -68,8 +73,6 @@ struct hip_cu_counts {
 struct library {
     const struct loaded_object *object; /* NULL once unloaded; the rest stays, as other threads may be inside */
     uintptr_t code_start, code_end;
-    struct site *sites;
-    size_t site_count;
     struct table_copy {
         void *address;
         size_t bytes;
@@ -88,6 +91,11 @@ struct library {
     uint32_t device_gpu_ids[VGPU_MAX_GPUS]; /* by HIP ordinal */
     struct hip_cu_counts device_cus[VGPU_MAX_GPUS];
     bool has_null_stream[VGPU_MAX_GPUS];
+
+    /* SMI only */
+    bool is_smi;
+    uint32_t smi_device_count;             /* 0 until the ids are read */
+    uint64_t smi_pci_ids[MAX_SMI_DEVICES]; /* by ROCm SMI's own index */
 };
 
 /* These run under the loader's lock. library_add gives NULL if there are too many. */
@@ -100,9 +108,15 @@ void *library_hook(struct library *library, const struct hook *hook, void *real,
 /* The copy of HIP whose code this is, or NULL. */
 struct library *library_hip_at(const void *address);
 
+/* Whether the code is an SMI library's, or the shim's own. */
+bool library_is_smi_or_shim_at(const void *address);
+
 /* Sets errno as the library sees it, and returns -1. */
 int library_fail(const struct library *library, int error);
 int library_errno(const struct library *library);
+
+/* `library`, or if that imports no `open`, another that does. Preloads see only what is opened through one. */
+const struct library *library_that_opens(const struct library *library);
 
 /* Returns a descriptor or a negative errno, and leaves errno alone. */
 int library_open(const struct library *library, const char *path, int flags);
