@@ -18,12 +18,18 @@ enum kfd_request {
     KFD_FREE = 0x17,
     KFD_SET_CU_MASK = 0x1a,
     KFD_IMPORT_DMABUF = 0x1d,
+    KFD_SVM = 0x20,
+    KFD_SET_XNACK_MODE = 0x21,
     KFD_AVAILABLE_MEMORY = 0x23,
     KFD_EXPORT_DMABUF = 0x24,
+    KFD_IPC_IMPORT = 0x80, /* these two are only in AMD's own build of the driver */
+    KFD_IPC_EXPORT = 0x81,
 };
 
 #define KFD_DESTROY_QUEUE_REQUEST 0xc0084b03UL
 #define KFD_SET_CU_MASK_REQUEST 0x40104b1aUL
+#define KFD_SVM_ONE_ATTRIBUTE_REQUEST 0xc0204b20UL
+#define AMDGPU_INFO_REQUEST 0x40206445UL
 
 enum { KFD_VRAM = 1, KFD_GTT = 2, KFD_USER_MEMORY = 4, KFD_AQL_QUEUE_MEMORY = 1 << 27 };
 enum { KFD_QUEUE_PM4 = 0, KFD_QUEUE_AQL = 2, KFD_LOWEST_PRIORITY = 0, KFD_HIGHEST_PRIORITY = 15 };
@@ -69,6 +75,26 @@ struct kfd_export_dmabuf {
     int32_t dmabuf_fd;
 };
 
+struct kfd_ipc_export {
+    uint64_t handle, token[2];
+};
+
+struct kfd_ipc_import {
+    uint64_t handle, address, mmap_offset, token[2];
+};
+
+enum { KFD_SVM_SET = 0, KFD_SVM_GET = 1 };
+enum { KFD_SVM_PREFETCH = 1, KFD_SVM_SET_FLAGS = 5 };
+enum { KFD_SVM_HOST_MEMORY = 0, KFD_SVM_ALWAYS_MAPPED = 0x40 };
+
+struct kfd_svm {
+    uint64_t address, bytes;
+    uint32_t operation, count;
+    struct kfd_svm_attribute {
+        uint32_t type, value;
+    } attributes[];
+};
+
 struct kfd_available_memory {
     uint64_t bytes;
     uint32_t gpu_id, padding;
@@ -82,7 +108,17 @@ enum drm_request {
     AMDGPU_USER_QUEUE = 0x56,
 };
 
-enum { AMDGPU_DOMAIN_VRAM = 4, AMDGPU_USER_QUEUE_CREATE = 1, AMDGPU_ENGINE_COMPUTE = 1 };
+enum { AMDGPU_INFO_DEVICE = 0x16, AMDGPU_DEVICE_IS_APU = 1 };
+enum { AMDGPU_DOMAIN_GTT = 2, AMDGPU_DOMAIN_VRAM = 4, AMDGPU_USER_QUEUE_CREATE = 1, AMDGPU_ENGINE_COMPUTE = 1 };
+
+struct amdgpu_info {
+    void *answer;
+    uint32_t answer_bytes, query, unused[4];
+};
+
+struct amdgpu_device_info {
+    uint64_t unused[17], flags;
+};
 
 struct drm_prime {
     uint32_t handle, flags;

@@ -1,6 +1,8 @@
 /* Counting in a ledger. */
 #include "ledger.h"
+#include "holdings.h"
 #include "ledger_read.h"
+#include "tally.h"
 
 enum { RESERVE_ATTEMPTS = 64, CROWD_SLOTS = 32 };
 #define CROWD_REAP_INTERVAL_NS (100 * MILLISECOND_NS)
@@ -20,7 +22,10 @@ uint64_t vgpu_ledger_sum(const struct vgpu_tenant *tenant, const struct vgpu_col
         for (size_t i = 0; i < 8; i++)
             sum += __atomic_load_n(&counters[first + i], __ATOMIC_SEQ_CST);
     }
-    return sum & VGPU_COUNTER_BYTES;
+    sum &= VGPU_COUNTER_BYTES;
+    if (kind == VGPU_USED && vgpu_column_has_imports(column))
+        sum += vgpu_holdings_unpaid_bytes(column, vgpu_holdings_of(tenant, column), NULL);
+    return sum;
 }
 
 bool vgpu_ledger_change(const struct vgpu_tenant *tenant, struct vgpu_column *column, enum vgpu_counter kind,
@@ -77,13 +82,16 @@ uint64_t vgpu_ledger_reserve(const struct vgpu_tenant *tenant, struct vgpu_colum
 void vgpu_ledger_reap(struct vgpu_tenant *tenant, struct vgpu_column *column)
 {
     int fd = -1;
+    /* An importer may keep memory with nothing in its counters. */
+    const bool has_imports = vgpu_column_has_imports(column);
+    const uint64_t telling_bits = has_imports ? UINT64_MAX : VGPU_COUNTER_BYTES;
     for (size_t slot = 0, count = slots_in_use(tenant); slot < count; slot++) {
         if (tenant->tag && slot == tenant->slot)
             continue;
         uint64_t seen[VGPU_COUNTER_KINDS], any = 0;
         for (size_t kind = 0; kind < VGPU_COUNTER_KINDS; kind++)
             any |= seen[kind] = __atomic_load_n(&column->counters[kind][slot], __ATOMIC_SEQ_CST);
-        if (!(any & VGPU_COUNTER_BYTES))
+        if (!(any & telling_bits))
             continue;
         if (fd < 0 && (fd = vgpu_ledger_descriptor(tenant)) < 0)
             return;
@@ -94,6 +102,8 @@ void vgpu_ledger_reap(struct vgpu_tenant *tenant, struct vgpu_column *column)
             __atomic_compare_exchange_n(&column->counters[kind][slot], &seen[kind], 0, false, __ATOMIC_SEQ_CST,
                                         __ATOMIC_SEQ_CST);
     }
+    if (has_imports)
+        vgpu_holdings_sweep(tenant, column);
 }
 
 static void raise_to(uint64_t *peak, uint64_t value)
@@ -125,6 +135,14 @@ void vgpu_ledger_note_use(struct vgpu_tenant *tenant, struct vgpu_column *column
         used_bytes = min_u64(used_bytes, vgpu_ledger_sum(tenant, column, VGPU_USED));
     }
     raise_to(&column->totals.peak_bytes, used_bytes);
+}
+
+void vgpu_ledger_note_spills(struct vgpu_tenant *tenant, struct vgpu_column *column)
+{
+    struct vgpu_totals *totals = &column->totals;
+    if (reap_is_due(tenant, totals))
+        vgpu_ledger_reap(tenant, column);
+    raise_to(&totals->peak_spilled_bytes, vgpu_tallies_sum(column, totals->spills, COUNT_OF(totals->spills)));
 }
 
 void vgpu_ledger_note_overdraft(struct vgpu_column *column, uint64_t excess_bytes)

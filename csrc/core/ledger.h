@@ -12,8 +12,9 @@
 /* One process's handle. Open, join and claim from one thread; everything else is safe from any. */
 struct vgpu_tenant {
     struct vgpu_ledger *ledger;
-    const char *path; /* must outlive the handle */
-    int fd;           /* see vgpu_ledger_descriptor */
+    struct vgpu_holdings *holdings; /* of each column */
+    const char *path;               /* must outlive the handle */
+    int fd;                         /* see vgpu_ledger_descriptor */
     uint64_t device, inode;
     uint32_t slot;
     uint64_t tag; /* the slot's generation as it stands in a counter; 0 before joining */
@@ -38,6 +39,7 @@ struct vgpu_column *vgpu_ledger_find(const struct vgpu_tenant *tenant, uint32_t 
 /* Finds or adds the GPU's column, and readies this process's counters in it. */
 int vgpu_ledger_claim(struct vgpu_tenant *tenant, uint32_t gpu_id, struct vgpu_column **column);
 
+/* The sum of VGPU_USED includes the shared buffers that no maker pays for. */
 uint64_t vgpu_ledger_sum(const struct vgpu_tenant *tenant, const struct vgpu_column *column, enum vgpu_counter kind);
 
 /* Adds `bytes` if the slice's sum then stays within the ceiling. Returns that sum, or 0 if it does not fit. */
@@ -53,6 +55,7 @@ void vgpu_ledger_reap(struct vgpu_tenant *tenant, struct vgpu_column *column);
 
 /* Records that the slice really holds `used_bytes`, a sum that vgpu_ledger_reserve returned. */
 void vgpu_ledger_note_use(struct vgpu_tenant *tenant, struct vgpu_column *column, uint64_t used_bytes);
+void vgpu_ledger_note_spills(struct vgpu_tenant *tenant, struct vgpu_column *column);
 void vgpu_ledger_note_overdraft(struct vgpu_column *column, uint64_t excess_bytes);
 void vgpu_ledger_note_refusal(const struct vgpu_tenant *tenant, struct vgpu_column *column,
                               struct vgpu_refusal refusal);

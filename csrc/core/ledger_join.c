@@ -1,4 +1,5 @@
 /* Getting into a ledger: the file, a slot, a column. */
+#include "holdings.h"
 #include "ledger.h"
 #include "ledger_read.h"
 
@@ -36,6 +37,14 @@ int vgpu_ledger_descriptor(struct vgpu_tenant *tenant)
     return fd;
 }
 
+static void *map_part(int fd, uint64_t offset, size_t bytes)
+{
+    void *part = sys_map_file_from(fd, offset, bytes, MAP_FOR_READ_WRITE);
+    if (part)
+        sys_advise(part, bytes, ADVISE_DONT_FORK);
+    return part;
+}
+
 int vgpu_ledger_open(struct vgpu_tenant *tenant, const char *path, uint64_t id)
 {
     int fd = sys_open(path, OPEN_READ_WRITE);
@@ -43,20 +52,28 @@ int vgpu_ledger_open(struct vgpu_tenant *tenant, const char *path, uint64_t id)
         return fd;
     struct vgpu_ledger_head head;
     struct vgpu_ledger *ledger = NULL;
+    struct vgpu_holdings *holdings = NULL;
     int result = vgpu_ledger_read_head(fd, &head);
     if (result == 0 && head.id != id)
         result = VGPU_ERROR_REPLACED;
-    if (result == 0 && !(ledger = sys_map_file(fd, sizeof *ledger, MAP_FOR_READ_WRITE)))
+    if (result == 0 && !(ledger = map_part(fd, 0, sizeof *ledger)))
         result = -ERR_NOMEM;
+    if (result == 0 && !(holdings = map_part(fd, vgpu_holdings_offset(0), VGPU_MAX_GPUS * sizeof *holdings))) {
+        sys_unmap(ledger, sizeof *ledger);
+        result = -ERR_NOMEM;
+    }
     if (result < 0) {
         sys_close(fd);
         return result;
     }
-    sys_advise(ledger, sizeof *ledger, ADVISE_DONT_FORK);
     struct sys_stat status;
     sys_fstat(fd, &status);
-    *tenant = (struct vgpu_tenant){
-        .ledger = ledger, .path = path, .fd = vgpu_file_move_aside(fd), .device = status.device, .inode = status.inode};
+    *tenant = (struct vgpu_tenant){.ledger = ledger,
+                                   .holdings = holdings,
+                                   .path = path,
+                                   .fd = vgpu_file_move_aside(fd),
+                                   .device = status.device,
+                                   .inode = status.inode};
     return 0;
 }
 
@@ -181,6 +198,15 @@ struct vgpu_column *vgpu_ledger_find(const struct vgpu_tenant *tenant, uint32_t 
     return NULL;
 }
 
+/* A process would get SIGBUS from holdings that the file lacks. */
+static bool has_holdings_it_announces(struct vgpu_tenant *tenant, size_t index)
+{
+    struct sys_stat status;
+    return !__atomic_load_n(&tenant->ledger->columns[index].totals.holding_reach, __ATOMIC_SEQ_CST) ||
+           (sys_fstat(vgpu_ledger_descriptor(tenant), &status) == 0 &&
+            status.size_bytes >= vgpu_holdings_offset(index + 1));
+}
+
 int vgpu_ledger_claim(struct vgpu_tenant *tenant, uint32_t gpu_id, struct vgpu_column **column)
 {
     struct vgpu_ledger *ledger = tenant->ledger;
@@ -198,6 +224,8 @@ int vgpu_ledger_claim(struct vgpu_tenant *tenant, uint32_t gpu_id, struct vgpu_c
         if (found != gpu_id)
             continue;
         *column = &ledger->columns[i];
+        if (!has_holdings_it_announces(tenant, i))
+            return VGPU_ERROR_DAMAGED;
         for (size_t kind = 0; kind < VGPU_COUNTER_KINDS; kind++)
             __atomic_store_n(&(*column)->counters[kind][tenant->slot], tenant->tag, __ATOMIC_SEQ_CST);
         return 0;

@@ -1,5 +1,8 @@
 #include "ledger_read.h"
 
+#include "holdings.h"
+#include "tally.h"
+
 int vgpu_ledger_read_head(int fd, struct vgpu_ledger_head *head)
 {
     int64_t file_bytes = vgpu_file_read_head(fd, head, sizeof *head, 0, VGPU_LEDGER_MAGIC, VGPU_LEDGER_VERSION);
@@ -28,6 +31,19 @@ int vgpu_ledger_read_column(int fd, uint32_t index, uint32_t slot_count, struct 
             return result;
     }
     return vgpu_file_read(fd, &column->totals, offsetof(struct vgpu_totals, reserved), offset);
+}
+
+int vgpu_ledger_add_unpaid(int fd, uint32_t index, uint32_t slot_count, const bool *is_live, struct vgpu_column *column,
+                           struct vgpu_holdings *holdings)
+{
+    int result = vgpu_file_read(fd, holdings->list, sizeof holdings->list, vgpu_holdings_offset(index));
+    if (result < 0)
+        return result;
+    for (uint32_t slot = 0; slot < VGPU_MAX_SLOTS; slot++)
+        if (slot >= slot_count || !is_live[slot])
+            column->counters[VGPU_USED][slot] = 0;
+    vgpu_holdings_unpaid_bytes(column, holdings, column->counters[VGPU_USED]);
+    return 0;
 }
 
 bool vgpu_slot_outlives_lock(const struct vgpu_slot *owner)
@@ -68,5 +84,9 @@ bool vgpu_ledger_use(const struct vgpu_column *column, uint32_t slot, const stru
     use->runtime_bytes = min_u64(column->counters[VGPU_RUNTIME][slot] & VGPU_COUNTER_BYTES, used_bytes);
     use->application_bytes = used_bytes - use->runtime_bytes;
     use->overdraft_bytes = min_u64(column->counters[VGPU_OVERDRAFT][slot] & VGPU_COUNTER_BYTES, use->runtime_bytes);
+    use->spilled_bytes = 0;
+    for (size_t i = 0; column->totals.peak_spilled_bytes && i < COUNT_OF(column->totals.spills); i++)
+        if (vgpu_tally_is_of(column->totals.spills[i], vgpu_tally_owner(owner->generation, slot)))
+            use->spilled_bytes = vgpu_tally_bytes(column->totals.spills[i]);
     return true;
 }

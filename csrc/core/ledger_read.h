@@ -9,12 +9,18 @@
 struct vgpu_use {
     uint64_t application_bytes, runtime_bytes, managed_bytes;
     uint64_t overdraft_bytes; /* the part of runtime_bytes that was granted past the limit */
+    uint64_t spilled_bytes;   /* the runtime's, in host memory instead of VRAM; not a part of the others */
 };
 
 int vgpu_ledger_read_head(int fd, struct vgpu_ledger_head *head);
 
 /* Fills in the totals and the counters of the first `slot_count` slots. */
 int vgpu_ledger_read_column(int fd, uint32_t index, uint32_t slot_count, struct vgpu_column *column);
+
+/* Adds each shared buffer that no live maker pays for to the counter of one holder, in a column that was read.
+ * `is_live` has an entry for each slot that was read, and `holdings` is room to work in. */
+int vgpu_ledger_add_unpaid(int fd, uint32_t index, uint32_t slot_count, const bool *is_live, struct vgpu_column *column,
+                           struct vgpu_holdings *holdings);
 
 /* For a slot whose lock is free. On overlayfs the lock ends when its owner closes all descriptors, though the driver's
  * memory stays. The owner's mapping then tells, to those in its PID namespace who may inspect it. */

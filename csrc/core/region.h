@@ -21,6 +21,7 @@
 #define VGPU_MAX_SLOTS 4096
 #define VGPU_MAX_NESTING 4
 #define VGPU_RECENT_REFUSALS 32
+#define VGPU_MAX_HOLDINGS 32768
 
 /* Byte-range locks, which the kernel drops when their holder dies. Every process of a slice read-locks the first on
  * the grant's file. The owner of ledger slot i write-locks VGPU_FIRST_SLOT_LOCK + i on the ledger. */
@@ -70,7 +71,12 @@ struct vgpu_grant {
 /* USED is everything. The others are parts of it; what is neither RUNTIME nor MANAGED is the application's. */
 enum vgpu_counter { VGPU_USED, VGPU_RUNTIME, VGPU_MANAGED, VGPU_OVERDRAFT, VGPU_COUNTER_KINDS };
 
-/* Figures that outlive the processes. */
+/* A tally is one word: from the top, its owner's generation and slot, a flag, and a number of pages. See tally.h. */
+#define VGPU_TALLY_SLOT_SHIFT 36
+#define VGPU_TALLY_OF_MAKER (UINT64_C(1) << 35)
+#define VGPU_TALLY_PAGES (VGPU_TALLY_OF_MAKER - 1)
+
+/* Figures of the whole slice. The peaks and the refusals outlive the processes. */
 struct vgpu_totals {
     uint64_t peak_bytes;
     uint64_t peak_overdraft_bytes; /* the furthest that an overdraft took the slice past its limit */
@@ -78,7 +84,12 @@ struct vgpu_totals {
     uint64_t reaped_at_ns;
     uint32_t pci_domain, pci_location; /* as in the KFD topology */
     uint32_t grant_index;              /* the GPU's place in the slice's own order */
-    uint32_t reserved[1013];
+    uint32_t holding_reach;            /* how far a holding may lie from its hash; 0 until the holdings are backed */
+    uint64_t import_count;             /* no fewer than the holdings of importers */
+    uint64_t peak_spilled_bytes;
+    uint64_t spills[320];    /* a tally for each process whose runtime has memory in the host instead of in VRAM */
+    uint64_t save_areas[64]; /* and for each that has queues' save areas in VRAM: a part of RUNTIME */
+    uint32_t reserved[240];
 };
 
 /* One GPU. Counters of a kind lie side by side, because every allocation sums them. */
@@ -126,6 +137,18 @@ struct vgpu_ledger {
     struct vgpu_grant grant; /* only with no slice folder; otherwise zeros */
     struct vgpu_slot slots[VGPU_MAX_SLOTS];
     struct vgpu_column columns[VGPU_MAX_GPUS];
+};
+
+/* One process keeps one shared buffer. See holdings.h. */
+struct vgpu_holding {
+    uint64_t tally;
+    uint64_t key;
+};
+
+/* A hash table for each column. They follow the ledger in its file, and are backed at the first export. */
+struct vgpu_holdings {
+    struct vgpu_holding list[VGPU_MAX_HOLDINGS];
+    uint64_t reserved[512];
 };
 
 _Static_assert(offsetof(struct vgpu_grant, gpus) == 4096, "released layout");

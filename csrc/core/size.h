@@ -10,9 +10,10 @@
 /* The least on which the ROCm runtime starts and runs a stream. */
 #define VGPU_MIN_LIMIT_BYTES (16 * MIB)
 
-/* The runtime crashes when its own allocations fail, so those up to this size may pass the limit... */
+/* The runtime crashes when its own allocations fail, so those up to this size may pass the limit, or spill. */
 #define VGPU_OVERDRAFT_REQUEST_BYTES (8 * MIB)
-/* ...by this much in all, per slice and GPU: eight ROCm 7 processes with 16 streams each need 416 MiB. */
+/* The overdraft of a grant that was given no share of its own: eight ROCm 7 processes with 16 streams each need 416
+ * MiB. */
 #define VGPU_OVERDRAFT_BYTES (512 * MIB)
 
 enum vgpu_size_result {
@@ -35,6 +36,19 @@ void vgpu_size_hint(const char *string, char *hint, size_t capacity);
 static inline uint64_t vgpu_reserve_bytes(uint64_t limit_bytes)
 {
     return min_u64(128 * MIB, limit_bytes / 8);
+}
+
+/* The most of a limit that queues' save areas may take. The others stay in host memory. */
+static inline uint64_t vgpu_save_area_bytes(uint64_t limit_bytes)
+{
+    return limit_bytes / 32;
+}
+
+/* What a GPU holds back from booking unless its admin says otherwise. The slices' overdrafts come out of it. */
+static inline uint64_t vgpu_held_back_bytes(uint64_t total_bytes)
+{
+    uint64_t wanted_bytes = total_bytes / 32 > 512 * MIB ? total_bytes / 32 : 512 * MIB;
+    return min_u64(min_u64(wanted_bytes, 1024 * MIB), total_bytes / 8);
 }
 
 #endif

@@ -136,11 +136,16 @@ static inline int sys_fstat(int fd, struct sys_stat *status)
     return (int)sys_call(NR_FSTAT, fd, (long)status, 0, 0);
 }
 
-/* These two return NULL on failure. */
+/* These three return NULL on failure. */
+static inline void *sys_map_file_from(int fd, uint64_t offset, size_t bytes, int access)
+{
+    long address = sys_call6(NR_MMAP, 0, (long)bytes, access, 0x01 /* MAP_SHARED */, fd, (long)offset);
+    return address < 0 ? NULL : (void *)address;
+}
+
 static inline void *sys_map_file(int fd, size_t bytes, int access)
 {
-    long address = sys_call6(NR_MMAP, 0, (long)bytes, access, 0x01 /* MAP_SHARED */, fd, 0);
-    return address < 0 ? NULL : (void *)address;
+    return sys_map_file_from(fd, 0, bytes, access);
 }
 
 static inline void *sys_map_zeros(size_t bytes)

@@ -190,6 +190,14 @@ struct ipc_import {
     u32 gpu_id, flags;
 };
 
+struct svm_call {
+    u64 address, bytes;
+    u32 operation, count;
+    struct svm_attribute {
+        u32 type, value;
+    } attributes[136]; /* one for each of 128 GPUs, and the others */
+};
+
 struct drm_text {
     u64 length, characters;
 };
@@ -265,6 +273,7 @@ union arguments {
     struct import_dmabuf import_dmabuf;
     struct ipc_export ipc_export;
     struct ipc_import ipc_import;
+    struct svm_call svm;
     struct drm_version drm_version;
     struct drm_info drm_info;
     struct prime_handle prime_handle;

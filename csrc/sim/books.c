@@ -85,7 +85,7 @@ u32 books_visible_pid(const struct machine *machine, u32 slot, u64 own_namespace
     return lock.l_type != F_UNLCK && lock.l_pid > 0 ? (u32)lock.l_pid : record->pid;
 }
 
-u64 books_vram_bytes(const struct machine *machine, u32 gpu)
+static u64 allocated_bytes(const struct machine *machine, u32 gpu)
 {
     const struct books *books = machine->books;
     /* Shared buffers first: one that leaves its payer's counter meanwhile must not count twice. */
@@ -97,6 +97,30 @@ u64 books_vram_bytes(const struct machine *machine, u32 gpu)
         }
     }
     return bytes;
+}
+
+/* Allocations evict migrated memory, so it counts only as far as they leave room for it. */
+static u64 with_migrated(const struct machine *machine, u32 gpu, u64 allocated)
+{
+    const struct books *books = machine->books;
+    u64 migrated = 0, total = machine->gpus[gpu].total_bytes;
+    u32 extent = books_slot_extent(books);
+    for (u32 slot = 0; slot < extent; slot++) {
+        if (books_slot_owner(books, slot)) {
+            migrated += LOAD(&books->migrated_bytes[gpu][slot]);
+        }
+    }
+    return allocated + smaller(migrated, total - smaller(total, allocated + LOAD(&books->gpus[gpu].graphics_bytes)));
+}
+
+u64 books_vram_bytes(const struct machine *machine, u32 gpu)
+{
+    return with_migrated(machine, gpu, allocated_bytes(machine, gpu));
+}
+
+u64 books_process_bytes(const struct books *books, u32 slot, u32 gpu)
+{
+    return LOAD(&books->usage[gpu][slot].vram_bytes) + LOAD(&books->migrated_bytes[gpu][slot]);
 }
 
 /* All use of one PCI device: every partition, and graphics. */
@@ -111,11 +135,11 @@ u64 books_card_bytes(const struct machine *machine, const char *pci_address)
     return bytes;
 }
 
-/* KFD's idea of free memory, which knows nothing of graphics and of buffers made through DRM. */
+/* KFD's idea of free memory, which knows nothing of graphics, of buffers made through DRM and of migrated memory. */
 u64 books_available_bytes(const struct machine *machine, u32 gpu)
 {
     const struct books *books = machine->books;
-    u64 used = books_vram_bytes(machine, gpu);
+    u64 used = allocated_bytes(machine, gpu);
     u32 extent = books_slot_extent(books);
     for (u32 slot = 0; slot < extent; slot++) {
         if (books_slot_owner(books, slot)) {
@@ -129,27 +153,51 @@ u64 books_available_bytes(const struct machine *machine, u32 gpu)
 /* Takes VRAM if the card has room. The claim stands only if nobody else was granted any since the sum
  * began. Then use only fell while it was summed, so the card is never overbooked, and the peak never
  * holds two allocations that did not exist together. */
-bool books_charge(const struct machine *machine, u32 slot, u32 gpu, u64 bytes)
+static bool take_vram(const struct machine *machine, u32 slot, u32 gpu, u64 *counter, u64 bytes)
 {
     struct gpu_books *card = &machine->books->gpus[gpu];
-    struct usage *usage = &machine->books->usage[gpu][slot];
     u64 total = machine->gpus[gpu].total_bytes;
     for (;;) {
         u64 grants = LOAD(&card->grants);
-        u64 used = books_vram_bytes(machine, gpu);
+        u64 used = allocated_bytes(machine, gpu);
         if (bytes > total - smaller(total, used + LOAD(&card->graphics_bytes))) {
             if (LOAD(&card->grants) != grants) {
                 continue;
             }
-            FETCH_ADD(&card->refusals, 1);
             return false;
         }
-        u64 own = FETCH_ADD(&usage->vram_bytes, bytes) + bytes;
+        u64 peak = with_migrated(machine, gpu, used + bytes);
+        FETCH_ADD(counter, bytes);
+        u64 own = books_process_bytes(machine->books, slot, gpu);
         if (SWAP_IF(&card->grants, &grants, grants + 1)) {
-            raise_to(&card->peak_bytes, used + bytes);
-            raise_to(&usage->peak_bytes, own);
+            raise_to(&card->peak_bytes, peak);
+            raise_to(&machine->books->usage[gpu][slot].peak_bytes, own);
             return true;
         }
-        FETCH_SUB(&usage->vram_bytes, bytes);
+        FETCH_SUB(counter, bytes);
     }
+}
+
+bool books_charge(const struct machine *machine, u32 slot, u32 gpu, u64 bytes)
+{
+    if (take_vram(machine, slot, gpu, &machine->books->usage[gpu][slot].vram_bytes, bytes)) {
+        return true;
+    }
+    FETCH_ADD(&machine->books->gpus[gpu].refusals, 1);
+    return false;
+}
+
+bool books_migrate_in(const struct machine *machine, u32 slot, u32 gpu, u64 bytes)
+{
+    if (!take_vram(machine, slot, gpu, &machine->books->migrated_bytes[gpu][slot], bytes)) {
+        return false;
+    }
+    FETCH_ADD(&machine->books->usage[gpu][slot].kfd_handle_bytes, bytes);
+    return true;
+}
+
+void books_migrate_out(const struct machine *machine, u32 slot, u32 gpu, u64 bytes)
+{
+    FETCH_SUB(&machine->books->migrated_bytes[gpu][slot], bytes);
+    FETCH_SUB(&machine->books->usage[gpu][slot].kfd_handle_bytes, bytes);
 }

@@ -20,7 +20,8 @@
 struct gpu {
     u32 id, render_minor, gfx_version, device_id, cus, xcds;
     u64 total_bytes;
-    char pci_address[16];
+    char pci_address[15];
+    bool is_apu;
 };
 
 struct gpu_books {
@@ -35,7 +36,7 @@ struct gpu_books {
 /* What one process holds on one GPU. */
 struct usage {
     u64 vram_bytes;
-    u64 kfd_handle_bytes;  /* the part that still has its KFD handle: the figure in sysfs */
+    u64 kfd_handle_bytes;  /* the figure in sysfs: the part that still has its KFD handle, and migrated memory */
     u64 gem_created_bytes; /* the part that KFD does not know of */
     u64 peak_bytes;
 };
@@ -115,6 +116,7 @@ struct books {
     struct mask_record masks[MAX_MASK_RECORDS];
     struct queue_details queue_details[MAX_QUEUE_RECORDS];
     struct vm_file vm_files[MAX_GPUS][MAX_PROCESSES];
+    u64 migrated_bytes[MAX_GPUS][MAX_PROCESSES]; /* host memory that a prefetch moved into VRAM */
 };
 
 struct machine {
@@ -149,6 +151,9 @@ u64 books_vram_bytes(const struct machine *machine, u32 gpu);
 u64 books_card_bytes(const struct machine *machine, const char *pci_address);
 u64 books_available_bytes(const struct machine *machine, u32 gpu);
 bool books_charge(const struct machine *machine, u32 slot, u32 gpu, u64 bytes);
+bool books_migrate_in(const struct machine *machine, u32 slot, u32 gpu, u64 bytes);
+void books_migrate_out(const struct machine *machine, u32 slot, u32 gpu, u64 bytes);
+u64 books_process_bytes(const struct books *books, u32 slot, u32 gpu);
 u64 pid_namespace(void);
 
 /* shared.c */

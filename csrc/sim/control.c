@@ -60,7 +60,8 @@ static void write_processes(const struct machine *machine, FILE *out)
                       NUMBER(books->processes[slot].live_buffers));
         for (u32 gpu = 0; gpu < machine->gpu_count; gpu++) {
             const struct usage *usage = &books->usage[gpu][slot];
-            (void)fprintf(out, ",%llu,%llu", NUMBER(LOAD(&usage->vram_bytes)), NUMBER(LOAD(&usage->peak_bytes)));
+            (void)fprintf(out, ",%llu,%llu", NUMBER(books_process_bytes(books, slot, gpu)),
+                          NUMBER(LOAD(&usage->peak_bytes)));
         }
         (void)fputs("]\n", out);
     }
@@ -183,7 +184,7 @@ int vgpusim_reset_peaks(const struct machine *machine)
         STORE(&books->gpus[gpu].peak_bytes, 0);
         raise_to(&books->gpus[gpu].peak_bytes, books_vram_bytes(machine, gpu));
         for (u32 slot = 0; slot < books_slot_extent(books); slot++) {
-            STORE(&books->usage[gpu][slot].peak_bytes, LOAD(&books->usage[gpu][slot].vram_bytes));
+            STORE(&books->usage[gpu][slot].peak_bytes, books_process_bytes(books, slot, gpu));
         }
     }
     return 0;

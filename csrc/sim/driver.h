@@ -67,6 +67,12 @@ u8 *host_address(u64 gpu_address);
 void gem_reset(void);
 int gem_ioctl(const struct device_file *file, u32 number, union arguments *arguments);
 
+/* svm.c */
+void svm_reset(void);
+int svm_ioctl(struct svm_call *call);
+int svm_set_xnack_mode(int32_t *mode);
+void svm_unmapped(u64 start, u64 bytes);
+
 /* events.c */
 void events_reset(void);
 int events_ioctl(u32 number, union arguments *arguments);

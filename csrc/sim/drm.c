@@ -68,6 +68,7 @@ static struct drm_device_info describe(const struct gpu *gpu)
                                     .engine_khz = sensors.engine_mhz * 1000ULL,
                                     .memory_khz = sensors.memory_mhz * 1000ULL,
                                     .cus = gpu->cus,
+                                    .flags = gpu->is_apu, /* AMDGPU_IDS_FLAGS_FUSION */
                                     .first_address = 2 * MIB,
                                     .last_address = 1ULL << 47,
                                     .address_alignment = PAGE_BYTES,

@@ -328,3 +328,12 @@ HOOK(void *, mmap, void *address, size_t bytes, int protection, int flags, int f
     return kernel_mmap(address, bytes, protection, flags, fd, (u64)offset);
 }
 ALSO(mmap64, mmap);
+
+/* The books first: once the memory is unmapped, another thread may get the same address. */
+HOOK(int, munmap, void *address, size_t bytes)
+{
+    if ((uintptr_t)address % PAGE_BYTES == 0) {
+        svm_unmapped((uintptr_t)address, bytes);
+    }
+    return (int)syscall(SYS_munmap, address, bytes);
+}

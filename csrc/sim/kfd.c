@@ -68,17 +68,6 @@ static int available_memory(struct available_memory *call)
     return 0;
 }
 
-/* Page migration is not simulated, so the mode is only remembered. A negative one asks for it. */
-static int set_xnack_mode(int32_t *mode)
-{
-    static int32_t enabled;
-    if (*mode >= 0) {
-        STORE(&enabled, *mode != 0);
-    }
-    *mode = LOAD(&enabled);
-    return 0;
-}
-
 int kfd_ioctl(u32 number, union arguments *arguments)
 {
     switch (number) {
@@ -93,7 +82,9 @@ int kfd_ioctl(u32 number, union arguments *arguments)
     case KFD_AVAILABLE_MEMORY:
         return available_memory(&arguments->available_memory);
     case KFD_SET_XNACK_MODE:
-        return set_xnack_mode(&arguments->xnack);
+        return svm_set_xnack_mode(&arguments->xnack);
+    case KFD_SVM:
+        return svm_ioctl(&arguments->svm);
     case KFD_GET_CLOCK_COUNTERS: {
         u64 now = now_ns();
         arguments->clock_counters = (struct clock_counters){now, now, now, NS_PER_SECOND};
@@ -106,7 +97,6 @@ int kfd_ioctl(u32 number, union arguments *arguments)
     case KFD_SET_TRAP_HANDLER:
     case KFD_RUNTIME_ENABLE:
     case KFD_ALLOC_QUEUE_GWS:
-    case KFD_SVM:
         return 0;
     case KFD_CREATE_QUEUE:
     case KFD_DESTROY_QUEUE:

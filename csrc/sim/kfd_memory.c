@@ -77,7 +77,7 @@ static int free_memory(u64 value)
     }
     struct buffer *buffer = handle->buffer;
     if (handle->created && (buffer->flags & ALLOC_VRAM)) {
-        own_usage(buffer->gpu)->kfd_handle_bytes -= buffer->bytes;
+        FETCH_SUB(&own_usage(buffer->gpu)->kfd_handle_bytes, buffer->bytes);
     }
     if (handle->created) {
         /* The runtime reuses the address at once, while other handles may keep the buffer. */
@@ -125,7 +125,7 @@ static int alloc_memory(struct alloc_memory *call)
     }
     handle->created = true;
     if (call->flags & ALLOC_VRAM) {
-        own_usage((u32)gpu)->kfd_handle_bytes += buffer->bytes;
+        FETCH_ADD(&own_usage((u32)gpu)->kfd_handle_bytes, buffer->bytes);
     } else if ((call->flags & ALLOC_USERPTR) && call->mmap_offset != call->address) {
         return pin_host_memory(handle, call);
     }

@@ -130,6 +130,7 @@ static int join(void)
     }
     for (u32 gpu = 0; gpu < machine.gpu_count; gpu++) {
         books->usage[gpu][slot] = (struct usage){0};
+        books->migrated_bytes[gpu][slot] = 0;
     }
     books->processes[slot] = (struct process_record){.pid_namespace = pid_namespace(), .pid = (u32)getpid()};
     books_publish_slot(books, slot);
@@ -138,6 +139,7 @@ static int join(void)
     buffers_reset(storage);
     kfd_memory_reset();
     gem_reset();
+    svm_reset();
     events_reset();
     queues_reset();
     kernels_reset();

@@ -17,13 +17,28 @@ _ACTION = "read the ledger"
 _new_uncleared = ffi.new_allocator(should_clear_after_alloc=False)
 
 
-class Use(NamedTuple):
-    """Bytes held. ``overdraft_bytes`` is the part of ``runtime_bytes`` that was granted past the limit."""
-
+# Callers unpack and compare these tuples, so later figures are attributes only, as in os.stat_result.
+class _UseTuple(NamedTuple):
     application_bytes: int = 0
     runtime_bytes: int = 0
     managed_bytes: int = 0
     overdraft_bytes: int = 0
+
+
+class _GpuUsageTuple(NamedTuple):
+    use: "Use"
+    peak_bytes: int
+    peak_overdraft_bytes: int
+    refusal_count: int
+
+
+class Use(_UseTuple):
+    """Bytes held. ``overdraft_bytes`` is the part of ``runtime_bytes`` that was granted past the limit.
+
+    ``spilled_bytes`` is the runtime's memory that lies in the host instead of in VRAM, and so is not "used".
+    """
+
+    spilled_bytes: int = 0
 
     @property
     def used_bytes(self) -> int:
@@ -42,13 +57,10 @@ class ProcessUsage(NamedTuple):
     pinned_host_bytes: int = 0
 
 
-class GpuUsage(NamedTuple):
+class GpuUsage(_GpuUsageTuple):
     """``use`` sums the live processes; the other figures cover the slice's whole life."""
 
-    use: Use
-    peak_bytes: int
-    peak_overdraft_bytes: int
-    refusal_count: int
+    peak_spilled_bytes: int = 0
 
 
 class Refusal(NamedTuple):
@@ -84,6 +96,7 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
     head = _read_head(ledger_fd)
     live = []
     owners = _new_uncleared("struct vgpu_slot[]", head.slot_count)
+    is_live = ffi.new("bool[]", head.slot_count)
     for slot in range(head.slot_count):
         owner = owners + slot
         if checked(lib.vgpu_ledger_read_slot(ledger_fd, slot, owner), _ACTION):
@@ -97,21 +110,30 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
                 {},
                 owner.host_bytes,
             )
+            is_live[slot] = True
             live.append((slot, owner, process))
 
     gpus = {}
     use = ffi.new("struct vgpu_use *")
-    for gpu_id, column in _read_columns(ledger_fd, head, head.slot_count, gpu_ids):
+    for index, gpu_id, column in _read_columns(ledger_fd, head, head.slot_count, gpu_ids):
+        if column.totals.import_count:
+            holdings = _new_uncleared("struct vgpu_holdings *")
+            checked(
+                lib.vgpu_ledger_add_unpaid(ledger_fd, index, head.slot_count, is_live, column, holdings),
+                _ACTION,
+            )
         uses = []
         for slot, owner, process in live:
             if lib.vgpu_ledger_use(column, slot, owner, use):
-                uses.append(
-                    Use(use.application_bytes, use.runtime_bytes, use.managed_bytes, use.overdraft_bytes)
-                )
-                process.gpus[gpu_id] = uses[-1]
+                own = Use(use.application_bytes, use.runtime_bytes, use.managed_bytes, use.overdraft_bytes)
+                own.spilled_bytes = use.spilled_bytes
+                uses.append(own)
+                process.gpus[gpu_id] = own
         totals = column.totals
         total = Use(*map(sum, zip(*uses, strict=True)))
+        total.spilled_bytes = sum(own.spilled_bytes for own in uses)
         gpus[gpu_id] = GpuUsage(total, totals.peak_bytes, totals.peak_overdraft_bytes, totals.refusal_count)
+        gpus[gpu_id].peak_spilled_bytes = totals.peak_spilled_bytes
 
     refusals = sorted(
         Refusal(e.at_ns, e.gpu_id, e.pid, e.pid_namespace_inode, e.request_bytes, e.used_bytes, e.limit_bytes)
@@ -130,7 +152,7 @@ def read_environment_grant(ledger_fd: int) -> EnvironmentGrant | None:
     if not stored.flags & lib.VGPU_GRANT_FROM_ENVIRONMENT:
         return None
     checked(result, _ACTION)
-    places = [(column.totals.grant_index, gpu_id) for gpu_id, column in _read_columns(ledger_fd, head, 0)]
+    places = [(column.totals.grant_index, gpu_id) for _, gpu_id, column in _read_columns(ledger_fd, head, 0)]
     gpus = tuple(
         GpuGrant(gpu_id, stored.gpus[index].limit_bytes, mask_from_c(stored.gpus[index].cus) or None)
         if index < stored.gpu_count
@@ -148,11 +170,11 @@ def _read_head(ledger_fd: int) -> Any:
 
 def _read_columns(
     ledger_fd: int, head: Any, slot_count: int, gpu_ids: Container[int] | None = None
-) -> Iterator[tuple[int, Any]]:
-    """Each GPU's id and column, in one buffer. Like the shim, it takes the first column that has an id."""
+) -> Iterator[tuple[int, int, Any]]:
+    """Each GPU's place, id and column, in one buffer. Like the shim, it takes an id's first column."""
     column, seen = _new_uncleared("struct vgpu_column *"), set()
     for index, gpu_id in enumerate(takewhile(bool, head.gpu_ids)):
         if gpu_id not in seen and (gpu_ids is None or gpu_id in gpu_ids):
             seen.add(gpu_id)
             checked(lib.vgpu_ledger_read_column(ledger_fd, index, slot_count, column), _ACTION)
-            yield gpu_id, column
+            yield index, gpu_id, column

@@ -132,7 +132,8 @@ def test_the_demo_limits_one_tenant_while_the_other_carries_on(bench):
     assert "simulated" in done.stdout
     assert "hipErrorOutOfMemory\n  steady  allocates" in done.stdout
     limit_bytes = min(16 * GIB, bench.gpus[0].memory_bytes // 4)
-    assert 1.4 * limit_bytes < bench.peak_bytes() < 1.51 * limit_bytes
+    # The second tenant fills half of its limit, and its save areas may take 1/32 more.
+    assert 1.4 * limit_bytes < bench.peak_bytes() < 1.54 * limit_bytes
     assert booked(bench) == []
 
 

@@ -1,11 +1,23 @@
 """A full slice is not a crash."""
 
+import signal
+from pathlib import Path
+
+import psutil
 import pytest
 
-from support import hip
+from support import hip, wait_for
 from support.bench import application_bytes
-from support.client import GIB, MIB, OUT_OF_MEMORY
-from vgpu_shim import OVERDRAFT_BYTES
+from support.client import GIB, MIB, OUT_OF_MEMORY, Reply
+from support.toolchain import SUPPORT
+from vgpu_shim import LEDGER_MAPPING_BYTES, OVERDRAFT_BYTES
+
+
+def mappings(client, path):
+    for line in Path(f"/proc/{client.pid}/maps").read_text().splitlines():
+        if line.endswith(str(path)):
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            yield start, end - start
 
 
 def work_on_streams(client, block, count=16):
@@ -55,26 +67,28 @@ def test_a_limit_below_use_stops_growth_and_nothing_else(bench):
     client.allocate(512 * MIB)
 
 
-def test_the_overdraft_is_bounded_for_the_slice_and_returns(bench):
-    held = bench.make_slice(64 * MIB)
+def test_a_resize_between_reading_the_limit_and_charging_is_obeyed(bench):
+    held = bench.make_slice(160 * GIB)
+    client, route = held.light_client()
+    client.allocate(2 * MIB, route)
+    library = bench.toolchain.library("libstop.so", SUPPORT / "stop_at_write.c")
+    stop_at_write = client.call(
+        "dlsym", client.call("dlopen", str(library), 2).result, "stop_at_write"
+    ).result
+    (ledger,) = (
+        start
+        for start, size_bytes in mappings(client, held.ledger_path)
+        if size_bytes == LEDGER_MAPPING_BYTES
+    )
+    client.check(stop_at_write, ledger, LEDGER_MAPPING_BYTES)
 
-    def take_as_the_runtime(size_bytes):
-        client, route = held.light_client()
-        request = (1 << 32, size_bytes, 0, 0, bench.gpus[0].gpu_id, 0xF0000001)
-        for count in range(1000):
-            address = request[0] + count * size_bytes
-            if client.ioctl(route.extra >> 32, 0xC0284B16, "4Q2I", address, *request[1:])[0]:
-                return client
-        raise AssertionError("never refused")
-
-    take_as_the_runtime(16 * MIB)
-    assert bench.used_bytes() == 64 * MIB
-    overdrawn = take_as_the_runtime(8 * MIB)
-    take_as_the_runtime(4096)
-    assert bench.peak_bytes() == 64 * MIB + OVERDRAFT_BYTES
-    overdrawn.kill()
-    take_as_the_runtime(8 * MIB)
-    assert held.ledger_bytes() == bench.used_bytes() == bench.peak_bytes() == 64 * MIB + OVERDRAFT_BYTES
+    client.send(route.allocate_command(150 * GIB))
+    wait_for(lambda: psutil.Process(client.pid).status() == psutil.STATUS_STOPPED, "the charge to begin")
+    held.resize(GIB)
+    assert held.ledger_bytes() == 2 * MIB  # so a resize would book the rest to others
+    client.signal(signal.SIGCONT)
+    assert Reply.parse(client.receive()).status == OUT_OF_MEMORY
+    assert held.ledger_bytes() == bench.peak_bytes() == 2 * MIB
 
 
 @pytest.mark.core
@@ -85,7 +99,7 @@ def test_the_smallest_slice_runs_a_stream(bench):
 
 
 def test_an_idle_process_holds_no_scratch_reserve(bench):
-    hip.stream(bench.make_slice(16 * GIB).client())
+    hip.stream(bench.make_slice(4 * GIB).client())
     assert bench.peak_bytes() < 16 * MIB
 
 

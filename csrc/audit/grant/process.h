@@ -27,6 +27,8 @@ struct gpu {
     uint64_t own_limit_bytes; /* where this process's variables tighten the innermost slice's */
     struct share shares[VGPU_MAX_NESTING];
     uint64_t render_device, render_inode; /* of the render node, once the runtime has opened it */
+    bool is_apu;                          /* known from then on too */
+    uint64_t total_bytes;                 /* 0 if unknown */
     uint64_t last_refused_bytes, last_refused_at_ns;
 };
 
@@ -41,12 +43,16 @@ struct process {
     enum process_stage stage;
     struct mutex lock;         /* for changing the stage, and for reading the GPUs while watching */
     struct mutex sharing_lock; /* for shared buffers, which take several steps to change; before any shard's */
+    struct mutex tally_lock;   /* for this process's tallies in the ledgers; after any other */
     uint32_t pid;
     uint32_t gpu_count;
     uint32_t priority;
     bool oversubscribes, hides_gpus;
     struct cu_settings cu_settings;
-    uint64_t managed_count, lingering_count;
+    bool has_warned_of_spills, has_warned_of_sharing;
+    uint64_t managed_count, lingering_count, save_area_count, prefetch_count; /* of records */
+    const struct site *kfd_site; /* how the last prefetch reached the driver */
+    int kfd_fd;
     uint64_t logged_refusal_at_ns;
     struct vgpu_tenant tenants[VGPU_MAX_NESTING];
     struct record_shard shards[RECORD_SHARDS];

@@ -283,7 +283,8 @@ bool resolve_gpus(const struct library *library, bool aloud, struct vgpu_text *p
         if (!gpu->is_granted)
             continue;
         gpu->is_masked = vgpu_mask_count(&gpu->cus) < gpu->node.geometry.cu_count;
-        gpu->is_whole_card = topology_is_whole_card(library, &gpu->node);
+        gpu->total_bytes = topology_memory_bytes(library, &gpu->node);
+        gpu->is_whole_card = topology_is_whole_card(library, &gpu->node, gpu->total_bytes);
         if (aloud)
             announce(gpu);
     }

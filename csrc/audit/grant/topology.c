@@ -102,15 +102,18 @@ uint32_t topology_read(const struct library *library, struct gpu_node *nodes, ui
     return count;
 }
 
-bool topology_is_whole_card(const struct library *library, const struct gpu_node *node)
+uint64_t topology_memory_bytes(const struct library *library, const struct gpu_node *node)
 {
     char bank[512] = "";
+    read_numbered(library, NODE_PATH "mem_banks/0/properties", node->node, bank, sizeof bank);
+    return property(bank, "size_in_bytes ");
+}
+
+bool topology_is_whole_card(const struct library *library, const struct gpu_node *node, uint64_t node_bytes)
+{
     uint64_t card_bytes;
-    if (read_numbered(library, NODE_PATH "mem_banks/0/properties", node->node, bank, sizeof bank) <= 0 ||
-        !read_number(library, CARD_PATH "mem_info_vram_total", node->render_minor, &card_bytes))
-        return false;
-    uint64_t node_bytes = property(bank, "size_in_bytes ");
-    return card_bytes >= node_bytes && card_bytes - node_bytes <= node_bytes / 100;
+    return node_bytes && read_number(library, CARD_PATH "mem_info_vram_total", node->render_minor, &card_bytes) &&
+           card_bytes >= node_bytes && card_bytes - node_bytes <= node_bytes / 100;
 }
 
 uint64_t topology_card_free_bytes(const struct library *library, const struct gpu_node *node)

@@ -2,76 +2,11 @@
 #include "hooks.h"
 #include "kernel.h"
 #include "log.h"
-#include "memory/buffers.h"
+#include "memory/allocations.h"
+#include "memory/budget.h"
+#include "memory/prefetches.h"
 #include "queues.h"
 #include "size.h"
-
-static struct record_key kfd_handle(const struct driver_call *call, uint64_t handle)
-{
-    return (struct record_key){handle, call->fd, RECORD_KFD_HANDLE};
-}
-
-static struct record_key gem_handle(const struct driver_call *call, uint32_t handle)
-{
-    return (struct record_key){handle, call->fd, RECORD_GEM_HANDLE};
-}
-
-/* Charges first, so that two processes cannot both be promised the same room. The caller records the handle. */
-static int allocate(const struct driver_call *call, struct gpu *gpu, uint64_t bytes, bool is_applications,
-                    struct claim *claim)
-{
-    enum owner owner = is_applications || mark_for(MARK_ALLOCATING) ? OWNER_APPLICATION : OWNER_RUNTIME;
-    if (!budget_claim(gpu, owner, whole_pages(bytes), claim))
-        return driver_refuse(call, ERR_NOMEM);
-    int result = driver_forward(call);
-    if (result < 0)
-        budget_refund(&claim->charge);
-    else
-        budget_confirm(claim);
-    return result;
-}
-
-/* It carries some GPU's id too, even that of one outside the slice. */
-static int pin_host_memory(const struct driver_call *call, uint64_t bytes)
-{
-    const struct kfd_allocate *request = call->arguments;
-    int result = driver_forward(call);
-    if (result >= 0) {
-        struct charge charge = budget_note_host_memory(whole_pages(bytes));
-        buffers_created(kfd_handle(call, request->handle), &charge);
-    }
-    return result;
-}
-
-static int allocate_by_kfd(const struct driver_call *call)
-{
-    const struct kfd_allocate *request = call->arguments;
-    uint64_t bytes = request->flags & KFD_AQL_QUEUE_MEMORY ? request->bytes - request->bytes / 2 : request->bytes;
-    if (!bytes || !(request->flags & (KFD_VRAM | KFD_GTT | KFD_USER_MEMORY)))
-        return driver_forward(call);
-    if (!(request->flags & KFD_VRAM))
-        return pin_host_memory(call, bytes);
-    struct gpu *gpu = process_gpu(request->gpu_id);
-    if (!gpu)
-        return driver_refuse(call, ERR_NOMEM);
-    /* Memory with no address is a virtual-memory handle. Graph nodes make those at launch, outside any allocator. */
-    struct claim claim;
-    int result = allocate(call, gpu, bytes, !request->address, &claim);
-    if (result >= 0)
-        buffers_created(kfd_handle(call, request->handle), &claim.charge);
-    return result;
-}
-
-static int close_handle(const struct driver_call *call, struct record_key handle)
-{
-    struct record record;
-    bool is_charged = buffers_closing(handle, &record);
-    int result = driver_forward(call);
-    if (is_charged)
-        buffers_closed(&record, result >= 0);
-    buffers_settle();
-    return result;
-}
 
 /* ROCr asks for two reasons: to answer the program, and to see whether it can spare 140 MiB as a scratch reserve. That
  * would come out of the slice for each process, and ROCr aborts or crashes if a sibling takes the room first. */
@@ -87,17 +22,37 @@ static int report_available(const struct driver_call *call)
     return result;
 }
 
-static void note_render_node(const struct kfd_acquire_vm *request)
+static bool is_apu(const struct site *site, int render_fd)
 {
+    struct amdgpu_device_info device = {0};
+    struct amdgpu_info query = {&device, sizeof device, AMDGPU_INFO_DEVICE, {0}};
+    driver_forward(&(struct driver_call){site, render_fd, AMDGPU_INFO_REQUEST, &query});
+    return device.flags & AMDGPU_DEVICE_IS_APU;
+}
+
+static int acquire_vm(const struct driver_call *call)
+{
+    const struct kfd_acquire_vm *request = call->arguments;
     struct sys_stat status;
-    if (sys_fstat(request->render_fd, &status) < 0)
-        return;
+    int result = driver_forward(call);
+    if (result < 0 || sys_fstat(request->render_fd, &status) < 0)
+        return result;
     for (struct gpu *gpu = process.gpus; gpu < process.gpus + process.gpu_count; gpu++) {
         if (gpu->node.gpu_id == request->gpu_id) {
+            gpu->is_apu = gpu->is_granted && is_apu(call->site, request->render_fd);
             gpu->render_device = status.device;
             __atomic_store_n(&gpu->render_inode, status.inode, __ATOMIC_RELEASE);
         }
     }
+    return result;
+}
+
+static int set_xnack_mode(const struct driver_call *call)
+{
+    int result = driver_forward(call);
+    if (result >= 0)
+        prefetches_note_xnack_mode(*(int32_t *)call->arguments);
+    return result;
 }
 
 static int kfd_call(const struct driver_call *call, unsigned number)
@@ -105,10 +60,12 @@ static int kfd_call(const struct driver_call *call, unsigned number)
     if (!process_join(call->site->library))
         return driver_refuse(call, ERR_PERM);
     switch (number) {
-    case KFD_ALLOCATE:
-        return allocate_by_kfd(call);
-    case KFD_FREE:
-        return close_handle(call, kfd_handle(call, *(uint64_t *)call->arguments));
+    case KFD_ACQUIRE_VM:
+        return acquire_vm(call);
+    case KFD_SVM:
+        return prefetches_set_attributes(call);
+    case KFD_SET_XNACK_MODE:
+        return set_xnack_mode(call);
     case KFD_AVAILABLE_MEMORY:
         return report_available(call);
     case KFD_CREATE_QUEUE:
@@ -120,18 +77,8 @@ static int kfd_call(const struct driver_call *call, unsigned number)
     case KFD_DESTROY_QUEUE:
         return queues_destroy(call);
     default:
-        break;
+        return allocations_kfd_call(call, number);
     }
-    int result = driver_forward(call);
-    const struct kfd_export_dmabuf *export = call->arguments;
-    const struct kfd_import_dmabuf *import = call->arguments;
-    if (result >= 0 && number == KFD_ACQUIRE_VM)
-        note_render_node(call->arguments);
-    else if (result >= 0 && number == KFD_EXPORT_DMABUF)
-        buffers_exported(kfd_handle(call, export->handle), export->dmabuf_fd);
-    else if (result >= 0 && number == KFD_IMPORT_DMABUF)
-        buffers_imported(kfd_handle(call, import->handle), import->dmabuf_fd);
-    return result;
 }
 
 /* NULL unless the runtime has opened this render node. Other drivers give the same numbers other meanings. */
@@ -150,15 +97,8 @@ static struct gpu *gpu_behind(int fd)
 /* A GPU outside the slice is hidden from the runtime, so whoever allocates on it is graphics, and none of ours. */
 static int allocate_by_drm(const struct driver_call *call)
 {
-    const union amdgpu_gem_create *request = call->arguments;
     struct gpu *gpu = gpu_behind(call->fd);
-    if (!gpu || !gpu->is_granted || !(request->in.domains & AMDGPU_DOMAIN_VRAM) || !request->in.bytes)
-        return driver_forward(call);
-    struct claim claim;
-    int result = allocate(call, gpu, request->in.bytes, false, &claim);
-    if (result >= 0)
-        buffers_created(gem_handle(call, request->handle), &claim.charge);
-    return result;
+    return gpu && gpu->is_granted ? allocations_create_by_drm(call, gpu) : driver_forward(call);
 }
 
 static int create_user_queue(const struct driver_call *call)
@@ -177,17 +117,9 @@ static int drm_call(const struct driver_call *call, unsigned number)
 {
     if (number == AMDGPU_GEM_CREATE)
         return allocate_by_drm(call);
-    if (number == DRM_GEM_CLOSE)
-        return close_handle(call, gem_handle(call, *(uint32_t *)call->arguments));
     if (number == AMDGPU_USER_QUEUE)
         return create_user_queue(call);
-    int result = driver_forward(call);
-    const struct drm_prime *prime = call->arguments;
-    if (result >= 0 && number == DRM_HANDLE_TO_FD)
-        buffers_exported(gem_handle(call, prime->handle), prime->dmabuf_fd);
-    else if (result >= 0 && number == DRM_FD_TO_HANDLE)
-        buffers_imported(gem_handle(call, prime->handle), prime->dmabuf_fd);
-    return result;
+    return allocations_drm_call(call, number);
 }
 
 int ioctl_hook(int fd, unsigned long request, void *arguments, SITE_AFTER_3)

@@ -4,6 +4,7 @@
 #include "loader/objects.h"
 #include "loader/patch.h"
 #include "memory/budget.h"
+#include "memory/prefetches.h"
 #include "size.h"
 
 enum { HIP_OUT_OF_MEMORY = 2, HIP_ATTACH_GLOBAL = 1 };
@@ -123,10 +124,11 @@ static int free_any(void *pointer, word stream, SITE_AFTER_2)
     }
     __atomic_fetch_sub(&process.managed_count, 1, __ATOMIC_RELAXED);
     budget_refund(&record.charge);
+    prefetches_settle(); /* it may have been moved to another GPU */
     return status;
 }
 
-static bool refund_if_unmapped(const struct record *managed)
+static bool refund_if_unmapped(const struct record *managed, UNUSED void *context)
 {
     if (sys_is_mapped(managed->key.id))
         return false;
@@ -140,7 +142,7 @@ static int device_reset(SITE_AFTER_0)
 {
     int status = call_real(site, 0, 0, 0, 0, 0);
     if (__atomic_load_n(&process.managed_count, __ATOMIC_RELAXED))
-        records_sweep(RECORD_MANAGED, refund_if_unmapped);
+        records_sweep(RECORD_MANAGED, refund_if_unmapped, NULL);
     return status;
 }
 

@@ -12,8 +12,9 @@ void hook_drm_reports(struct library *library, struct image *image);
 void hook_amd_smi(struct library *library, struct image *image);
 void hook_rocm_smi(struct library *library, struct image *image);
 
-/* The handlers of two imports. */
+/* The handlers of imports. */
 int ioctl_hook(int fd, unsigned long request, void *arguments, SITE_AFTER_3);
+int munmap_hook(void *address, size_t bytes, SITE_AFTER_2);
 const char *rocr_getenv_hook(const char *name, SITE_AFTER_1);
 
 #endif

@@ -66,8 +66,9 @@ static void hook_if_rocm(struct image *image)
         start_listing_objects(object);
     struct library *library = library_add(object);
     if (library) {
-        const struct hook imports[] = {{"ioctl", ioctl_hook, 0}, {"getenv", rocr_getenv_hook, 0}};
-        patch_imports(library, image, imports, (size_t)calls_driver + is_rocr);
+        const struct hook imports[] = {
+            {"ioctl", ioctl_hook, 0}, {"munmap", munmap_hook, 0}, {"getenv", rocr_getenv_hook, 0}};
+        patch_imports(library, image, imports, 2 * (size_t)calls_driver + is_rocr);
         if (is_hip) {
             hook_hip_memory(library, image);
             hook_hip_reports(library, image);

@@ -2,16 +2,17 @@
 
 #include "buffers.h"
 #include "grant/slices.h"
-#include "log.h"
+#include "prefetches.h"
+#include "refusals.h"
 #include "size.h"
+#include "spills.h"
+#include "tally.h"
 
 #define BLOCK_BYTES (2 * MIB) /* what the runtime rounds an allocation up to */
-#define RETRY_WINDOW_NS (100 * MILLISECOND_NS)
-#define LOG_INTERVAL_NS (5000 * MILLISECOND_NS)
 
-static uint64_t limit_at(const struct gpu *gpu, size_t depth)
+uint64_t budget_limit_at(const struct gpu *gpu, size_t depth)
 {
-    uint64_t limit_bytes = __atomic_load_n(gpu->shares[depth].limit_bytes, __ATOMIC_RELAXED);
+    uint64_t limit_bytes = __atomic_load_n(gpu->shares[depth].limit_bytes, __ATOMIC_SEQ_CST);
     return depth ? limit_bytes : min_u64(limit_bytes, gpu->own_limit_bytes);
 }
 
@@ -20,39 +21,94 @@ static uint64_t application_ceiling(uint64_t limit_bytes)
     return limit_bytes - vgpu_reserve_bytes(limit_bytes);
 }
 
+/* A slice made by variables alone has nobody to give it a share, so it takes what a default booking would. */
+static uint64_t overdraft_share(const struct gpu *gpu, size_t depth)
+{
+    const struct vgpu_grant *grant = slices.list[depth].grant;
+    uint64_t share_bytes = __atomic_load_n(&grant->overdraft_bytes, __ATOMIC_SEQ_CST);
+    if (!(grant->flags & VGPU_GRANT_FROM_ENVIRONMENT))
+        return share_bytes;
+    uint64_t held_bytes = vgpu_held_back_bytes(gpu->total_bytes), bookable_mib = (gpu->total_bytes - held_bytes) / MIB;
+    uint64_t limit_mib = min_u64(*gpu->shares[depth].limit_bytes / MIB, bookable_mib);
+    return bookable_mib ? min_u64(share_bytes, held_bytes * limit_mib / bookable_mib) : 0;
+}
+
+static uint64_t ceiling_of(const struct gpu *gpu, size_t depth, enum vgpu_counter kind, enum owner owner)
+{
+    if (kind == VGPU_OVERDRAFT)
+        return overdraft_share(gpu, depth);
+    uint64_t limit_bytes = budget_limit_at(gpu, depth);
+    return owner == OWNER_RUNTIME ? limit_bytes : application_ceiling(limit_bytes);
+}
+
 static void change(const struct gpu *gpu, size_t depth, enum vgpu_counter kind, int64_t delta_bytes)
 {
     vgpu_ledger_change(&process.tenants[depth], gpu->shares[depth].column, kind, delta_bytes);
 }
 
-static enum vgpu_counter counter_of(enum owner owner)
+/* Returns the slice's sum with the charge, or 0 if it does not fit. A resize stores the limit and then reads the use;
+ * we charge and then read the limit again. So either the resize sees the charge, or we see the new limit. */
+static uint64_t reserve(const struct gpu *gpu, size_t depth, enum vgpu_counter kind, const struct charge *charge)
 {
-    return owner == OWNER_RUNTIME ? VGPU_RUNTIME : VGPU_MANAGED;
+    uint64_t sum = vgpu_ledger_reserve(&process.tenants[depth], gpu->shares[depth].column, kind, charge->bytes,
+                                       ceiling_of(gpu, depth, kind, charge->owner));
+    if (sum <= ceiling_of(gpu, depth, kind, charge->owner))
+        return sum;
+    change(gpu, depth, kind, -(int64_t)charge->bytes);
+    return 0;
+}
+
+static bool change_save_areas(const struct gpu *gpu, size_t depth, int64_t delta_bytes)
+{
+    struct vgpu_column *column = gpu->shares[depth].column;
+    mutex_lock(&process.tally_lock);
+    bool is_changed = vgpu_tallies_change(&process.tenants[depth], column, column->totals.save_areas,
+                                          COUNT_OF(column->totals.save_areas), delta_bytes);
+    mutex_unlock(&process.tally_lock);
+    return is_changed;
+}
+
+/* Add, then sum, as for any charge. */
+static uint64_t claim_save_area(const struct gpu *gpu, size_t depth, const struct charge *charge)
+{
+    struct vgpu_column *column = gpu->shares[depth].column;
+    uint64_t most_bytes = vgpu_save_area_bytes(budget_limit_at(gpu, depth)), used_bytes = 0;
+    if (charge->bytes > most_bytes)
+        return 0;
+    vgpu_ledger_reap(&process.tenants[depth], column);
+    if (!change_save_areas(gpu, depth, (int64_t)charge->bytes))
+        return 0;
+    if (vgpu_tallies_sum(column, column->totals.save_areas, COUNT_OF(column->totals.save_areas)) > most_bytes ||
+        !(used_bytes = reserve(gpu, depth, VGPU_USED, charge)))
+        change_save_areas(gpu, depth, -(int64_t)charge->bytes);
+    return used_bytes;
 }
 
 /* Returns the slice's use with the charge, or 0 if it does not fit. */
 static uint64_t claim_in_slice(const struct gpu *gpu, size_t depth, struct charge *charge)
 {
-    struct vgpu_tenant *tenant = &process.tenants[depth];
-    struct vgpu_column *column = gpu->shares[depth].column;
-    bool is_runtime = charge->owner == OWNER_RUNTIME;
-    uint64_t limit_bytes = limit_at(gpu, depth);
-    uint64_t ceiling_bytes = is_runtime ? limit_bytes : application_ceiling(limit_bytes);
-
-    uint64_t used_bytes = vgpu_ledger_reserve(tenant, column, VGPU_USED, charge->bytes, ceiling_bytes);
+    if (charge->owner == OWNER_SAVE_AREA)
+        return claim_save_area(gpu, depth, charge);
+    uint64_t used_bytes = reserve(gpu, depth, VGPU_USED, charge);
     if (used_bytes)
         return used_bytes;
-    vgpu_ledger_reap(tenant, column);
-    used_bytes = vgpu_ledger_reserve(tenant, column, VGPU_USED, charge->bytes, ceiling_bytes);
-    if (used_bytes || !is_runtime || charge->bytes > VGPU_OVERDRAFT_REQUEST_BYTES)
+    prefetches_settle();
+    vgpu_ledger_reap(&process.tenants[depth], gpu->shares[depth].column);
+    used_bytes = reserve(gpu, depth, VGPU_USED, charge);
+    if (used_bytes || !budget_is_vital(charge->owner, charge->bytes))
         return used_bytes;
 
     /* The overdraft has a counter of its own, so that it is there also after a limit was lowered far below use. */
-    if (!vgpu_ledger_reserve(tenant, column, VGPU_OVERDRAFT, charge->bytes, slices.list[depth].grant->overdraft_bytes))
+    if (!reserve(gpu, depth, VGPU_OVERDRAFT, charge))
         return 0;
     charge->overdrawn_depths |= (uint8_t)(1U << depth);
     change(gpu, depth, VGPU_USED, (int64_t)charge->bytes);
-    return vgpu_ledger_sum(tenant, column, VGPU_USED);
+    return vgpu_ledger_sum(&process.tenants[depth], gpu->shares[depth].column, VGPU_USED);
+}
+
+static enum vgpu_counter counter_of(enum owner owner)
+{
+    return owner == OWNER_MANAGED ? VGPU_MANAGED : VGPU_RUNTIME;
 }
 
 /* The parts go before the whole, so that a reader never finds more of them than there is. */
@@ -65,85 +121,23 @@ static void refund_slices(const struct charge *charge, size_t slice_count)
         change(gpu, depth, VGPU_USED, -(int64_t)charge->bytes);
         if (charge->overdrawn_depths >> depth & 1)
             change(gpu, depth, VGPU_OVERDRAFT, -(int64_t)charge->bytes);
+        if (charge->owner == OWNER_SAVE_AREA)
+            change_save_areas(gpu, depth, -(int64_t)charge->bytes);
     }
-}
-
-static void change_host_memory(int64_t delta_bytes)
-{
-    for (const struct vgpu_tenant *tenant = process.tenants; tenant < process.tenants + slices.count; tenant++)
-        __atomic_fetch_add(&tenant->ledger->slots[tenant->slot].host_bytes, (uint64_t)delta_bytes, __ATOMIC_RELAXED);
-}
-
-struct charge budget_note_host_memory(uint64_t bytes)
-{
-    change_host_memory((int64_t)bytes);
-    return (struct charge){.bytes = bytes, .owner = OWNER_HOST};
 }
 
 void budget_refund(const struct charge *charge)
 {
-    if (charge->owner == OWNER_HOST)
-        change_host_memory(-(int64_t)charge->bytes);
+    if (charge->owner == OWNER_PINNED || charge->owner == OWNER_SPILLED)
+        spills_forget(charge);
     else
         refund_slices(charge, slices.count);
 }
 
-static uint64_t mib_rounded_up(uint64_t bytes)
+void budget_report_call(const struct mark_scope *scope)
 {
-    return bytes / MIB + (bytes % MIB != 0);
-}
-
-static void report_refusal(const struct refusal *refusal)
-{
-    const struct gpu *gpu = refusal->gpu;
-    const struct share *share = &gpu->shares[refusal->depth];
-    struct vgpu_refusal event = {
-        .at_ns = sys_now_ns(),
-        .request_bytes = refusal->request_bytes,
-        .used_bytes = vgpu_ledger_sum(&process.tenants[refusal->depth], share->column, VGPU_USED),
-        .limit_bytes = limit_at(gpu, refusal->depth),
-        .gpu_id = gpu->node.gpu_id,
-    };
-    /* The slices within the full one were refused too. */
-    for (size_t depth = 0; depth <= refusal->depth; depth++)
-        vgpu_ledger_note_refusal(&process.tenants[depth], gpu->shares[depth].column, event);
-
-    uint64_t logged_at_ns = __atomic_load_n(&process.logged_refusal_at_ns, __ATOMIC_RELAXED);
-    if (event.at_ns - logged_at_ns < LOG_INTERVAL_NS ||
-        !__atomic_compare_exchange_n(&process.logged_refusal_at_ns, &logged_at_ns, event.at_ns, false, __ATOMIC_RELAXED,
-                                     __ATOMIC_RELAXED))
-        return;
-    log_line(LOG_WARNING,
-             "out of memory on GPU %lu: %lu MiB requested, %lu MiB in use, limit %lu MiB (%lu MiB of it is kept for "
-             "the ROCm runtime)",
-             (uint64_t)gpu->shares[0].grant_index, mib_rounded_up(event.request_bytes),
-             mib_rounded_up(event.used_bytes), event.limit_bytes / MIB, vgpu_reserve_bytes(event.limit_bytes) / MIB);
-}
-
-static void refuse(struct refusal refusal)
-{
-    struct mark *mark = mark_for(MARK_ALLOCATING);
-    if (mark) {
-        mark->refusal = refusal;
-        return;
-    }
-    /* ROCr asks twice for everything. */
-    uint64_t now_ns = sys_now_ns();
-    uint64_t last_ns = __atomic_exchange_n(&refusal.gpu->last_refused_at_ns, now_ns, __ATOMIC_RELAXED);
-    uint64_t last_bytes =
-        __atomic_exchange_n(&refusal.gpu->last_refused_bytes, refusal.request_bytes, __ATOMIC_RELAXED);
-    if (last_bytes == refusal.request_bytes && now_ns - last_ns < RETRY_WINDOW_NS)
-        __atomic_store_n(&refusal.gpu->last_refused_bytes, 0, __ATOMIC_RELAXED);
-    else
-        report_refusal(&refusal);
-}
-
-int budget_end_call(struct mark_scope scope, int status)
-{
-    if (status && scope.mark && scope.mark->refusal.gpu && !(scope.outer_reasons & MARK_ALLOCATING))
-        report_refusal(&scope.mark->refusal);
-    mark_leave(scope);
-    return status;
+    if (scope->mark && scope->mark->refusal.gpu && !(scope->outer_reasons & MARK_ALLOCATING))
+        refusals_report(&scope->mark->refusal);
 }
 
 bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct claim *claim)
@@ -154,13 +148,26 @@ bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct clai
     for (uint32_t depth = 0; depth < slices.count; depth++) {
         if (!(claim->slice_used_bytes[depth] = claim_in_slice(gpu, depth, &claim->charge))) {
             refund_slices(&claim->charge, depth);
-            refuse((struct refusal){gpu, bytes, depth});
+            if (owner != OWNER_SAVE_AREA && !budget_is_vital(owner, bytes))
+                refusals_note((struct refusal){gpu, bytes, depth});
             return false;
         }
         if (owner != OWNER_APPLICATION)
             change(gpu, depth, counter_of(owner), (int64_t)bytes);
     }
     return true;
+}
+
+bool budget_admit(struct gpu *gpu, uint32_t depth)
+{
+    struct vgpu_tenant *tenant = &process.tenants[depth];
+    struct vgpu_column *column = gpu->shares[depth].column;
+    vgpu_ledger_reap(tenant, column);
+    uint64_t used_bytes = vgpu_ledger_sum(tenant, column, VGPU_USED);
+    bool fits = used_bytes <= application_ceiling(budget_limit_at(gpu, depth));
+    if (fits)
+        vgpu_ledger_note_use(tenant, column, used_bytes);
+    return fits;
 }
 
 void budget_confirm(const struct claim *claim)
@@ -172,7 +179,7 @@ void budget_confirm(const struct claim *claim)
         vgpu_ledger_note_use(tenant, column, claim->slice_used_bytes[depth]);
         if (!(claim->charge.overdrawn_depths >> depth & 1))
             continue;
-        uint64_t excess_bytes = subtract_or_zero(claim->slice_used_bytes[depth], limit_at(gpu, depth));
+        uint64_t excess_bytes = subtract_or_zero(claim->slice_used_bytes[depth], budget_limit_at(gpu, depth));
         vgpu_ledger_note_overdraft(column, min_u64(excess_bytes, vgpu_ledger_sum(tenant, column, VGPU_OVERDRAFT)));
     }
 }
@@ -181,7 +188,7 @@ uint64_t budget_limit_bytes(const struct gpu *gpu)
 {
     uint64_t limit_bytes = VGPU_UNLIMITED;
     for (size_t depth = 0; depth < slices.count; depth++)
-        limit_bytes = min_u64(limit_bytes, limit_at(gpu, depth));
+        limit_bytes = min_u64(limit_bytes, budget_limit_at(gpu, depth));
     return limit_bytes;
 }
 
@@ -198,16 +205,18 @@ static uint64_t live_use(struct gpu *gpu, size_t depth)
 uint64_t budget_used_bytes(struct gpu *gpu)
 {
     buffers_settle();
+    prefetches_settle();
     return live_use(gpu, 0);
 }
 
 uint64_t budget_room_bytes(struct gpu *gpu)
 {
     buffers_settle();
+    prefetches_settle();
     uint64_t room_bytes = VGPU_UNLIMITED;
     for (size_t depth = 0; depth < slices.count; depth++)
-        room_bytes =
-            min_u64(room_bytes, subtract_or_zero(application_ceiling(limit_at(gpu, depth)), live_use(gpu, depth)));
+        room_bytes = min_u64(room_bytes,
+                             subtract_or_zero(application_ceiling(budget_limit_at(gpu, depth)), live_use(gpu, depth)));
     return room_bytes - room_bytes % BLOCK_BYTES;
 }
 

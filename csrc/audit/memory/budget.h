@@ -3,6 +3,7 @@
 #define VGPU_BUDGET_H
 
 #include "grant/process.h"
+#include "size.h"
 
 /* Bytes that are counted in every slice's ledger while the driver is being asked for them. */
 struct claim {
@@ -15,22 +16,41 @@ static inline uint64_t whole_pages(uint64_t bytes)
     return (min_u64(bytes, UINT64_MAX - PAGE_BYTES) + PAGE_BYTES - 1) & ~(PAGE_BYTES - 1);
 }
 
-/* False if a limit refuses, which it reports. */
+/* The runtime crashes if one of its own small allocations fails. So these may overdraw, and then spill. */
+static inline bool budget_is_vital(enum owner owner, uint64_t bytes)
+{
+    return owner == OWNER_RUNTIME && bytes <= VGPU_OVERDRAFT_REQUEST_BYTES;
+}
+
+/* False if a limit refuses. It reports that, except for vital memory and save areas, which the caller spills. */
 bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct claim *claim);
 
 /* The memory exists now, so it counts towards the peak. If it does not, refund the claim's charge instead. */
 void budget_confirm(const struct claim *claim);
 void budget_refund(const struct charge *charge);
 
-/* Pinned host memory is only reported. */
-struct charge budget_note_host_memory(uint64_t bytes);
+/* Whether a slice is within its limit, now that it lists one more shared buffer. If so, that counts towards the peak.
+ */
+bool budget_admit(struct gpu *gpu, uint32_t depth);
 
 /* Bracket an allocating call of the application's. budget_end_call returns `status`, of which 0 is success. */
 static inline struct mark_scope budget_begin_call(void)
 {
     return mark_enter(MARK_ALLOCATING);
 }
-int budget_end_call(struct mark_scope scope, int status);
+
+void budget_report_call(const struct mark_scope *scope);
+
+static inline int budget_end_call(struct mark_scope scope, int status)
+{
+    if (status)
+        budget_report_call(&scope);
+    mark_leave(scope);
+    return status;
+}
+
+/* The limit of one of the nested slices. */
+uint64_t budget_limit_at(const struct gpu *gpu, size_t depth);
 
 /* The tightest limit on this process, or VGPU_UNLIMITED. */
 uint64_t budget_limit_bytes(const struct gpu *gpu);

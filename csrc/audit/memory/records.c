@@ -103,12 +103,12 @@ bool records_take(struct record_key key, struct record *record)
     return look_up(key, record, true);
 }
 
-void records_sweep(enum record_space space, bool (*visit)(const struct record *record))
+void records_sweep(enum record_space space, bool (*visit)(const struct record *record, void *context), void *context)
 {
     for (struct record_shard *shard = process.shards; shard < process.shards + RECORD_SHARDS; shard++) {
         mutex_lock(&shard->lock);
         for (uint32_t i = 0; i < shard->capacity; i++)
-            while (shard->records[i].key.space == space && visit(&shard->records[i]))
+            while (shard->records[i].key.space == space && visit(&shard->records[i], context))
                 remove_at(shard, i);
         mutex_unlock(&shard->lock);
     }

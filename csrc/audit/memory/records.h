@@ -10,8 +10,10 @@ enum record_space {
     RECORD_NONE,
     RECORD_KFD_HANDLE,
     RECORD_GEM_HANDLE,
-    RECORD_SHARED_BUFFER, /* by the inode of its dma-buf */
-    RECORD_MANAGED,       /* by its address */
+    RECORD_SHARED_BUFFER, /* by its first shared_name */
+    RECORD_MANAGED,       /* these three by their address */
+    RECORD_SAVE_AREA,
+    RECORD_PREFETCH,
     RECORD_QUEUE,
 };
 
@@ -22,7 +24,15 @@ struct record_key {
     uint32_t space;
 };
 
-enum owner { OWNER_APPLICATION, OWNER_RUNTIME, OWNER_MANAGED, OWNER_HOST };
+enum owner {
+    OWNER_APPLICATION,
+    OWNER_RUNTIME,
+    OWNER_SAVE_AREA, /* counted as the runtime's */
+    OWNER_MANAGED,   /* also ordinary memory that was prefetched */
+    OWNER_PINNED,    /* these two are host memory, which is only reported */
+    OWNER_SPILLED,
+    OWNER_IMPORTED, /* in no counter: see holdings.h */
+};
 
 struct charge {
     uint64_t bytes;
@@ -35,11 +45,12 @@ struct record {
     struct record_key key;
     struct charge charge;
     union {
-        uint64_t shared_inode; /* a handle: if not 0, the charge is in that shared buffer's record */
+        uint64_t shared_id; /* a handle: if not 0, the charge is in that shared buffer's record */
         struct {
             uint32_t handle_count;
-            int32_t exported_fd;
-        }; /* a shared buffer */
+            int32_t dmabuf_fd; /* the last one seen, or -1 */
+            uint64_t other_id; /* if it was exported both as a dma-buf and by a token */
+        };                     /* a shared buffer */
     };
 };
 
@@ -56,6 +67,6 @@ bool records_get(struct record_key key, struct record *record);
 bool records_take(struct record_key key, struct record *record);
 
 /* Removes the records of a space for which `visit` returns true. It must not call back into the table. */
-void records_sweep(enum record_space space, bool (*visit)(const struct record *record));
+void records_sweep(enum record_space space, bool (*visit)(const struct record *record, void *context), void *context);
 
 #endif

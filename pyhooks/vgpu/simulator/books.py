@@ -16,7 +16,7 @@ class GpuBooks(NamedTuple):
     cus: int
     xcds: int
     total_bytes: int
-    vram_bytes: int  # every live buffer once, whoever holds it; without graphics
+    vram_bytes: int  # every live buffer once, and prefetched memory; without graphics
     peak_vram_bytes: int
     graphics_bytes: int
     refusals: int  # allocations for which the card had no room
@@ -24,7 +24,7 @@ class GpuBooks(NamedTuple):
 
 
 class ProcessBooks(NamedTuple):
-    """A live process. Its bytes are by GPU, for the buffers that it made and still has a handle on."""
+    """A live process. Its bytes are by GPU: buffers that it made and still holds, and its prefetches."""
 
     pid: int
     vram_bytes: tuple[int, ...]

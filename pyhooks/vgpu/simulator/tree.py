@@ -89,7 +89,8 @@ def _gpu_record(sysroot: Path, gpu: Gpu) -> bytes:
     return layout.GPU_RECORD.pack(
         *((number or 0) & 0xFFFFFFFF for number in numbers),
         min(gpu.memory_bytes or 0, 1 << 56),
-        str(gpu.pci_address).encode()[:15],
+        str(gpu.pci_address).encode()[:14],
+        gpu.is_apu,
     )
 
 
