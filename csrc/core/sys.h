@@ -46,6 +46,7 @@ enum {
     NR_FCHMOD = 91,
     NR_GETRLIMIT = 97,
     NR_GETEUID = 107,
+    NR_SIGPENDING = 127,
     NR_SIGTIMEDWAIT = 128,
     NR_FSTATFS = 138,
     NR_PRCTL = 157,

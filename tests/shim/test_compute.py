@@ -1,6 +1,7 @@
 """No queue reaches the driver outside its grant, or with an XCD left open."""
 
 import errno
+import resource
 import struct
 
 import pytest
@@ -149,13 +150,50 @@ def test_a_mask_that_rocr_would_drop_refuses_the_gpu(bench, mask):
     assert line.startswith("vgpu: refusing the GPU: HSA_CU_MASK")
 
 
+def create_queue(client, agent, private_bytes=-1):
+    return client.call("hsa_queue_create", agent, 64, 0, None, None, private_bytes, -1, Out())
+
+
 def test_a_queue_whose_mask_the_driver_rejects_is_not_handed_out(bench):
     client = bench.make_slice(GIB, GRANT).client()
     (agent,) = hip.hsa_gpus(client)
     bench.machine.fail_next("SET_CU_MASK", errno.EINVAL, count=100)
-    assert client.call("hsa_queue_create", agent, 64, 0, None, None, -1, -1, Out()).status != 0
-    assert not any(queue.live or queue.packets for queue in bench.machine.books().compute_queues)
+    assert create_queue(client, agent).status != 0
+    queues = bench.machine.books().compute_queues
+    # ROCr 7 crashes if its own utility queue is refused, so that one stays.
+    assert sum(queue.live for queue in queues) == (bench.runtime.version >= (7,))
+    assert not any(queue.packets for queue in queues)
     assert "did not take its CU mask" in client.stderr
+
+
+def test_a_hip_program_gets_errors_if_the_driver_rejects_its_masks(bench):
+    client = bench.make_slice(GIB, GRANT).client()
+    # HIP 7 aborts at a queue's error if that would leave a core dump.
+    client.check("setrlimit", resource.RLIMIT_CORE, bytes(16))
+    block = client.allocate(MIB)
+    bench.machine.fail_next("SET_CU_MASK", errno.EINVAL, count=100)
+    stream = client.call("hipStreamCreate", Out())
+    packets = [queue.packets for queue in bench.machine.books().compute_queues]
+    assert stream.status != 0 or client.call("hipMemsetAsync", block, 7, MIB, stream.value).status != 0
+    assert [queue.packets for queue in bench.machine.books().compute_queues] == packets
+    assert client.finish() == 0
+
+
+def test_the_next_queue_is_granted_after_one_was_refused(bench):
+    client = bench.make_slice(GIB, GRANT).client()
+    (agent,) = hip.hsa_gpus(client)
+    assert create_queue(client, agent).status == 0
+    bench.machine.fail_next("SET_CU_MASK", errno.EINVAL)
+    assert create_queue(client, agent).status != 0
+    assert create_queue(client, agent).status == 0
+    assert [queue.mask for queue in bench.machine.books().compute_queues if queue.live] == [GRANT] * 3
+
+
+def test_the_sixth_argument_of_hsa_queue_create_reaches_the_runtime(bench):
+    """It is the scratch that each thread may need, and 1 MiB is more than any queue can have."""
+    client = bench.make_slice(GIB, GRANT).client()
+    (agent,) = hip.hsa_gpus(client)
+    assert [create_queue(client, agent, size).status for size in (MIB, 0)] == [0x1008, 0]
 
 
 def test_a_drm_compute_queue_is_refused_since_it_has_no_mask(bench):

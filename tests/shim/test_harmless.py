@@ -1,6 +1,10 @@
 """Programs behave in a slice as they do outside one."""
 
+import os
 import re
+import resource
+import signal
+import struct
 import sys
 from pathlib import Path
 
@@ -127,3 +131,27 @@ def test_refusal_with_a_closed_stderr_pipe_does_not_kill_the_program(bench):
     client.check("close", ends[0])
     assert client.try_allocate(LIMIT_BYTES, route) == 2
     assert client.finish() == 0
+
+
+def test_refusal_with_stderr_at_its_size_limit_does_not_kill_the_program(bench):
+    client, route = bench.make_slice(LIMIT_BYTES).light_client()
+    client.allocate(MIB, route)
+    log = bench.folder / "log"
+    log.touch()
+    os.truncate(log, 1 << 40)
+    client.call("dup2", client.open(str(log), os.O_WRONLY | os.O_APPEND), 2)
+    client.check("setrlimit", resource.RLIMIT_FSIZE, struct.pack("2Q", 1 << 40, 1 << 40))
+    assert client.try_allocate(LIMIT_BYTES, route) == 2
+    assert client.finish() == 0
+
+
+def test_refusal_leaves_the_program_a_sigpipe_of_its_own(bench):
+    client, route = bench.make_slice(LIMIT_BYTES).light_client()
+    pipe_signal = (1 << signal.SIGPIPE - 1).to_bytes(128, "little")
+    client.check("sigprocmask", signal.SIG_BLOCK, pipe_signal, None)
+    ends = client.check("pipe", bytes(8)).buffers[0]
+    client.call("dup2", ends[4], 2)
+    client.check("close", ends[0])
+    assert client.call("write", 2, "x", 1).status == -1
+    assert client.try_allocate(LIMIT_BYTES, route) == 2
+    assert client.check("sigpending", bytes(128)).buffers == [pipe_signal]

@@ -47,6 +47,7 @@ struct process {
     uint32_t pid;
     uint32_t gpu_count;
     uint32_t priority;
+    uint32_t unmasked_queue_count;
     bool oversubscribes, hides_gpus;
     struct cu_settings cu_settings;
     bool has_warned_of_spills, has_warned_of_sharing;

@@ -7,6 +7,7 @@
 void hook_hip_memory(struct library *library, struct image *image);
 void hook_hip_reports(struct library *library, struct image *image);
 void hook_hsa_memory(struct library *library, struct image *image);
+void hook_hsa_queues(struct library *library, struct image *image);
 void hook_hsa_reports(struct library *library, struct image *image);
 void hook_drm_reports(struct library *library, struct image *image);
 void hook_amd_smi(struct library *library, struct image *image);

@@ -1,11 +1,23 @@
 #include "queues.h"
 
 #include "grant/process.h"
+#include "hooks.h"
+#include "hsa.h"
+#include "loader/patch.h"
 #include "log.h"
+
+/* ROCr 7 crashes whenever the driver fails to create a queue: it releases scratch memory that it never had. There a
+ * queue that could not be masked is refused one level up, as hsa_queue_create returns. */
+static bool refuses_in_rocr;
 
 static struct record_key key_of(const struct driver_call *call, uint32_t queue_id)
 {
     return (struct record_key){queue_id, call->fd, RECORD_QUEUE};
+}
+
+static struct record_key unmasked_key_of(const struct driver_call *call, uint32_t queue_id)
+{
+    return (struct record_key){queue_id, call->fd, RECORD_UNMASKED_QUEUE};
 }
 
 static uint32_t priority_for(uint32_t requested)
@@ -46,9 +58,15 @@ int queues_create(const struct driver_call *call)
     if (records_put(&record, &replaced) && (!gpu->is_masked || send_mask(call, gpu, queue->queue_id, &gpu->cus) == 0))
         return result;
 
-    log_line(LOG_ERROR, "refusing a queue on GPU %lu: the driver did not take its CU mask%s",
+    log_line(LOG_ERROR, "refusing a queue on GPU %lu: the driver did not take its CU mask%s%s",
              (uint64_t)gpu->shares[0].grant_index,
-             library_errno(call->site->library) == ERR_BUSY ? " (under a debugger, use a slice with all CUs)" : "");
+             library_errno(call->site->library) == ERR_BUSY ? " (under a debugger, use a slice with all CUs)" : "",
+             refuses_in_rocr ? "; a call that is under way may still use every CU" : "");
+    if (refuses_in_rocr) {
+        __atomic_fetch_add(&process.unmasked_queue_count, 1, __ATOMIC_RELAXED);
+        records_put(&(struct record){.key = unmasked_key_of(call, queue->queue_id)}, &replaced);
+        return result;
+    }
     records_take(record.key, &record);
     driver_send(call, KFD_DESTROY_QUEUE_REQUEST, &(struct kfd_destroy_queue){.queue_id = queue->queue_id});
     return driver_refuse(call, ERR_PERM);
@@ -82,13 +100,63 @@ int queues_set_mask(const struct driver_call *call)
     return send_mask(call, gpu, request->queue_id, &cus);
 }
 
-/* The id may be given out again at once, so the record goes first. */
+/* The id may be given out again at once, so the records go first. */
 int queues_destroy(const struct driver_call *call)
 {
-    struct record record, replaced;
-    bool is_known = records_take(key_of(call, ((struct kfd_destroy_queue *)call->arguments)->queue_id), &record);
+    uint32_t queue_id = ((struct kfd_destroy_queue *)call->arguments)->queue_id;
+    struct record record, unmasked, replaced;
+    bool is_known = records_take(key_of(call, queue_id), &record);
+    bool is_unmasked = records_take(unmasked_key_of(call, queue_id), &unmasked);
     int result = driver_forward(call);
     if (is_known && result < 0)
         records_put(&record, &replaced);
+    if (is_unmasked && result >= 0)
+        __atomic_fetch_sub(&process.unmasked_queue_count, 1, __ATOMIC_RELAXED);
     return result;
+}
+
+typedef void (*error_callback)(int status, void *queue, word data);
+
+/* ROCr's own queues cannot be taken back. While one of them is unmasked, the program gets no queue at all. */
+__attribute__((used)) int vgpu_create_in_rocr(word agent, word size, word type, error_callback callback, word data,
+                                              SITE_AFTER_5, word private_bytes, word group_bytes, void **queue)
+{
+    int (*create)(word, word, word, error_callback, word, word, word, void **) = site->real;
+    int status = create(agent, size, type, callback, data, private_bytes, group_bytes, queue);
+    if (status != HSA_SUCCESS || !__atomic_load_n(&process.unmasked_queue_count, __ATOMIC_RELAXED))
+        return status;
+    /* HIP 7 crashes if it gets no queue. It is told that the queue has failed instead, as after a fault on the GPU, and
+     * then returns an error from every later call. */
+    if (library_hip_at(callback)) {
+        callback(HSA_INVALID_QUEUE, *queue, data);
+        return status;
+    }
+    ((int (*)(void *))site->library->helpers[HSA_QUEUE_DESTROY])(*queue);
+    *queue = NULL;
+    return HSA_OUT_OF_RESOURCES;
+}
+
+/* hsa_queue_create has eight arguments. This puts the sixth, which the thunk moved to r11, before the last two. */
+extern char vgpu_create_with_eight_arguments[] __attribute__((visibility("hidden")));
+__asm__(".pushsection .text.vgpu_create_with_eight_arguments, \"ax\", @progbits\n"
+        ".globl vgpu_create_with_eight_arguments\n"
+        ".hidden vgpu_create_with_eight_arguments\n"
+        "vgpu_create_with_eight_arguments:\n"
+        "    .byte 0xf3, 0x0f, 0x1e, 0xfa\n" /* endbr64 */
+        "    push 16(%rsp)\n"
+        "    push 16(%rsp)\n"
+        "    push %r11\n"
+        "    call vgpu_create_in_rocr\n"
+        "    add $24, %rsp\n"
+        "    ret\n"
+        ".popsection");
+
+void hook_hsa_queues(struct library *library, struct image *image)
+{
+    /* That function is new in ROCr 7. */
+    if (!image_find(image, "hsa_amd_memory_get_preferred_copy_engine", NULL) ||
+        !(library->helpers[HSA_QUEUE_DESTROY] = image_function(image, "hsa_queue_destroy")))
+        return;
+    patch_exports(library, image, &(struct hook){"hsa_queue_create", vgpu_create_with_eight_arguments, 0}, 1);
+    refuses_in_rocr = true;
 }

@@ -75,6 +75,7 @@ static void hook_if_rocm(struct image *image)
         }
         if (is_rocr) {
             hook_hsa_memory(library, image);
+            hook_hsa_queues(library, image);
             hook_hsa_reports(library, image);
         }
         if (is_amdgpu)

@@ -24,11 +24,14 @@ __asm__(".pushsection .text.vgpu_thunks, \"ax\", @progbits\n"
         ".set .Lsite, 0\n"
         ".rept 1536\n"
         "    .byte 0xf3, 0x0f, 0x1e, 0xfa\n" /* endbr64, which old assemblers do not know */
-        "    lea vgpu_sites + 32 * .Lsite(%rip), %r9\n"
-        "    jmp *(%r9)\n"
+        "    lea vgpu_sites + 32 * .Lsite(%rip), %r11\n"
+        "    jmp .Lto_handler\n"
         "    .balign 16\n"
         "    .set .Lsite, .Lsite + 1\n"
         ".endr\n"
+        ".Lto_handler:\n"
+        "    xchg %r9, %r11\n"
+        "    jmp *(%r9)\n"
         ".popsection");
 
 struct library *library_add(const struct loaded_object *object)

@@ -17,6 +17,7 @@ enum helper {
     HSA_AGENT_GET_INFO,
     HSA_ITERATE_AGENTS,
     HSA_ITERATE_POOLS,
+    HSA_QUEUE_DESTROY,
     AMDGPU_DEVICE_FD,
     RSMI_DEVICE_COUNT,
     RSMI_PCI_ID,
@@ -30,7 +31,7 @@ enum helper {
 struct library;
 
 /* One hooked function of one library. Callers reach a thunk, which passes the site to the handler as its sixth
- * register argument; no hooked function has more than five. */
+ * register argument. A sixth argument of the function's own is left in r11. */
 struct site {
     void *handler;
     void *real;

@@ -15,6 +15,7 @@ enum record_space {
     RECORD_SAVE_AREA,
     RECORD_PREFETCH,
     RECORD_QUEUE,
+    RECORD_UNMASKED_QUEUE,
 };
 
 /* Handles and queue ids are unique only for one descriptor. Other spaces leave `fd` 0. */
