@@ -18,31 +18,26 @@ from vgpu.slices import folders
 KIND = "amd.com/vgpu"
 SYSTEM_FOLDER = Path("/etc/cdi")
 
-# The newest that podman 4 reads. It cannot name groups, so the nodes are made open to the container's users.
+# The newest version that podman 4 reads. It cannot add groups, so the device nodes get mode 0666.
 _VERSION = "0.5.0"
 _NODE_MODE = 0o666
-_MOST_BYTES = 1 << 20
-_HOOK_SECONDS = 60
-
-
-def _check_device_name(name: str) -> None:
-    if not name[-1].isalnum():
-        raise VgpuError(f"{name!r} cannot name a CDI device", "end it with a letter or digit")
+_MAX_SPEC_BYTES = 1 << 20
+_HOOK_TIMEOUT_SECONDS = 60
 
 
 def _make_spec(name: str, edits: Edits, libraries: Path) -> dict[str, Any]:
-    # Isolated, since the runtime chooses the working folder and the hook may run as root.
+    # The hook may run as root in any working folder, so -I and -S keep Python from importing other code.
     package_parent = str(Path(vgpu.__file__).parents[1])
     start = f"import sys; sys.path.append({package_parent!r}); import vgpu.containers.hook as h; h.main()"
     hook = {"path": str(libraries / HOOK_NAME), "args": [sys.executable, "-I", "-S", "-c", start]}
     if os.geteuid() != 0:
-        # A rootless runtime takes each node from the same path on the host, where a stand-in is not.
+        # A rootless runtime ignores a device's hostPath, so the simulator's stand-ins become mounts.
         stand_ins = [node for node in edits.devices if node.host_path != node.container_path]
         edits = edits._replace(
             mounts=[*edits.mounts, *(Mount(*node, read_only=False) for node in stand_ins)],
             devices=[node for node in edits.devices if node not in stand_ins],
         )
-    changes = {
+    spec_edits = {
         "env": [f"{variable}={value}" for variable, value in edits.variables.items()],
         "deviceNodes": [
             {"path": device.container_path, "hostPath": device.host_path, "fileMode": _NODE_MODE}
@@ -56,18 +51,19 @@ def _make_spec(name: str, edits: Edits, libraries: Path) -> dict[str, Any]:
             }
             for mount in edits.mounts
         ],
-        "hooks": [{"hookName": "createRuntime", **hook, "timeout": _HOOK_SECONDS}],
+        "hooks": [{"hookName": "createRuntime", **hook, "timeout": _HOOK_TIMEOUT_SECONDS}],
     }
-    return {"cdiVersion": _VERSION, "kind": KIND, "devices": [{"name": name, "containerEdits": changes}]}
+    return {"cdiVersion": _VERSION, "kind": KIND, "devices": [{"name": name, "containerEdits": spec_edits}]}
 
 
 def write_spec(folder: Path, name: str, edits: Edits, libraries: Path) -> None:
-    _check_device_name(name)
+    if not name[-1].isalnum():
+        raise VgpuError(f"{name!r} cannot name a CDI device", "end it with a letter or digit")
     content = json.dumps(_make_spec(name, edits, libraries), indent=2).encode() + b"\n"
     try:
         folders.ensure_folder(folder, 0o755)
         with folders.closing(folders.open_folder(folder)) as opened:
-            # Engines read only *.json and *.yaml, so they never see half a file.
+            # Engines read only *.json and *.yaml, so they skip the draft.
             draft = f".{os.urandom(4).hex()}.new"
             with open(
                 os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=opened), "wb"
@@ -77,16 +73,16 @@ def write_spec(folder: Path, name: str, edits: Edits, libraries: Path) -> None:
             os.rename(draft, _file_name(name), src_dir_fd=opened, dst_dir_fd=opened)
     except OSError as error:
         raise VgpuError(
-            f"cannot write a CDI spec in {folder}: {error.strerror}", "choose another with --cdi-dir"
+            f"cannot write a CDI spec in {folder}: {error.strerror}", "choose another folder"
         ) from error
 
 
 def remove_spec(folder: Path, name: str, slice_id: str, uid: int) -> None:
-    """Only the owner's own spec of this very slice, since root may be acting on what a user recorded."""
+    """A user's record names the folder and root may be the caller, so check the file's owner and slice."""
     with contextlib.suppress(OSError), folders.closing(folders.open_folder(folder)) as opened:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with folders.closing(os.open(_file_name(name), flags, dir_fd=opened)) as spec:
-            if os.fstat(spec).st_uid == uid and os.fsencode(slice_id) in os.read(spec, _MOST_BYTES):
+            if os.fstat(spec).st_uid == uid and os.fsencode(slice_id) in os.read(spec, _MAX_SPEC_BYTES):
                 os.unlink(_file_name(name), dir_fd=opened)
 
 

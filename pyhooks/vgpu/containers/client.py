@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 ENGINES = ("docker", "podman", "podman-remote")
 
-# Every other option takes a value. Options that engines add are nearly always of that kind.
+# The options that take no value. An unknown option is assumed to take one, as nearly all new ones do.
 GLOBAL_SWITCHES = frozenset(
     {"-D", "-r", "-v", "--debug", "--help", "--noout", "--remote", "--syslog", "--tls", "--tlsverify"}
     | {"--trace", "--transient-store", "--version"}
@@ -32,8 +32,8 @@ _WRAPPER_SWITCHES = {
     "doas": {"-n"},
     "env": {"-i", "-v", "--debug", "--ignore-environment"},
 }
-# Podman takes its global options after `run` too. These ones say where the container is.
-_PLACE_OPTIONS = frozenset(
+# Podman takes its global options after `run` too. These choose its storage or its server.
+_STORAGE_OPTIONS = frozenset(
     {"--root", "--runroot", "--storage-driver", "--storage-opt", "--tmpdir", "--imagestore", "--module"}
     | {"--transient-store", "--remote", "--url", "--connection"}
 )
@@ -61,7 +61,7 @@ class ClientCommand(NamedTuple):
 
     @property
     def engine(self) -> list[str]:
-        """The start of any other command for the same engine."""
+        """The words that start another command, such as `inspect`, on the same engine."""
         return [*self.wrappers, self.program, *_words(self.global_options)]
 
     @property
@@ -71,10 +71,10 @@ class ClientCommand(NamedTuple):
     def values(self, *names: str) -> list[str]:
         return [option.value or "" for option in self.options if option.name in names]
 
-    def words(self, verb: str, ours: Sequence[str], kept: Collection[str] | None = None) -> list[str]:
-        """The command with `ours` in front, so that the user's options win. `kept` names the only ones."""
-        options = [option for option in self.options if kept is None or option.name in kept]
-        return [*self.engine, verb, *ours, *_words(options), "--", *self.operands]
+    def words(self, verb: str, added: Sequence[str], only: Collection[str] | None = None) -> list[str]:
+        """`added` goes first, so that the user's options win. With `only`, their others are dropped."""
+        options = [option for option in self.options if only is None or option.name in only]
+        return [*self.engine, verb, *added, *_words(options), "--", *self.operands]
 
 
 def parse_client_command(argv: Sequence[str]) -> ClientCommand | None:
@@ -97,8 +97,8 @@ def parse_client_command(argv: Sequence[str]) -> ClientCommand | None:
     if not operands:
         raise VgpuError(f"{program} run names no image", f"write it like {program} run --rm IMAGE COMMAND")
     if os.path.basename(program) != "docker":
-        global_options += [option for option in options if option.name in _PLACE_OPTIONS]
-        options = [option for option in options if option.name not in _PLACE_OPTIONS]
+        global_options += [option for option in options if option.name in _STORAGE_OPTIONS]
+        options = [option for option in options if option.name not in _STORAGE_OPTIONS]
     return ClientCommand(wrappers, program, global_options, options, operands)
 
 
@@ -139,7 +139,7 @@ def _words(options: Sequence[Option]) -> list[str]:
 
 
 def _split_options(words: Sequence[str], switches: Collection[str]) -> tuple[list[Option], list[str]]:
-    """The leading options, one by one, and what follows them."""
+    """The leading options, with groups such as -it split up, and the words after them."""
     options, rest = [], list(words)
     while rest and rest[0].startswith("-") and rest[0] != "-":
         word = rest.pop(0)

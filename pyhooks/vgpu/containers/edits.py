@@ -1,4 +1,4 @@
-"""What a container needs to be in a slice, in no engine's terms."""
+"""The variables, mounts and devices that put a container in a slice, whatever the engine."""
 
 from __future__ import annotations
 
@@ -40,61 +40,67 @@ class Edits(NamedTuple):
     """A mount comes after the one that holds its mount point."""
     devices: list[Device]
     groups: list[int]
-    """The groups that own the device nodes, where these are not open to all."""
+    """The groups that a user needs to open the device nodes."""
 
 
 def container_edits(
     host: Host, slice_id: str, record: Record, grants: Sequence[GpuGrant], libraries: Path | None = None
 ) -> Edits:
-    """Opens a booked slice to containers. `libraries` is a folder from `install.install_libraries`.
+    """Prepares a booked slice's files for mounting. `libraries` comes from `install.install_libraries`.
 
-    It may be repeated, and takes no lock. The paths stay valid until the slice ends.
+    It takes no lock, and calling it again is harmless. The paths stay valid until the slice ends.
     """
     if record.parent is not None:
         raise VgpuError(
-            "cannot start a container from inside a slice, which would not be charged for it",
-            "start it from a shell outside",
+            "cannot start a container from inside a slice: the slice would not be charged for its memory",
+            "start it from a shell outside the slice",
         )
     libraries = libraries or install.install_libraries(install.default_parent(host))
     with state_errors(host.registry.folder), host.registry.opened(slice_id) as folder:
-        view = host.registry.folder / slice_id / entries.open_to_containers(folder)
-    selinux.share_with_containers(libraries, view)
+        slice_files = host.registry.folder / slice_id / entries.open_to_containers(folder)
+    selinux.share_with_containers(libraries, slice_files)
     gpus = [grant.gpu for grant in grants]
     variables = {
         **slice_variables(record, grants, {}),
-        VISIBLE_VARIABLE: _visible_inside(gpus),
+        VISIBLE_VARIABLE: _visible_devices(gpus),
         "LD_AUDIT": f"{layout.LIBRARIES}/{vgpu_shim.LINK_NAME}",
     }
-    # The libraries are mounted apart from the slice: when that ends, the shim must stay to refuse the GPU.
+    # The libraries have their own mount, so that the shim is still there to refuse the GPU after the slice.
     mounts = [
         Mount(str(libraries), layout.LIBRARIES),
-        Mount(str(view), layout.SLICE),
-        Mount(str(view / vgpu_shim.LEDGER_NAME), f"{layout.SLICE}/{vgpu_shim.LEDGER_NAME}", read_only=False),
+        Mount(str(slice_files), layout.SLICE),
+        Mount(
+            str(slice_files / vgpu_shim.LEDGER_NAME),
+            f"{layout.SLICE}/{vgpu_shim.LEDGER_NAME}",
+            read_only=False,
+        ),
         Mount(str(libraries / install.PRELOAD_LIST_NAME), layout.PRELOAD_LIST),
     ]
     nodes = ["/dev/kfd", *(f"/dev/dri/renderD{gpu.render_minor}" for gpu in gpus)]
     if host.machine is None:
-        return Edits(variables, mounts, [Device(node, node) for node in nodes], _groups(host.sysroot, nodes))
+        return Edits(
+            variables, mounts, [Device(node, node) for node in nodes], _device_groups(host.sysroot, nodes)
+        )
     simulated = _simulator_edits(host, gpus)
     devices = [Device(os.devnull, node) for node in nodes]
     return Edits({**variables, **simulated.variables}, [*mounts, *simulated.mounts], devices, [])
 
 
-def _visible_inside(gpus: Sequence[Gpu]) -> str:
-    """ROCr numbers only the GPUs whose render nodes it has. A UUID needs no renumbering."""
+def _visible_devices(gpus: Sequence[Gpu]) -> str:
+    """ROCR_VISIBLE_DEVICES for the container, where ROCr counts only the slice's GPUs. UUIDs stay."""
     order = sorted(gpu.index for gpu in gpus)
     return ",".join(
         str(order.index(gpu.index)) if gpu.visible_token.isdigit() else gpu.visible_token for gpu in gpus
     )
 
 
-def _groups(sysroot: Path, nodes: Sequence[str]) -> list[int]:
+def _device_groups(sysroot: Path, nodes: Sequence[str]) -> list[int]:
     groups = set()
     for node in nodes:
         with contextlib.suppress(OSError):
-            found = os.stat(sysroot / node.lstrip("/"))
-            if found.st_gid and not found.st_mode & stat.S_IWOTH:
-                groups.add(found.st_gid)
+            status = os.stat(sysroot / node.lstrip("/"))
+            if status.st_gid and not status.st_mode & stat.S_IWOTH:
+                groups.add(status.st_gid)
     return sorted(groups)
 
 
@@ -103,11 +109,11 @@ def _simulator_edits(host: Host, gpus: Sequence[Gpu]) -> Edits:
     machine = host.machine
     assert machine is not None
     hidden = [gpu.index for gpu in host.gpus() if gpu.id not in {own.id for own in gpus}]
-    shared = [vgpu_shim.simulator_path()]
+    read_only = [vgpu_shim.simulator_path()]
     variables = machine.driver_environment({}, hidden)
     with contextlib.suppress(VgpuError):
         if not (runtime := host.runtime()).is_system_wide:
             variables = machine.environment({}, runtime, hidden)
-            shared.append(runtime.prefix)
-    mounts = [Mount(str(path), str(path)) for path in shared]
+            read_only.append(runtime.prefix)
+    mounts = [Mount(str(path), str(path)) for path in read_only]
     return Edits(variables, [*mounts, Mount(str(machine.folder), str(machine.folder), False)], [], [])

@@ -24,8 +24,8 @@ _IMAGE_OPTIONS = frozenset(
     | {"--platform", "--arch", "--os", "--variant", "--rootfs", "--pull", "-q", "--quiet", "--authfile"}
     | {"--creds", "--tls-verify", "--cert-dir", "--decryption-key", "--disable-content-trust"}
 )
-_ENDED = ("exited", "stopped", "dead", "created", "configured", "initialized", "removing")
-_MOST_LINKS = 16
+_NOT_RUNNING = ("exited", "stopped", "dead", "created", "configured", "initialized", "removing")
+_MAX_LINKS = 16
 _HEAD_BYTES = max(MOST_PRELOAD_BYTES, 1 << 20)
 
 
@@ -49,12 +49,12 @@ class Engine:
     def examine_image(self) -> tuple[bytes, UnenforceableError | None]:
         """The image's own /etc/ld.so.preload, and why its program cannot be limited, if it cannot.
 
-        Only a container's files can be read, so this makes one, and never starts it. It may pull.
+        An engine copies files only from a container, so this creates one without starting it. It may pull.
         """
-        made = self._run(self._command.words("create", ["--network=none"], _IMAGE_OPTIONS), stderr=None)
-        if made.returncode or not made.stdout.split():
-            return b"", UnenforceableError(f"cannot look into the image {self._command.operands[0]}")
-        container = made.stdout.split()[-1]
+        created = self._run(self._command.words("create", ["--network=none"], _IMAGE_OPTIONS), stderr=None)
+        if created.returncode or not created.stdout.split():
+            return b"", UnenforceableError(f"cannot read the image {self._command.operands[0]}")
+        container = created.stdout.split()[-1]
         preloads = b""
         try:
             if (file := self._open(container, layout.PRELOAD_LIST)) is not None:
@@ -71,22 +71,22 @@ class Engine:
         return self._ask("ps", "--all", "--quiet", "--no-trunc", f"--filter=label={label}") or None
 
     def running_pid(self, container: str) -> int | None:
-        """None once the container has ended; 0 while it is between two runs."""
+        """None once the container has ended; 0 while it is restarting."""
         answer = self._ask("container", "inspect", "--format={{.State.Status}} {{.State.Pid}}", container)
         status, _, pid = answer.partition(" ")
-        return int(pid) if pid.isdigit() and status not in _ENDED else None
+        return int(pid) if pid.isdigit() and status not in _NOT_RUNNING else None
 
     def _check_program(self, container: str) -> None:
         try:
-            (found,) = json.loads(self._ask("container", "inspect", container))
-            argv = [found["Path"], *(found["Args"] or [])]
-            variables, folder = found["Config"]["Env"] or [], found["Config"]["WorkingDir"]
+            (details,) = json.loads(self._ask("container", "inspect", container))
+            argv = [details["Path"], *(details["Args"] or [])]
+            variables, folder = details["Config"]["Env"] or [], details["Config"]["WorkingDir"]
         except (ValueError, KeyError, TypeError) as error:
             raise UnenforceableError(f"cannot inspect the image {self._command.operands[0]}") from error
         check_program(argv, variables, folder, functools.partial(self._open, container))
 
-    def _open(self, container: str, path: str, links_left: int = _MOST_LINKS) -> BinaryIO | None:
-        """A file of the right size, with only its start filled in."""
+    def _open(self, container: str, path: str, links_left: int = _MAX_LINKS) -> BinaryIO | None:
+        """A copy of a container's file: its first bytes, padded with zeros to the real size."""
         with (
             subprocess.Popen(
                 [*self._command.engine, "cp", f"{container}:{path}", "-"],
@@ -107,7 +107,7 @@ class Engine:
                 file = tempfile.TemporaryFile()  # noqa: SIM115
                 file.write(content.read(_HEAD_BYTES))
                 file.truncate(member.size)
-                # A client that is cut off may leave the image mounted.
+                # Read to the end: a client that gets SIGPIPE may leave the image mounted.
                 while copy.stdout and copy.stdout.read(_HEAD_BYTES):
                     pass
                 file.seek(0)

@@ -1,7 +1,8 @@
-"""The createRuntime hook of a CDI spec: the one moment at which the image can be read.
+"""The createRuntime hook of a CDI spec: with CDI, vgpu's only chance to read the image.
 
 It refuses a program that cannot load the shim, and adds the image's own entries to /etc/ld.so.preload.
 The runtime has made the container's mounts by now, and has not yet changed its root.
+Specs on disk name this module's `main`, and run it with only the standard library and this package.
 """
 
 from __future__ import annotations
@@ -33,34 +34,34 @@ def main() -> None:
         configuration = json.load(file)
     process = configuration["process"]
     variables = process.get("env") or []
-    # A runtime drops what a successful hook says, so the container's log is told too.
-    outlets = [sys.stderr.fileno()]
+    # A runtime discards the output of a hook that succeeds, so write to the container's stderr too.
+    outputs = [sys.stderr.fileno()]
     with contextlib.suppress(OSError):
         flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
-        outlets.append(os.open(f"/proc/{state['pid']}/fd/2", flags))
+        outputs.append(os.open(f"/proc/{state['pid']}/fd/2", flags))
     try:
         if process.get("selinuxLabel"):
             # A relabel of the disk may have undone the labels, and an older vgpu set none.
             sources = {mount["destination"]: mount.get("source") for mount in configuration["mounts"]}
             selinux.share_with_containers(Path(sources[layout.LIBRARIES]), Path(sources[layout.SLICE]))
-        _prepare(state["pid"], os.path.join(state["bundle"], configuration["root"]["path"]))
+        _enter_container(state["pid"], os.path.join(state["bundle"], configuration["root"]["path"]))
         check_program(process["args"], variables, process["cwd"], _open_file)
         return
     except VgpuError as error:
         problem = error.problem
     except OSError as error:
-        problem = f"cannot look into the container: {error}"
+        problem = f"cannot read the container's files: {error}"
     is_allowed = (variable(variables, _ALLOW_VARIABLE) or "").lower() in ("1", "true", "yes", "on")
     outcome = "; running it unenforced" if is_allowed else f" (-e {_ALLOW_VARIABLE}=1 runs it with no limit)"
-    for outlet in outlets:
+    for output in outputs:
         with contextlib.suppress(OSError):
-            os.write(outlet, f"vgpu: {plain(problem)}{outcome}\n".encode())
+            os.write(output, f"vgpu: {plain(problem)}{outcome}\n".encode())
     sys.exit(0 if is_allowed else 1)
 
 
-def _prepare(pid: int, root: str) -> None:
-    """Enters the container's files. The image's links then cannot lead out of them."""
-    # Here the container's mounts do not show, so this is the image's own file.
+def _enter_container(pid: int, root: str) -> None:
+    """Changes root into the container, so that the image's links cannot lead to the host's files."""
+    # In the host's mount namespace our mount does not cover this path, so it is the image's own file.
     has_own_list = False
     with contextlib.suppress(OSError):
         has_own_list = os.lstat(root + layout.PRELOAD_LIST).st_size > 0
@@ -77,16 +78,16 @@ def _prepare(pid: int, root: str) -> None:
 def _merge_preloads() -> None:
     target = os.fsencode(os.path.realpath(layout.PRELOAD_LIST))
     _check(_libc.umount2(target, _MNT_DETACH))
-    images_own = b""
+    image_list = b""
     if (file := _open_file(layout.PRELOAD_LIST)) is not None:
         with file:
-            images_own = file.read(MOST_PRELOAD_BYTES)
+            image_list = file.read(MOST_PRELOAD_BYTES)
     # The root may be read-only, so the new list is written to a file system of its own.
     scratch = layout.SLICE.encode()
     _mount(b"tmpfs", scratch, b"tmpfs", 0)
     with open(scratch + b"/list", "wb") as merged:
         os.fchmod(merged.fileno(), 0o644)
-        merged.write(layout.preload_list(images_own))
+        merged.write(layout.preload_list(image_list))
     # Without SELinux this may fail, and is not needed.
     with contextlib.suppress(OSError):
         selinux.label(Path(layout.SLICE, "list"))

@@ -21,7 +21,7 @@ from vgpu.supervisor.child import Child, Outcome
 from vgpu.supervisor.watch import Watch
 from vgpu_shim import GpuUsage
 
-_FIRST_LOOK_SECONDS = 0.5
+_FIRST_SCAN_SECONDS = 0.5
 # A container that is being restarted counts as stopped for a moment.
 _RESTART_SECONDS = 3.0
 
@@ -37,20 +37,20 @@ def launch(
     kill_escapes: bool,
     report: Callable[[str], None],
 ) -> tuple[Outcome, list[GpuUsage] | None]:
-    """As `supervise`. If the container outlives its client, a background process takes over the lease."""
+    """`supervise` for containers. If one outlives its client, a background process takes over the lease."""
     try:
         label = f"vgpu.run={os.urandom(8).hex()}"
         command = _without_gpu_devices(command, report)
-        ours = [f"--label={label}", *_slice_arguments(host, lease, command, images_preloads)]
+        added = [f"--label={label}", *_slice_arguments(host, lease, command, images_preloads)]
         watch = Watch(lease, host, kill_escapes, report, reaches_containers=True)
-        outcome = Child(path, command.words("run", ours), environ).wait(watch.look, _FIRST_LOOK_SECONDS)
+        outcome = Child(path, command.words("run", added), environ).wait(watch.look, _FIRST_SCAN_SECONDS)
         engine = Engine(command, environ)
         container = engine.find_labelled(label)
         if container and (pid := engine.running_pid(container)) is not None:
-            _hand_over(lease, engine, container, pid)
+            _hold_in_background(lease, engine, container, pid)
         return outcome, lease.usage_by_grant()
     finally:
-        # No container follows the slice's link: it has the shim from its own mount.
+        # A container has the shim in its own mount, so the slice's link to the shim need not stay.
         lease.release(processes_may_remain=False)
 
 
@@ -58,18 +58,18 @@ def _slice_arguments(host: Host, lease: Lease, command: ClientCommand, images_pr
     libraries = install.install_libraries(install.default_parent(host), images_preloads)
     remember_containers(host, lease)
     edits = container_edits(host, lease.id, lease.record, lease.grants, libraries)
-    shown = [value.partition(":")[0].rstrip("/") for value in command.values("-v", "--volume")]
-    if {"", "true"} & set(command.values("--privileged")) or {"/dev", "/dev/dri"} & set(shown):
-        # It sees every GPU, so our numbering would be wrong. The shim supplies the list.
+    volumes = [value.partition(":")[0].rstrip("/") for value in command.values("-v", "--volume")]
+    if {"", "true"} & set(command.values("--privileged")) or {"/dev", "/dev/dri"} & set(volumes):
+        # The container sees every GPU, so our indices would be wrong. Left unset, the shim sets it.
         del edits.variables[VISIBLE_VARIABLE]
-    is_rootless = not command.is_docker and os.geteuid() != 0 and not _is_privileged(command)
+    is_rootless = not command.is_docker and os.geteuid() != 0 and not _runs_as_root(command)
     given_groups = command.values("--group-add")
     if "keep-groups" in given_groups or (is_rootless and given_groups):
-        edits = edits._replace(groups=[])  # podman takes keep-groups only alone
+        edits = edits._replace(groups=[])  # podman refuses keep-groups beside another group
     return engine_arguments(edits, is_rootless)
 
 
-def _is_privileged(command: ClientCommand) -> bool:
+def _runs_as_root(command: ClientCommand) -> bool:
     return any(os.path.basename(word) in ("sudo", "doas") for word in command.wrappers)
 
 
@@ -85,20 +85,20 @@ def _without_gpu_devices(command: ClientCommand, report: Callable[[str], None]) 
     return command._replace(options=kept)
 
 
-def _hand_over(lease: Lease, engine: Engine, container: str, pid: int) -> None:
-    """Returns once a background process holds the slice.
+def _hold_in_background(lease: Lease, engine: Engine, container: str, pid: int) -> None:
+    """Forks a process that holds the slice until the container ends, and returns once it does hold it.
 
-    The shim holds it too, but only while one of the container's processes has it loaded.
+    The shim's own hold is not enough: a container may for a while have no process that has loaded it.
     """
     reader, writer = os.pipe()
     if os.fork() == 0:
         try:
-            kept = Lease(lease.registry, lease.id, lease.record, lease.grants)
+            own_lease = Lease(lease.registry, lease.id, lease.record, lease.grants)
             lease.release(processes_may_remain=False)
             _detach()
             os.close(writer)
             _wait_for_end(engine, container, pid)
-            kept.release(processes_may_remain=False)
+            own_lease.release(processes_may_remain=False)
         finally:
             os._exit(0)
     os.close(writer)

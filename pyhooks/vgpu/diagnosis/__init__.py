@@ -1,1 +1,1 @@
-"""Trying a machine out: a real HIP client, the probe and the doctor."""
+"""`vgpu doctor`, `vgpu probe`, and the HIP client that they use."""

@@ -1,4 +1,4 @@
-"""Checks of a machine, each with the fix for its failure."""
+"""The checks of `vgpu doctor`. Each failure and warning comes with its fix."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from vgpu.supervisor.shim_check import check_shim
 
 _OLDEST_GLIBC = (2, 17)
 _TRIAL_MEMORY = "256M"
-_SHARE_STATE = (
+_MAKE_SHARED_FOLDERS = (
     f"as root: printf 'd %s 1777 root root\\n' {ADMIN_REGISTRY} {ADMIN_STORE} > /etc/tmpfiles.d/vgpu.conf"
     " && systemd-tmpfiles --create"
 )
@@ -42,7 +42,7 @@ class Result(NamedTuple):
 
 
 def examine(host: Host) -> Iterator[tuple[str, Result]]:
-    """Each check's name and result, as it is made."""
+    """Yields each check's name and result as soon as it has run."""
     checks: list[tuple[str, Callable[[Host], Result]]] = [
         ("driver", _driver),
         ("permissions", _permissions),
@@ -57,13 +57,13 @@ def examine(host: Host) -> Iterator[tuple[str, Result]]:
     ]
     failed = False
     for name, check in checks:
-        result = _attempt(check, host)
+        result = _run_check(check, host)
         failed |= result.status == "failed"
         yield name, result
-    yield "trial", Result("skipped", "a check above failed") if failed else _attempt(_trial, host)
+    yield "trial", Result("skipped", "a check above failed") if failed else _run_check(_trial, host)
 
 
-def _attempt(check: Callable[[Host], Result], host: Host) -> Result:
+def _run_check(check: Callable[[Host], Result], host: Host) -> Result:
     try:
         return check(host)
     except VgpuError as error:
@@ -99,18 +99,18 @@ def _permissions(host: Host) -> Result:
         if not os.path.exists(path):
             return Result("failed", f"{path} is missing", f"in a container, add --device /dev/{name}")
         if not os.access(path, os.R_OK | os.W_OK):
-            return Result("failed", f"{user_name(os.getuid())} may not open {path}", _grant_access(path))
+            return Result("failed", f"{user_name(os.getuid())} may not open {path}", _access_fix(path))
     return Result("ok", "/dev/kfd and the render nodes can be opened")
 
 
-def _grant_access(path: Path) -> str:
-    found = path.stat()
-    if found.st_gid == 0 or not found.st_mode & stat.S_IWGRP:
+def _access_fix(path: Path) -> str:
+    status = path.stat()
+    if status.st_gid == 0 or not status.st_mode & stat.S_IWGRP:
         return f"have a udev rule give {path} to the group render with mode 0660, and join that group"
     try:
-        group = grp.getgrgid(found.st_gid).gr_name
+        group = grp.getgrgid(status.st_gid).gr_name
     except KeyError:
-        return f"start the container with --group-add {found.st_gid}"
+        return f"start the container with --group-add {status.st_gid}"
     return f"sudo usermod -aG {group} {user_name(os.getuid())}, then log in again"
 
 
@@ -122,9 +122,9 @@ def _runtime(host: Host) -> Result:
 def _glibc(host: Host) -> Result:
     library, version = platform.libc_ver()
     if library != "glibc" or tuple(map(int, version.split(".")[:2])) < _OLDEST_GLIBC:
-        found = f"glibc {version}" if library == "glibc" else "a C library other than glibc"
+        present = f"glibc {version}" if library == "glibc" else "a C library other than glibc"
         return Result(
-            "failed", f"this system has {found}", "use a system or an image with glibc 2.17 or later"
+            "failed", f"this system has {present}", "use a system or an image with glibc 2.17 or later"
         )
     if version == "2.17":
         return Result(
@@ -142,26 +142,26 @@ def _state_folder(host: Host) -> Result:
     registry = host.registry.folder
     check_audit_path(registry, registry / vgpu_shim.LINK_NAME)
     with state_errors(registry), folders.closing(host.registry.state.open_registry()) as folder:
-        found, draft = os.fstat(folder), f".trial.{os.urandom(4).hex()}"
+        status, draft = os.fstat(folder), f".trial.{os.urandom(4).hex()}"
         os.mkdir(draft, dir_fd=folder)
         os.rmdir(draft, dir_fd=folder)
-    if found.st_mode & stat.S_IWOTH and not found.st_mode & stat.S_ISVTX:
+    if status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX:
         return Result("warning", f"anyone can remove anyone's slice in {registry}", f"chmod 1777 {registry}")
     if registry == FALLBACK_REGISTRY:
         weakness = "its first user owns it, and logind's RemoveIPC deletes a user's slices at logout"
-        return Result("warning", f"{registry} will do for one user, but {weakness}", _SHARE_STATE)
-    if found.st_uid not in (0, os.geteuid()):
-        problem = f"{registry} belongs to {user_name(found.st_uid)}, who can remove or replace your slices"
+        return Result("warning", f"{registry} is fine for one user, but {weakness}", _MAKE_SHARED_FOLDERS)
+    if status.st_uid not in (0, os.geteuid()):
+        problem = f"{registry} belongs to {user_name(status.st_uid)}, who can remove or replace your slices"
         return Result("warning", problem, f"sudo chown root {registry}")
     if registry == ADMIN_REGISTRY and os.geteuid() != 0 and not os.access(ADMIN_STORE, os.W_OK):
         problem = "after a reboot, other users do not see your standing slices until you use them"
-        return Result("warning", problem, _SHARE_STATE)
+        return Result("warning", problem, _MAKE_SHARED_FOLDERS)
     return Result("ok", str(registry))
 
 
 def _admin_file(host: Host) -> Result:
     policy, gpus = host.policy(), host.gpus()
-    # A misspelt name is valid, and leaves a GPU bookable or a user without their caps.
+    # A misspelt GPU or user name parses, and its rule then applies to nothing.
     for name in sorted(policy.excluded_gpus):
         if gpus and not any(gpu.is_among(frozenset({name})) for gpu in gpus):
             return Result("warning", f"excluded_gpus names {name}, which is not here", "see vgpu devices")
@@ -174,15 +174,14 @@ def _admin_file(host: Host) -> Result:
 def _slices(host: Host) -> Result:
     live = host.registry.live_entries()
     for entry in live:
-        folder = host.registry.folder / entry.id
         if entry.record is None or (entry.grant_inode is not None and entry.grant is None):
             return Result(
-                "warning", f"slice {entry.name!r} has a damaged record or grant", f"end it: {folder}"
+                "warning",
+                f"slice {entry.name!r} has a damaged record or grant",
+                f"end its processes; its files are in {host.registry.folder / entry.id}",
             )
         if entry.record.version != record.VERSION:
-            return Result(
-                "warning", f"a newer vgpu made slice {entry.name!r}", "use one version on a machine"
-            )
+            return Result("warning", f"a newer vgpu made slice {entry.name!r}", "upgrade this install too")
     return Result("ok", f"{format_count(len(live), 'slice')} booked")
 
 
@@ -226,18 +225,18 @@ def _trial(host: Host) -> Result:
     except NoRoomError as error:
         return Result("warning", f"no room for a trial: {error.problem}", "try again when a slice has ended")
     try:
-        found = probe(lease.environment(environment))[0]
+        finding = probe(lease.environment(environment))[0]
     finally:
         lease.release(processes_may_remain=False)
-    size = format_size(found.total_bytes)
-    if found.limit != "live":
+    size = format_size(finding.total_bytes)
+    if finding.limit != "live":
         fix = "run vgpu-run --memory 1G -- vgpu probe with LIBHIP_LOG_LEVEL=4, and report what it prints"
         return Result(
-            "failed" if found.limit == "absent" else "warning",
-            f"limit {found.limit}: {found.limit_evidence}",
+            "failed" if finding.limit == "absent" else "warning",
+            f"limit {finding.limit}: {finding.limit_evidence}",
             fix,
         )
-    allocated = format_size(found.allocated_bytes or 0)
+    allocated = format_size(finding.allocated_bytes or 0)
     return Result("ok", f"HIP saw a card of {size}, copied data, and was refused after {allocated}")
 
 

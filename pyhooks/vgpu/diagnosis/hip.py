@@ -81,15 +81,15 @@ class Hip:
         self._blocks.append(block[0])
         return True
 
-    def fill(self, most_bytes: int) -> tuple[int, bool]:
-        """Allocate until refused, or until past `most_bytes`. Returns the bytes had, and whether refused."""
-        had_bytes, block_bytes = 0, GIB
-        while had_bytes <= most_bytes and block_bytes >= SMALLEST_BLOCK_BYTES:
+    def fill(self, max_bytes: int) -> tuple[int, bool]:
+        """Allocate until refused, or until past `max_bytes`. Returns the total, and whether refused."""
+        total_bytes, block_bytes = 0, GIB
+        while total_bytes <= max_bytes and block_bytes >= SMALLEST_BLOCK_BYTES:
             if self.allocate(block_bytes):
-                had_bytes += block_bytes
+                total_bytes += block_bytes
             else:
                 block_bytes //= 2
-        return had_bytes, had_bytes <= most_bytes
+        return total_bytes, total_bytes <= max_bytes
 
     def check_copy(self) -> None:
         """Send bytes to the newest block and back."""
@@ -97,7 +97,7 @@ class Hip:
         self._call("hipMemcpy", self._blocks[-1], sent, len(sent), _TO_DEVICE)
         self._call("hipMemcpy", received, self._blocks[-1], len(sent), _TO_HOST)
         if bytes(self._ffi.buffer(received)) != sent:
-            raise VgpuError("data copied to the GPU and back has changed")
+            raise VgpuError("data copied to the GPU and back came back changed")
 
     def free_all(self) -> None:
         while self._blocks:

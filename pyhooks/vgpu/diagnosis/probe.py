@@ -1,7 +1,7 @@
 """Whether a limit and a mask are live, judged by what HIP and the driver do.
 
-Variables say only what was promised. The observing runs in a process of its own, which has the
-simulator where one is wanted, and whose crash can be reported.
+Variables show only what was asked for. HIP runs in a child process, so that the simulator can be
+preloaded into it and a crash can be reported.
 """
 
 from __future__ import annotations
@@ -19,12 +19,13 @@ from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.host import Host, open_host
 from vgpu.slices.units import MIB, format_cu_list, format_size, mask_of
+from vgpu.usage.driver import card_used_bytes
 
 Verdict = Literal["live", "absent", "unproven"]
 
 _TIMEOUT_SECONDS = 300
-_ANSWER = "vgpu-findings:"
-# The driver keeps some memory that sysfs counts as free.
+_MARKER = "vgpu-findings:"
+# With less than this free the card counts as full: the driver keeps some memory that sysfs calls free.
 _CARD_IS_FULL_BYTES = 128 * MIB
 
 
@@ -40,7 +41,7 @@ class Finding(NamedTuple):
     card_bytes: int | None
     card_cus: int | None
     allocated_bytes: int | None
-    """None if no filling was tried."""
+    """None if the probe did not try to fill the device."""
     refused: bool
     limit: Verdict
     limit_evidence: str
@@ -49,18 +50,12 @@ class Finding(NamedTuple):
 
 
 def probe(environment: Mapping[str, str], fill_unlimited: bool = False) -> list[Finding]:
-    """Observe from a new process with this environment."""
+    """Runs `observe_all` in a child process with this environment."""
     # -c would put the working directory on the module path.
     start = (
         "import sys; sys.path[:] = sys.argv[2:]; from vgpu.diagnosis.probe import observe_all; observe_all()"
     )
-    command = [
-        sys.executable,
-        "-c",
-        start,
-        "fill" * fill_unlimited,
-        *sys.path,
-    ]
+    command = [sys.executable, "-c", start, "fill" if fill_unlimited else "", *sys.path]
     try:
         done = subprocess.run(
             command,
@@ -75,37 +70,37 @@ def probe(environment: Mapping[str, str], fill_unlimited: bool = False) -> list[
     if done.returncode != 0:
         ending = f"signal {-done.returncode}" if done.returncode < 0 else f"status {done.returncode}"
         raise VgpuError("; ".join(done.stderr.splitlines()[-3:]) or f"the HIP client ended with {ending}")
-    # The runtime may print too.
-    answer = done.stdout.partition(_ANSWER)[2].partition("\n")[0]
+    # The runtime may print to stdout too, so the findings follow a marker.
+    answer = done.stdout.partition(_MARKER)[2].partition("\n")[0]
     return [Finding(*fields) for fields in json.loads(answer)]
 
 
 def broken_promises(findings: list[Finding], environ: Mapping[str, str]) -> list[str]:
-    """What the environment announces, and no device has."""
+    """The limits and masks that variables ask for, and that no device has."""
     broken = []
     try:
         promised_bytes = vgpu_shim.parse_size(environ.get("HIP_DEVICE_MEMORY_LIMIT", ""))
     except vgpu_shim.ParseError:
         promised_bytes = 0
     if promised_bytes is not None and all(
-        found.limit == "absent" and promised_bytes < (found.card_bytes or found.total_bytes)
-        for found in findings
+        finding.limit == "absent" and promised_bytes < (finding.card_bytes or finding.total_bytes)
+        for finding in findings
     ):
         broken.append("HIP_DEVICE_MEMORY_LIMIT is set, but nothing enforces it")
-    if environ.get("HSA_CU_MASK") and all(found.mask == "absent" for found in findings):
+    if environ.get("HSA_CU_MASK") and all(finding.mask == "absent" for finding in findings):
         broken.append("HSA_CU_MASK is set, but it masks nothing")
     return broken
 
 
 def observe_all() -> None:
-    """The observing process. It ends like any program, so that the runtime's own exit is tried too."""
+    """The child process. It exits normally, so that the runtime's exit handlers are tested too."""
     try:
         host = open_host()
         hip = Hip(host.runtime().hip_library)
         findings = [_observe(host, hip, device, bool(sys.argv[1])) for device in range(hip.device_count())]
     except VgpuError as error:
         sys.exit(str(error))
-    print(_ANSWER, json.dumps(findings))
+    print(_MARKER, json.dumps(findings))
 
 
 def _observe(host: Host, hip: Hip, device: int, fill_unlimited: bool) -> Finding:
@@ -142,11 +137,11 @@ def _judge_limit(
     if card_bytes is None:
         return "unproven", "the driver's topology does not give the card's size"
     if allocated_bytes is None:
-        return "unproven", "the total is not the card's, but only filling would show a limit"
+        return "unproven", "HIP's total is not the card's, but only filling it would show a limit"
     if allocated_bytes > total_bytes:
         return "absent", "more than the total could be allocated"
     if card_free_bytes is None:
-        return "live", "refused within a total that is not the card's"
+        return "live", "refused at HIP's total, which is not the card's"
     if card_free_bytes < _CARD_IS_FULL_BYTES:
         return "unproven", "the card itself was full"
     return "live", f"refused while the card had {format_size(card_free_bytes)} free"
@@ -177,12 +172,7 @@ def _queue_masks(host: Host) -> list[int | None]:
 
 
 def _card_free_bytes(host: Host, card: Gpu | None) -> int | None:
-    if card is None or card.is_apu or card.partition is not None:
-        return None  # sysfs describes other memory than theirs
-    folder = host.usage_root() / f"sys/class/drm/renderD{card.render_minor}/device"
-    try:
-        return int((folder / "mem_info_vram_total").read_text()) - int(
-            (folder / "mem_info_vram_used").read_text()
-        )
-    except (OSError, ValueError):
+    if card is None or card.memory_bytes is None:
         return None
+    used_bytes = card_used_bytes(host.usage_root(), card)
+    return None if used_bytes is None else card.memory_bytes - used_bytes
