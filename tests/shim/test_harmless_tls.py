@@ -1,5 +1,6 @@
 """Much static TLS, and no tunable set for it: the shim starts the program again."""
 
+import struct
 import sys
 
 import pytest
@@ -29,6 +30,36 @@ def test_static_tls_loads_with_only_hamis_variables(bench, bare, glibc):
     assert client.call("touch_tls").result == 1
     assert client.pid == client.process.pid
     assert_limited(bench, client)
+
+
+def with_segment_list_at_the_end(library, folder):
+    """As BOLT leaves a library, such as rustc's."""
+    data = bytearray(library.read_bytes())
+    (offset,), (count,) = struct.unpack_from("Q", data, 32), struct.unpack_from("H", data, 56)
+    data += bytes(-len(data) % 8)
+    struct.pack_into("Q", data, 32, len(data))
+    (moved := folder / "libmoved.so").write_bytes(data + data[offset : offset + 56 * count])
+    return moved
+
+
+def odd_libraries(bench, shape):
+    def build(name, size_bytes, *flags):
+        return bench.toolchain.library(name, f"-DTLS_BYTES={size_bytes}", *flags, SUPPORT / "static_tls.c")
+
+    if shape == "segment-list-at-the-end":
+        return [with_segment_list_at_the_end(build("libtls.so", 24000), bench.folder)]
+    if shape == "fixed-address":
+        return [build("libtls.so", 24000, "-Wl,-Ttext-segment=0x30000000")]
+    # The loader serves the last library first.
+    greedy = build("libgreedy.so", 20000, '-DTLS_MODEL="global-dynamic"', "-mtls-dialect=gnu2")
+    return [build("libtls.so", 24000), greedy]
+
+
+@pytest.mark.parametrize("shape", ["segment-list-at-the-end", "fixed-address", "beside-tls-descriptors"])
+def test_static_tls_loads_whatever_the_librarys_shape(bench, tenant, shape):
+    preload = ":".join(map(str, odd_libraries(bench, shape)))
+    for launcher in (bench, tenant):
+        assert outcome(launcher.run(bench.program, "call touch_tls", LD_PRELOAD=preload)) == (0, "1 0\n", "")
 
 
 @pytest.mark.slow

@@ -2,8 +2,11 @@
 #ifndef TLS_BYTES
 #define TLS_BYTES 4096
 #endif
+#ifndef TLS_MODEL
+#define TLS_MODEL "initial-exec"
+#endif
 
-__attribute__((tls_model("initial-exec"))) __thread char storage[TLS_BYTES];
+__attribute__((tls_model(TLS_MODEL))) static volatile __thread char storage[TLS_BYTES];
 
 long touch_tls(void)
 {

@@ -7,7 +7,7 @@
 #define ROOM_TUNABLE "glibc.rtld.optional_static_tls="
 
 enum { DEFAULT_ROOM_BYTES = 512, SMALL_BYTES = 128, SPARE_BYTES = 1024 };
-enum { FLAG_STATIC_TLS = 0x10, SEGMENT_TLS = 7, SYMBOL_TLS = 6 };
+enum { ELF_MAGIC = 0x464c457f, FLAG_STATIC_TLS = 0x10, SEGMENT_TLS = 7, SYMBOL_TLS = 6 };
 
 struct elf_header {
     uint32_t magic, unused[7];
@@ -20,19 +20,45 @@ struct elf_segment {
     uint64_t offset, address, physical_address, file_bytes, memory_bytes, alignment;
 };
 
+static uint64_t bytes_if_tls(const struct elf_segment *segment)
+{
+    return segment->type == SEGMENT_TLS ? segment->memory_bytes + segment->alignment : 0;
+}
+
+static uint64_t tls_bytes_in_file(const char *path)
+{
+    int fd = sys_open(path, OPEN_READ);
+    if (fd < 0)
+        return 0;
+    struct elf_header header = {0};
+    struct elf_segment segment = {0};
+    uint64_t bytes = 0;
+    sys_call(NR_PREAD, fd, (long)&header, sizeof header, 0);
+    for (uint64_t i = 0; i < header.segment_count && !bytes; i++) {
+        uint64_t offset = header.segments_offset + i * sizeof segment;
+        if (sys_call(NR_PREAD, fd, (long)&segment, sizeof segment, (long)offset) != sizeof segment)
+            break;
+        bytes = bytes_if_tls(&segment);
+    }
+    sys_close(fd);
+    return bytes;
+}
+
+/* The list of segments is usually in the object's first page. BOLT moves it to the end of the file, where it need
+ * not be mapped at all, and an object that was linked for a fixed address has nothing at its base. */
 static uint64_t tls_bytes(const struct image *image)
 {
-    const struct elf_header *header = (const void *)image->object->base;
-    /* An object's first segment need not start at its base. */
-    bool is_near_symbols = (uintptr_t)image->gnu_hash - image->object->base < PAGE_BYTES;
-    if (!(is_near_symbols || sys_is_mapped(image->object->base)) || header->magic != 0x464c457f ||
+    uintptr_t base = image->object->base;
+    const struct elf_header *header = (const void *)base;
+    bool has_table_there = (uintptr_t)image->gnu_hash - base < PAGE_BYTES || (uintptr_t)image->hash - base < PAGE_BYTES;
+    if (!base || !(has_table_there || sys_is_mapped(base)) || header->magic != ELF_MAGIC ||
         header->segments_offset + header->segment_count * sizeof(struct elf_segment) > PAGE_BYTES)
-        return 0;
-    const struct elf_segment *segments = (const void *)(image->object->base + header->segments_offset);
-    for (size_t i = 0; i < header->segment_count; i++)
-        if (segments[i].type == SEGMENT_TLS)
-            return segments[i].memory_bytes + segments[i].alignment;
-    return 0;
+        return tls_bytes_in_file(image->object->path);
+    const struct elf_segment *segments = (const void *)(base + header->segments_offset);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < header->segment_count && !bytes; i++)
+        bytes = bytes_if_tls(&segments[i]);
+    return bytes;
 }
 
 /* The program may then refer to it as static TLS, and nothing in the library says so. */
@@ -56,22 +82,31 @@ static uint64_t room_bytes(const char *tunables)
     return bytes;
 }
 
+static bool needs_static_tls(const struct image *image, uint64_t bytes)
+{
+    const struct elf_dynamic *flags = image_entry(image, TAG_FLAGS);
+    if (flags && flags->value & FLAG_STATIC_TLS)
+        return true;
+    if (!image_find(image, "malloc", NULL))
+        return bytes > SMALL_BYTES && exports_tls(image);
+    patch_for_static_tls(image);
+    return true;
+}
+
 void tls_make_room(const struct image *image, const struct vgpu_command *command)
 {
-    static STARTUP_STATE uint64_t needed_bytes;
-    const struct elf_dynamic *flags = image_entry(image, TAG_FLAGS);
+    static STARTUP_STATE uint64_t needed_bytes, all_bytes;
     uint64_t bytes = tls_bytes(image);
-    if (bytes && !(flags && flags->value & FLAG_STATIC_TLS)) {
-        if (image_find(image, "malloc", NULL))
-            patch_for_static_tls(image);
-        else if (bytes <= SMALL_BYTES || !exports_tls(image))
-            return;
-    }
-    needed_bytes += bytes;
-    if (!bytes || needed_bytes <= room_bytes(vgpu_variable(command->environment, TUNABLES)))
+    if (!bytes)
+        return;
+    needed_bytes += needs_static_tls(image, bytes) ? bytes : 0;
+    /* A library with TLS descriptors takes of the room whenever it fits. So once any is needed, there must be room
+     * for all, as there is with no auditor. */
+    all_bytes += bytes;
+    if (needed_bytes <= DEFAULT_ROOM_BYTES || all_bytes <= room_bytes(vgpu_variable(command->environment, TUNABLES)))
         return;
     char setting[64];
     struct vgpu_text text = vgpu_text_in(setting, sizeof setting);
-    vgpu_text_format(&text, ROOM_TUNABLE "%lu", needed_bytes + SPARE_BYTES);
+    vgpu_text_format(&text, ROOM_TUNABLE "%lu", all_bytes + SPARE_BYTES);
     vgpu_command_restart(command, TUNABLES, setting);
 }
