@@ -77,3 +77,17 @@ def test_data_loader_workers_take_nothing_and_free_nothing(bench, start_torch, s
     job.drop()
     assert job.round_trip(GIB)
     job.assert_ends_well()
+
+
+def test_a_tensor_from_a_worker_that_has_exited_stays_charged(bench, start_torch):
+    job = start_torch()
+    assert job.take_from_worker(GIB, 7) == 7
+    assert GIB <= bench.used_bytes() < GIB + BLOCK_BYTES
+    assert job.take_from_worker(GIB, 8) is None
+
+    job.drop()
+    # ROCm 7.2 keeps a shared buffer until the process ends, also with no shim.
+    if bench.runtime.version != (7, 2):
+        assert bench.used_bytes() < BLOCK_BYTES
+    job.fill_to_the_limit()
+    job.assert_ends_well()
