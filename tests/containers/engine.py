@@ -122,7 +122,7 @@ class Station:
     def simulator(self) -> list[str]:
         """NAME=VALUE words that bring the simulated driver back after `env -i`."""
         names = ("LD_PRELOAD", "LD_LIBRARY_PATH", "VGPU_SIM_MACHINE")
-        return [f"{name}={self.bench.environment[name]}" for name in names]
+        return [f"{name}={value}" for name, value in self.bench.environment.items() if name in names]
 
     def client(self, *start: str, inside: tuple[str, ...] = (), program: str = CLIENT) -> Client:
         """The HIP client in a new container. `start` is the command up to the image's name."""

@@ -68,10 +68,15 @@ class Image:
             self.add_program(need_program(name))
 
     def add_client(self, toolchain: Toolchain, runtime: Runtime) -> None:
-        """The tests' HIP client, as CLIENT. A simulated slice's mounts bring ROCm and the simulator."""
+        """The tests' HIP client, as CLIENT. A simulated slice mounts any ROCm but one in /usr."""
         self.add_glibc()
         self.add_program(toolchain.client(), CLIENT)
-        self.add_libraries_of(runtime.hip_library, but_under=runtime.prefix)
+        if not runtime.is_system_wide:
+            self.add_libraries_of(runtime.hip_library, but_under=runtime.prefix)
+            return
+        # HIP opens its compiler as it runs.
+        for library in (runtime.hip_library, min(runtime.library_folder.glob("libamd_comgr.so.*"))):
+            self.add_program(library, str(library))
 
     def save(self, archive: Path, tag: str, command: Sequence[str] = ("sh",)) -> Path:
         """Writes the image as `docker save` would. `tag` is like localhost/work:1."""
