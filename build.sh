@@ -15,6 +15,7 @@ usage: ./build.sh COMMAND
   wheel             build an sdist and a wheel in dist/
   setup             only make the virtual environment
 
+test, bench and soak take --tree rocm7 as their first option, to run on Debian's ROCm 7 (see .ci/tree).
 Everything is installed in .venv, or in $VGPU_VENV. $PYTHON and $CC choose the tools.
 END
 }
@@ -87,6 +88,18 @@ python=$venv/bin/python
 is_built='import os, vgpu_shim as s; os.stat(s.shim_path()), os.stat(s.simulator_path())'
 case $command in -h | --help | help) usage; exit ;; esac
 [ "$(uname -sm)" = "Linux x86_64" ] || die "vgpu runs on Linux x86_64, and this is $(uname -sm)"
+
+case $command:${1:-} in
+test:--tree | bench:--tree | soak:--tree)
+    [ $# -ge 2 ] || die "--tree needs a name, such as rocm7"
+    tree=$2
+    shift 2
+    .ci/tree install "$tree"
+    # First, since a library that was built on the tree's glibc might not load outside it.
+    install test
+    exec .ci/tree run "$tree" ./build.sh "$command" "$@"
+    ;;
+esac
 
 case $command in
 demo)
