@@ -22,6 +22,8 @@ MARKERS = {
     "slow": "runs only with --all, or in CI",
     "hardware": "can be judged by a real driver's sysfs, so it also runs with --hardware",
     "cluster": "starts a one-node Kubernetes cluster, and runs only with --cluster",
+    "runtime": "may load ROCm, so CI runs it on ROCm 7 too; given to each test that uses the fixture `rocm`",
+    "driver_only": "uses that fixture but never loads ROCm, and is too slow to run twice",
     "tree(name)": "needs the programs of .ci/trees/NAME.packages, and runs only under `.ci/tree run NAME`",
 }
 
@@ -51,6 +53,11 @@ def _check_runtime() -> None:
         find_runtime()
     except VgpuError as error:
         raise pytest.UsageError(f"--rocm: {error}") from None
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if "rocm" in getattr(item, "fixturenames", ()) and not item.get_closest_marker("driver_only"):
+        item.add_marker("runtime")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

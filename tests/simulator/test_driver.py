@@ -22,6 +22,8 @@ IMPORT_DMABUF, AVAILABLE_MEMORY, EXPORT_DMABUF = 0xC0184B1D, 0xC0104B23, 0xC0104
 GEM_CLOSE, HANDLE_TO_FD, FD_TO_HANDLE, GEM_CREATE = 0x40086409, 0xC00C642D, 0xC00C642E, 0xC0206440
 AQL = 2
 
+pytestmark = pytest.mark.driver_only
+
 
 class Driver:
     """One client's /dev/kfd and first render node. Methods return errno, or assert that there was none."""

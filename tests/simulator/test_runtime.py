@@ -234,7 +234,8 @@ def test_ipc_shares_one_buffer_that_outlives_its_creator(bench, legacy):
     assert read(peer, shared, 5) == b"reply"
     held = bench.used_bytes()
     peer.check("hipIpcCloseMemHandle", shared)
-    if bench.runtime.version < (6, 2):  # it does not tell the driver
+    # Old releases do not tell the driver, and 7.2 never closes the GEM handle of a dma-buf.
+    if bench.runtime.version < (6, 2) or (bench.runtime.version == (7, 2) and legacy == "0"):
         peer.kill()
     assert bench.used_bytes() <= held - GIB
     assert list((bench.machine.folder / "buffers").iterdir()) == []

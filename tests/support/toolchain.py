@@ -10,6 +10,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from support import CHECKOUT, need_prefix
 
 SUPPORT = Path(__file__).parent
@@ -18,6 +20,8 @@ OTHER_GLIBCS = (OLDEST_GLIBC, "2.28", "2.34", "2.39")
 
 
 def _sysroot(glibc: str) -> Path:
+    if os.environ.get("VGPU_TEST_TREE"):
+        pytest.skip("a tree's ROCm runs only on the tree's glibc")
     return need_prefix(f"glibc-{glibc}") / "x86_64-conda-linux-gnu" / "sysroot"
 
 
