@@ -48,11 +48,11 @@ def plain_programs(options: Options) -> Iterator[Row]:
             timers = {column: _starts(timer, environment) for column, environment in chosen.items()}
             return compare(case, "x", interleave(timers, 4 * stage.rounds), target)
 
-        yield start_up("Starting /bin/true", 1.15, environments)
+        yield start_up("Starting /bin/true", 1.12, environments)
         bare = {BASELINE: environments[BASELINE], OURS: _loading_only(stage.bare_variables())}
         yield start_up("  no slice folder, as the first process", None, bare)
         stage.bare_variables().client()
-        yield start_up("  no slice folder, as a later process", 1.15, bare)
+        yield start_up("  no slice folder, as a later process", 1.12, bare)
         yield _private_memory("Private memory with no GPU use, added", environments, stage.rounds)
 
         # Ten times the loader's work for /bin/true, which maps itself, libc and the loader.
@@ -62,7 +62,7 @@ def plain_programs(options: Options) -> Iterator[Row]:
         ]
         loading = {"LD_PRELOAD": ":".join(map(str, libraries))}
         larger = {column: {**environment, **loading} for column, environment in environments.items()}
-        yield start_up("Starting it with ten times the libraries", 1.15, larger)
+        yield start_up("Starting it with ten times the libraries", 1.12, larger)
         yield _private_memory("  its private memory, added", larger, stage.rounds)
 
 

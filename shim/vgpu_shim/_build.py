@@ -22,7 +22,7 @@ def _library(name: str, folders: tuple[str, ...], compile_flags: list[str], link
         f"vgpu_shim.{name}",
         "",
         sources=_files("*.c", *folders),
-        depends=_files("*.[hm]*", *folders),
+        depends=_files("*.[hlm]*", *folders),
         include_dirs=[str(_CSRC / folder) for folder in folders],
         extra_compile_args=[*_WARNINGS, "-O2", "-ffunction-sections", "-fdata-sections", *compile_flags],
         extra_link_args=[
@@ -50,7 +50,9 @@ _FREESTANDING = ["-ffreestanding", "-fno-stack-protector", "-U_FORTIFY_SOURCE", 
 # Two segments and no RELRO: every mapping and mprotect adds to the start of every process.
 _NO_LIBC = ["-nostdlib", "-Wl,-z,defs", "-Wl,-z,noseparate-code", "-Wl,-z,norelro", "-Wl,--as-needed"]
 
-shim = _library("libvgpu", ("audit", "core"), _FREESTANDING, _NO_LIBC)
+shim = _library(
+    "libvgpu", ("audit", "core"), _FREESTANDING, [*_NO_LIBC, f"-Wl,-T,{_CSRC / 'audit/startup.ld'}"]
+)
 
 # It restarts the process, so its constructor must run before any other.
 preload = _library("libvgpupreload", ("preload", "core"), _FREESTANDING, [*_NO_LIBC, "-Wl,-z,initfirst"])

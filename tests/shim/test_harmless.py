@@ -155,3 +155,12 @@ def test_refusal_leaves_the_program_a_sigpipe_of_its_own(bench):
     assert client.call("write", 2, "x", 1).status == -1
     assert client.try_allocate(LIMIT_BYTES, route) == 2
     assert client.check("sigpending", bytes(128)).buffers == [pipe_signal]
+
+
+def test_a_slice_in_a_deep_folder_is_found(bench):
+    """Short paths are kept in another buffer than long ones."""
+    held = bench.make_slice(LIMIT_BYTES)
+    deep = bench.folder.joinpath(*["d" * 200] * 3)
+    deep.parent.mkdir(parents=True)
+    held.folder.rename(deep)
+    assert_limited(bench, held.client(LD_AUDIT=deep / held.link.name))

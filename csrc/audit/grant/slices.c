@@ -8,10 +8,12 @@ STARTUP_STATE struct slices slices;
 /* Paths are copied, as programs overwrite their environment to set a title, and made absolute, as they change folder.
  */
 static STARTUP_STATE struct vgpu_text paths;
+/* The short buffer lies in a page that is written already. Touching the long one costs a page fault. */
+static STARTUP_STATE char short_path_storage[1024];
 static char path_storage[PATH_BYTES * 2];
 static char problem_storage[600];
 
-static const char *keep_path(const char *start, size_t length, const char *suffix)
+static const char *append_path(const char *start, size_t length, const char *suffix)
 {
     const char *path = paths.start + paths.length;
     if (*start != '/') {
@@ -24,6 +26,15 @@ static const char *keep_path(const char *start, size_t length, const char *suffi
     vgpu_text_append(&paths, start, length);
     vgpu_text_append(&paths, suffix, vgpu_length(suffix) + 1);
     return paths.overflowed ? NULL : path;
+}
+
+static const char *keep_path(const char *start, size_t length, const char *suffix)
+{
+    const char *path = append_path(start, length, suffix);
+    if (path || paths.start == path_storage)
+        return path;
+    paths = vgpu_text_in(path_storage, sizeof path_storage);
+    return append_path(start, length, suffix);
 }
 
 static void refuse(const char *what, const char *path, int error, const char *hint)
@@ -121,7 +132,7 @@ static uint32_t enter_folders(const char *entry)
 void slices_enter(char *const *environment, uint32_t shim_instance_count)
 {
     slices.at_start.at_start = environment;
-    paths = vgpu_text_in(path_storage, sizeof path_storage);
+    paths = vgpu_text_in(short_path_storage, sizeof short_path_storage);
     settings_apply_log_level(&slices.at_start);
     /* An instance that no link accounts for is the installed shim, named directly. */
     if (enter_folders(settings_get(&slices.at_start, "LD_AUDIT")) < shim_instance_count)

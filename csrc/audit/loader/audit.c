@@ -52,12 +52,11 @@ static void start_listing_objects(const struct loaded_object *newest)
 static void hook_if_rocm(struct image *image)
 {
     const struct loaded_object *object = image->object;
-    bool is_hip = image_find(image, "hipMalloc", NULL);
-    bool is_rocr = image_find(image, "hsa_init", NULL);
-    bool is_smi = image_find(image, "rsmi_init", NULL) || image_find(image, "amdsmi_init", NULL);
-    bool calls_driver =
-        is_hip || is_rocr || image_find(image, "hsaKmtOpenKFD", NULL) || image_find(image, "drmIoctl", NULL);
-    bool is_amdgpu = image_find(image, "amdgpu_query_info", NULL);
+    bool is_hip = IMAGE_DEFINES(image, "hipMalloc");
+    bool is_rocr = IMAGE_DEFINES(image, "hsa_init");
+    bool is_smi = IMAGE_DEFINES(image, "rsmi_init") || IMAGE_DEFINES(image, "amdsmi_init");
+    bool calls_driver = is_hip || is_rocr || IMAGE_DEFINES(image, "hsaKmtOpenKFD") || IMAGE_DEFINES(image, "drmIoctl");
+    bool is_amdgpu = IMAGE_DEFINES(image, "amdgpu_query_info");
     if (!calls_driver && !is_smi && !is_amdgpu)
         return;
 

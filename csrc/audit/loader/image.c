@@ -83,16 +83,11 @@ static bool defines(const struct image *image, uint32_t index, const char *name,
 
 static struct elf_symbol *find_by_gnu_hash(const struct image *image, const char *name, const struct elf_symbol *last)
 {
-    uint32_t hash = 5381;
-    for (const char *c = name; *c; c++)
-        hash = hash * 33 + (unsigned char)*c;
-    /* The Bloom filter turns away nearly every object, without touching more of its pages. */
-    const uint32_t *words = image->gnu_hash;
-    uint64_t filter = ((const uint64_t *)(words + 4))[hash / 64 & (words[2] - 1)];
-    if (!(filter >> hash % 64 & filter >> (hash >> words[3] % 32) % 64 & 1))
+    uint32_t hash = image_gnu_hash(name, vgpu_length(name));
+    if (!image_may_define(image, hash))
         return NULL;
 
-    struct gnu_table table = gnu_table(words);
+    struct gnu_table table = gnu_table(image->gnu_hash);
     uint32_t index = last ? (uint32_t)(last - image->symbols) : table.buckets[hash % table.bucket_count];
     for (; index; index++) {
         uint32_t chained = table.chains[index - table.first_symbol];

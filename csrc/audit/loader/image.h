@@ -73,4 +73,27 @@ struct elf_symbol *image_find(const struct image *image, const char *name, const
 /* Its address, or NULL. */
 void *image_function(const struct image *image, const char *name);
 
+__attribute__((always_inline)) static inline uint32_t image_gnu_hash(const char *name, size_t length)
+{
+    uint32_t hash = 5381;
+#pragma GCC unroll 32
+    for (size_t i = 0; i < length; i++)
+        hash = hash * 33 + (unsigned char)name[i];
+    return hash;
+}
+
+/* The Bloom filter turns away nearly every object, without touching more of its pages. */
+static inline bool image_may_define(const struct image *image, uint32_t hash)
+{
+    const uint32_t *words = image->gnu_hash;
+    if (!words)
+        return true;
+    uint64_t filter = ((const uint64_t *)(words + 4))[hash / 64 & (words[2] - 1)];
+    return filter >> hash % 64 & filter >> (hash >> words[3] % 32) % 64 & 1;
+}
+
+/* For the questions that every object of every process is asked: the compiler works out the literal's hash. */
+#define IMAGE_DEFINES(image, literal) \
+    (image_may_define(image, image_gnu_hash(literal, sizeof(literal) - 1)) && image_find(image, literal, NULL))
+
 #endif
