@@ -159,7 +159,7 @@ def test_hook_that_an_old_cdi_spec_names(make_bench, folder, program, status):
     assert (done.returncode, "statically linked" in done.stderr) == (status, bool(status)), done.stderr
 
 
-@pytest.mark.parametrize("scheduler", ["hami", "stock"])
+@pytest.mark.parametrize("scheduler", ["hami", pytest.param("stock", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("has_rebooted", [False, True], ids=["upgraded", "rebooted"])
 def test_pod_in_an_old_kubelet_checkpoint(make_bench, folder, scheduler, has_rebooted):
     need_module("kubernetes")

@@ -110,7 +110,21 @@ def test_permissive_refuses_nothing_and_the_doctor_warns(bench):
     assert (status, "once SELinux is enforcing" in detail) == ("warning", True)
 
 
-def test_the_hook_labels_what_an_older_release_did_not(make_bench, folder):
+def run_hook(bench, folder, hook, mounts):
+    process = {"args": ["/absent"], "cwd": "/", "selinuxLabel": "system_u:system_r:container_t:s0:c1,c2"}
+    (folder / "config.json").write_text(
+        json.dumps({"root": {"path": "."}, "process": process, "mounts": mounts})
+    )
+    container = bench.client(launcher=unshare("--mount"))
+    state = json.dumps({"bundle": str(folder), "pid": container.pid})
+    subprocess.run(
+        [*with_selinux(ENFORCING), *hook["args"]], input=state.encode(), timeout=DEADLINE_SECONDS, check=True
+    )
+
+
+@pytest.mark.parametrize("route", ["hook", "container-args"])
+def test_what_an_older_release_left_unlabelled(make_bench, folder, route):
+    bench = make_bench("mi300x")
     stored.restore("root", folder)
     (device,) = json.loads((folder / "cdi/vgpu-boxed.json").read_text())["devices"]
     (hook,) = device["containerEdits"]["hooks"]
@@ -118,15 +132,13 @@ def test_the_hook_labels_what_an_older_release_did_not(make_bench, folder):
         {"destination": mount["containerPath"], "source": mount["hostPath"]}
         for mount in device["containerEdits"]["mounts"]
     ]
-    process = {"args": ["/absent"], "cwd": "/", "selinuxLabel": "system_u:system_r:container_t:s0:c1,c2"}
-    (folder / "config.json").write_text(
-        json.dumps({"root": {"path": "."}, "process": process, "mounts": mounts})
-    )
-    container = make_bench("mi300x").client(launcher=unshare("--mount"))
-    state = json.dumps({"bundle": str(folder), "pid": container.pid})
-    subprocess.run(
-        [*with_selinux(ENFORCING), *hook["args"]], input=state.encode(), timeout=DEADLINE_SECONDS, check=True
-    )
+    if route == "hook":
+        run_hook(bench, folder, hook, mounts)
+    else:
+        (folder / "state/standing/lib-0-planted").symlink_to(bench.folder)
+        install = Install(bench, prefix=with_selinux(ENFORCING), VGPU_STATE_DIR=folder / "state")
+        install.output("vgpu", "container-args", "boxed")
+        assert label_of(bench.folder / "admin.toml") != SHARED
     assert labels(mount["source"] for mount in mounts) == {SHARED}
 
 
@@ -144,6 +156,8 @@ def test_the_device_plugin_labels_new_slices_and_those_that_it_makes_again(make_
     sources = [mount.host_path for mount in answer.mounts]
     assert labels(sources) == {SHARED}
     stored.reboot(folder)
+    for path in Path(sources[0]).iterdir():  # as a relabel of the disk at boot does
+        os.setxattr(path, "security.selinux", b"system_u:object_r:var_lib_t:s0\0", follow_symlinks=False)
     with stored.device_plugin(install, folder, "stock", [pod]):
         assert labels(sources) == {SHARED}
 

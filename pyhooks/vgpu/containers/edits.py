@@ -58,7 +58,8 @@ def container_edits(
     libraries = libraries or install.install_libraries(install.default_parent(host))
     with state_errors(host.registry.folder), host.registry.opened(slice_id) as folder:
         slice_files = host.registry.folder / slice_id / entries.open_to_containers(folder)
-    selinux.share_with_containers(libraries, slice_files)
+    # Older copies too: existing containers mount them, and a relabel of the disk may have reset them.
+    selinux.share_with_containers(*install.own_libraries(libraries.parent), slice_files)
     gpus = [grant.gpu for grant in grants]
     variables = {
         **slice_variables(record, grants, {}),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import stat
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -54,6 +55,12 @@ def install_libraries(parent: Path, images_preloads: bytes = b"") -> Path:
     except OSError as error:
         raise VgpuError(f"cannot install the shim in {path}: {error.strerror}") from error
     return path
+
+
+def own_libraries(parent: Path) -> list[Path]:
+    """This user's folders of every version. Other users can make a link or a folder of such a name."""
+    folders_and_links = ((path, path.lstat()) for path in parent.glob(f"lib-{os.geteuid()}-*"))
+    return [path for path, s in folders_and_links if stat.S_ISDIR(s.st_mode) and s.st_uid == os.geteuid()]
 
 
 def default_parent(site: Site) -> Path:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vgpu.containers import selinux
+from vgpu.containers import install, selinux
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import find_gpu
 from vgpu.host import Host
@@ -89,7 +89,8 @@ def _write_again(host: Host, slice_id: str, content: Record) -> bool:
         try:
             admission.write_folder(host, slice_id, content, os.geteuid())
             with host.registry.opened(slice_id) as folder:
-                selinux.share_with_containers(Path(path, entries.open_to_containers(folder)))
+                slice_files = Path(path, entries.open_to_containers(folder))
+            selinux.share_with_containers(*install.own_libraries(install.default_parent(host)), slice_files)
         except BaseException:
             folders.remove_tree(path)
             raise
