@@ -157,10 +157,12 @@ def test_refusal_leaves_the_program_a_sigpipe_of_its_own(bench):
     assert client.check("sigpending", bytes(128)).buffers == [pipe_signal]
 
 
-def test_a_slice_in_a_deep_folder_is_found(bench):
+def test_a_ledger_in_a_deep_folder_is_found(bench):
     """Short paths are kept in another buffer than long ones."""
-    held = bench.make_slice(LIMIT_BYTES)
-    deep = bench.folder.joinpath(*["d" * 200] * 3)
-    deep.parent.mkdir(parents=True)
-    held.folder.rename(deep)
-    assert_limited(bench, held.client(LD_AUDIT=deep / held.link.name))
+    deep = bench.folder.joinpath(*["d" * 200] * 6)
+    deep.mkdir(parents=True)
+    variables = {
+        "HIP_DEVICE_MEMORY_LIMIT": str(LIMIT_BYTES),
+        "HIP_DEVICE_MEMORY_SHARED_CACHE": deep / "ledger",
+    }
+    assert_limited(bench, bench.hami_client(**variables))

@@ -10,9 +10,8 @@ static size_t next_site;
 
 extern const char vgpu_thunks[] __attribute__((visibility("hidden")));
 
-/* The linker defines these: the start of the shim and the end of its code. */
+/* The linker defines this as the start of the shim. Its code lies between that and its data. */
 extern const char __ehdr_start[] __attribute__((visibility("hidden"))); // NOLINT(bugprone-reserved-identifier)
-extern const char etext[] __attribute__((visibility("hidden")));
 
 /* Thunk i serves site i. It jumps, so the handler sees the caller's stack arguments and return address. */
 _Static_assert(COUNT_OF(vgpu_sites) == 1536 && sizeof(struct site) == 32, "the figures in the thunks");
@@ -109,7 +108,7 @@ bool library_is_smi_or_shim_at(const void *address)
 {
     const struct library *library = library_at(address);
     return library ? library->is_smi
-                   : (uintptr_t)address >= (uintptr_t)__ehdr_start && (uintptr_t)address < (uintptr_t)etext;
+                   : (uintptr_t)address >= (uintptr_t)__ehdr_start && (uintptr_t)address < (uintptr_t)vgpu_sites;
 }
 
 /* A library that does not import errno does not look at it. */
