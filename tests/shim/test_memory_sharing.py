@@ -51,8 +51,12 @@ def test_a_buffer_stays_charged_when_its_maker_lets_go(bench, legacy, ending):
         assert importer.try_allocate(BLOCK) == OUT_OF_MEMORY
         first.kill()
     second.check("hipIpcCloseMemHandle", imported)
+    if legacy == "0" and bench.runtime.version[:2] == (7, 2):  # it leaks a GEM handle on each side
+        assert_holds(bench, held, 1)
+        maker.kill()
+        second.kill()
     assert_holds(bench, held, 0)
-    second.allocate(BLOCK)
+    held.client().allocate(BLOCK)
     (usage,) = held.usage().gpus.values()
     assert usage.peak_bytes == bench.peak_bytes() <= GIB
 

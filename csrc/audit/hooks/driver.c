@@ -55,8 +55,17 @@ static int set_xnack_mode(const struct driver_call *call)
     return result;
 }
 
+static bool has_seen_kfd;
+
+bool driver_has_seen_kfd(void)
+{
+    return __atomic_load_n(&has_seen_kfd, __ATOMIC_RELAXED);
+}
+
 static int kfd_call(const struct driver_call *call, unsigned number)
 {
+    if (!driver_has_seen_kfd())
+        __atomic_store_n(&has_seen_kfd, true, __ATOMIC_RELAXED);
     if (!process_join(call->site->library))
         return driver_refuse(call, ERR_PERM);
     switch (number) {

@@ -9,9 +9,13 @@ void hook_hip_reports(struct library *library, struct image *image);
 void hook_hsa_memory(struct library *library, struct image *image);
 void hook_hsa_queues(struct library *library, struct image *image);
 void hook_hsa_reports(struct library *library, struct image *image);
+void hook_hsa_start(struct library *library, struct image *image);
 void hook_drm_reports(struct library *library, struct image *image);
 void hook_amd_smi(struct library *library, struct image *image);
 void hook_rocm_smi(struct library *library, struct image *image);
+
+/* Whether this process, or one that it was forked from, has called KFD. */
+bool driver_has_seen_kfd(void);
 
 /* The handlers of imports. */
 int ioctl_hook(int fd, unsigned long request, void *arguments, SITE_AFTER_3);

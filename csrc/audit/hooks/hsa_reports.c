@@ -8,35 +8,10 @@
 #include "memory/budget.h"
 #include "size.h"
 
-enum { HSA_BREAK = 1, HSA_DEVICE_GPU = 1, HSA_SEGMENT_GLOBAL = 0 };
-
-enum agent_attribute {
-    AGENT_DEVICE = 17,
-    AGENT_CU_COUNT = 0xA002,
-    AGENT_PCI_LOCATION = 0xA006,
-    AGENT_PCI_DOMAIN = 0xA00F,
-    AGENT_COOPERATES = 0xA010,
-    AGENT_COOPERATIVE_CU_COUNT = 0xA014,
-    AGENT_FREE_MEMORY = 0xA015,
-    AGENT_GPU_ID = 0xA112,
-};
+enum { HSA_SEGMENT_GLOBAL = 0 };
 
 /* A pool and a region are the same object, with nearly the same attributes. */
 enum { POOL_SEGMENT = 0, POOL_SIZE = 2, REGION_LARGEST_ALLOCATION = 4, POOL_LARGEST_ALLOCATION = 16 };
-
-typedef int (*visitor)(uint64_t handle, void *data);
-
-static bool agent_info(const struct library *rocr, uint64_t agent, enum agent_attribute attribute, uint32_t *value)
-{
-    int (*get_info)(uint64_t, int, void *) = rocr->helpers[HSA_AGENT_GET_INFO];
-    return get_info && get_info(agent, attribute, value) == HSA_SUCCESS;
-}
-
-static bool is_gpu(const struct library *rocr, uint64_t agent)
-{
-    uint32_t device = 0;
-    return agent_info(rocr, agent, AGENT_DEVICE, &device) && device == HSA_DEVICE_GPU;
-}
 
 /* NULL for a CPU, and for a GPU outside the slice. */
 static struct gpu *gpu_of_agent(const struct library *rocr, uint64_t agent)
@@ -198,6 +173,11 @@ const char *rocr_getenv_hook(const char *name, SITE_AFTER_1)
     if (vgpu_equal(name, MASK_VARIABLE))
         return NULL;
     const char *value = ((const char *(*)(const char *))site->real)(name);
+    /* With it, an APU's memory would come from /dev/udmabuf and reach KFD as an import, which is not charged. */
+    if (value && !vgpu_equal(value, "0") && vgpu_equal(name, "HSA_USE_UDMABUF")) {
+        log_line(LOG_WARNING, "ignoring HSA_USE_UDMABUF: that memory would not count towards the limit (unset it)");
+        return "0";
+    }
     if (!value && slices.count && vgpu_equal(name, VISIBLE_VARIABLE))
         return process_visible_devices(site->library);
     return value;

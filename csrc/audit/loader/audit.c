@@ -76,6 +76,7 @@ static void hook_if_rocm(struct image *image)
             hook_hsa_memory(library, image);
             hook_hsa_queues(library, image);
             hook_hsa_reports(library, image);
+            hook_hsa_start(library, image);
         }
         if (is_amdgpu)
             hook_drm_reports(library, image);
