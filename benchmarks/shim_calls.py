@@ -18,6 +18,7 @@ from support.client import HIP, MIB, Client, Reply, Route, call_command
 _WAIT_EVENTS = 0xC0184B0C
 _PATIENCE_SECONDS = 600
 _PAIRS_AT_ONCE = 1_000_000
+_PROCESS_PAIRS = 7
 
 
 def _pairs_command(client: Client, route: Route, count: int, loop: str = "time_pairs") -> str:
@@ -50,25 +51,34 @@ def _crowd(stage: Stage, count: int) -> None:
     assert len(stage.ours.usage().processes) == count
 
 
-def hip_allocation(options: Options) -> Iterator[Row]:
-    with open_stage(options) as stage:
-        clients = {column: stage.client(column) for column in stage.columns}
-        timers = {column: _pairs(client, HIP, 2000) for column, client in clients.items()}
+def _hip_samples(stage: Stage, columns: Sequence[str], count: int) -> dict[str, list[float]]:
+    """From several processes in turn: where a process's memory happens to lie changes its speed by a few %."""
+    samples: dict[str, list[float]] = {column: [] for column in columns}
+    for _ in range(_PROCESS_PAIRS):
+        clients = {column: stage.client(column) for column in columns}
         for client in clients.values():
             client.allocate(4096)
+        _crowd(stage, count)
+        timers = {column: _pairs(client, HIP, 2000) for column, client in clients.items()}
+        for column, values in interleave(timers, stage.rounds).items():
+            samples[column] += values
+        for client in clients.values():
+            client.kill()
+    return samples
+
+
+def hip_allocation(options: Options) -> Iterator[Row]:
+    with open_stage(options) as stage:
         others_count = 1
         for count in (1, 32, 256, 2560):
-            _crowd(stage, count)
             # Another library sees only HIP, so its siblings are whole HIP programs: too large for a crowd.
-            for column in set(timers) - {BASELINE, OURS}:
-                if count > 32:
-                    del timers[column]
-                    continue
-                for _ in range(count - others_count):
-                    stage.client(column).allocate(4096)
+            others = [column for column in stage.columns if column not in (BASELINE, OURS) and count <= 32]
+            for column in others * (count - others_count):
+                stage.client(column).allocate(4096)
             others_count = count
+            samples = _hip_samples(stage, [BASELINE, OURS, *others], count)
             case = f"hipMalloc + hipFree, 4 KiB, {count} in the slice"
-            yield compare(case, "x", interleave(timers, 4 * stage.rounds), 1.10 if count <= 256 else None)
+            yield compare(case, "x", samples, 1.05 if count <= 256 else None)
 
 
 def _at_once(commands: Sequence[tuple[Client, str]], callers: int) -> Callable[[], float]:

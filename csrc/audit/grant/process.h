@@ -4,7 +4,7 @@
 #define VGPU_PROCESS_H
 
 #include "ledger.h"
-#include "memory/marks.h"
+#include "memory/mark.h"
 #include "memory/records.h"
 #include "mutex.h"
 #include "settings.h"

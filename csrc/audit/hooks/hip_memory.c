@@ -112,10 +112,10 @@ static int malloc_plain(void **pointer, size_t bytes, SITE_AFTER_2)
     return budget_end_call(scope, call_real(site, (word)pointer, bytes, 0, 0, 0));
 }
 
-static int free_any(void *pointer, word stream, SITE_AFTER_2)
+__attribute__((noinline)) static int free_if_managed(void *pointer, word stream, SITE_AFTER_2)
 {
     struct record record, replaced;
-    if (!__atomic_load_n(&process.managed_count, __ATOMIC_RELAXED) || !records_take(managed_key(pointer), &record))
+    if (!records_take(managed_key(pointer), &record))
         return call_real(site, (word)pointer, stream, 0, 0, 0);
     int status = call_real(site, (word)pointer, stream, 0, 0, 0);
     if (status != HIP_SUCCESS) {
@@ -126,6 +126,14 @@ static int free_any(void *pointer, word stream, SITE_AFTER_2)
     budget_refund(&record.charge);
     prefetches_settle(); /* it may have been moved to another GPU */
     return status;
+}
+
+/* Apart from the above, so that a program with no managed memory pays for one load and a jump. */
+static int free_any(void *pointer, word stream, SITE_AFTER_2)
+{
+    if (__atomic_load_n(&process.managed_count, __ATOMIC_RELAXED))
+        return free_if_managed(pointer, stream, 0, 0, 0, site);
+    return call_real(site, (word)pointer, stream, 0, 0, 0);
 }
 
 static bool refund_if_unmapped(const struct record *managed, UNUSED void *context)

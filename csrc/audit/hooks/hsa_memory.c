@@ -12,9 +12,10 @@ static int as_on_a_small_card(int status, const struct mark *mark, uint64_t requ
 }
 
 /* HIP comes here for its own needs too; its hooks have marked those calls that are the application's. */
-static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5)
+__attribute__((noinline)) static int allocate_for(const void *caller, word a, word b, word c, word d, word e,
+                                                  const struct site *site)
 {
-    if (!library_hip_at(__builtin_return_address(0))) {
+    if (!library_hip_at(caller)) {
         struct mark_scope scope = budget_begin_call();
         return budget_end_call(scope, as_on_a_small_card(call_real(site, a, b, c, d, e), scope.mark, b));
     }
@@ -25,6 +26,14 @@ static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5)
     if (mark && status == HSA_SUCCESS)
         mark->refusal.gpu = NULL;
     return status;
+}
+
+/* Every hipMalloc passes here, already marked, and only jumps on. */
+static int allocate(word a, word b, word c, word d, word e, SITE_AFTER_5)
+{
+    if (mark_at_home_is(MARK_ALLOCATING))
+        return call_real(site, a, b, c, d, e);
+    return allocate_for(__builtin_return_address(0), a, b, c, d, e, site);
 }
 
 void hook_hsa_memory(struct library *library, struct image *image)

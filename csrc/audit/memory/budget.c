@@ -134,10 +134,10 @@ void budget_refund(const struct charge *charge)
         refund_slices(charge, slices.count);
 }
 
-void budget_report_call(const struct mark_scope *scope)
+void budget_report_call(struct mark_scope scope)
 {
-    if (scope->mark && scope->mark->refusal.gpu && !(scope->outer_reasons & MARK_ALLOCATING))
-        refusals_report(&scope->mark->refusal);
+    if (scope.mark && scope.mark->refusal.gpu && !(scope.outer_reasons & MARK_ALLOCATING))
+        refusals_report(&scope.mark->refusal);
 }
 
 bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct claim *claim)

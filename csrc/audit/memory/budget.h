@@ -3,6 +3,7 @@
 #define VGPU_BUDGET_H
 
 #include "grant/process.h"
+#include "marks.h"
 #include "size.h"
 
 /* Bytes that are counted in every slice's ledger while the driver is being asked for them. */
@@ -39,12 +40,12 @@ static inline struct mark_scope budget_begin_call(void)
     return mark_enter(MARK_ALLOCATING);
 }
 
-void budget_report_call(const struct mark_scope *scope);
+void budget_report_call(struct mark_scope scope);
 
 static inline int budget_end_call(struct mark_scope scope, int status)
 {
     if (status)
-        budget_report_call(&scope);
+        budget_report_call(scope);
     mark_leave(scope);
     return status;
 }

@@ -3,39 +3,81 @@
 #ifndef VGPU_MARKS_H
 #define VGPU_MARKS_H
 
-#include "sys.h"
+#include "grant/process.h"
 
-enum { MARK_COUNT = 512 };
-
-enum mark_reason {
-    MARK_ALLOCATING = 1,  /* for the application */
-    MARK_VRAM_ONLY = 2,   /* and a refusal must not send it to host memory instead */
-    MARK_ASKING_FREE = 4, /* so the driver's figure is wanted as it is */
-};
-
-/* What the limit refused. It is reported only if the call fails: ROCr empties its caches and tries again. */
-struct refusal {
-    struct gpu *gpu;
-    uint64_t request_bytes;
-    uint32_t depth; /* of the slice that had no room */
-};
-
-struct mark {
-    uintptr_t thread;
-    unsigned reasons;
-    struct refusal refusal;
-} __attribute__((aligned(64)));
+/* The first thread to come to a home keeps it for good, so that its later calls need no atomic instruction. libc gives
+ * a new thread the address, and so the home, of one that has ended. A thread whose home is taken borrows one of the
+ * other marks, for one call. */
+enum { MARK_HOME_COUNT = MARK_COUNT / 2 };
 
 struct mark_scope {
     struct mark *mark; /* NULL if there was no room, and the thread passes for the runtime's own */
     unsigned outer_reasons;
 };
 
+/* The slow halves of what follows, for a thread that has no home. Each may return NULL. */
+struct mark *mark_find_borrowed(uintptr_t thread);
+struct mark *mark_find_or_take(uintptr_t thread);
+
+static inline uintptr_t this_thread(void)
+{
+    uintptr_t control_block;
+    __asm__("mov %%fs:0, %0" : "=r"(control_block));
+    return control_block;
+}
+
+static inline uint32_t mark_hash(uintptr_t thread)
+{
+    return (uint32_t)(thread * UINT64_C(0x9e3779b97f4a7c15) >> 40);
+}
+
+static inline struct mark *mark_home(uintptr_t thread)
+{
+    return &process.marks[mark_hash(thread) % MARK_HOME_COUNT];
+}
+
+static inline bool mark_is_of(const struct mark *mark, uintptr_t thread)
+{
+    return __atomic_load_n(&mark->thread, __ATOMIC_RELAXED) == thread;
+}
+
 /* Scopes nest. */
-struct mark_scope mark_enter(enum mark_reason reason);
-void mark_leave(struct mark_scope scope);
+static inline struct mark_scope mark_enter(enum mark_reason reason)
+{
+    uintptr_t thread = this_thread();
+    struct mark *mark = mark_home(thread);
+    if (!mark_is_of(mark, thread) && !(mark = mark_find_or_take(thread)))
+        return (struct mark_scope){0};
+    struct mark_scope scope = {mark, mark->reasons};
+    mark->reasons |= reason;
+    return scope;
+}
+
+static inline void mark_leave(struct mark_scope scope)
+{
+    if (!scope.mark)
+        return;
+    scope.mark->reasons = scope.outer_reasons;
+    if (scope.outer_reasons)
+        return;
+    scope.mark->refusal.gpu = NULL;
+    if (scope.mark >= process.marks + MARK_HOME_COUNT)
+        __atomic_store_n(&scope.mark->thread, 0, __ATOMIC_RELEASE);
+}
 
 /* This thread's mark, if it has one for this reason. */
-struct mark *mark_for(enum mark_reason reason);
+static inline struct mark *mark_for(enum mark_reason reason)
+{
+    uintptr_t thread = this_thread();
+    struct mark *mark = mark_is_of(mark_home(thread), thread) ? mark_home(thread) : mark_find_borrowed(thread);
+    return mark && mark->reasons & reason ? mark : NULL;
+}
+
+/* Whether this thread has a home, marked for this reason alone. It calls nothing, so its caller needs no frame. */
+static inline bool mark_at_home_is(enum mark_reason reason)
+{
+    uintptr_t thread = this_thread();
+    return mark_is_of(mark_home(thread), thread) && mark_home(thread)->reasons == reason;
+}
 
 #endif

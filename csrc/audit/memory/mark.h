@@ -1,0 +1,28 @@
+/* What the shim knows of one thread. See marks.h. */
+#ifndef VGPU_MARK_H
+#define VGPU_MARK_H
+
+#include "sys.h"
+
+enum { MARK_COUNT = 1024 };
+
+enum mark_reason {
+    MARK_ALLOCATING = 1,  /* for the application */
+    MARK_VRAM_ONLY = 2,   /* and a refusal must not send it to host memory instead */
+    MARK_ASKING_FREE = 4, /* so the driver's figure is wanted as it is */
+};
+
+/* What the limit refused. It is reported only if the call fails: ROCr empties its caches and tries again. */
+struct refusal {
+    struct gpu *gpu;
+    uint64_t request_bytes;
+    uint32_t depth; /* of the slice that had no room */
+};
+
+struct mark {
+    uintptr_t thread;
+    unsigned reasons;
+    struct refusal refusal;
+} __attribute__((aligned(64)));
+
+#endif
