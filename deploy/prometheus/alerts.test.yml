@@ -6,17 +6,19 @@ tests:
   - name: only a slice that stays near its limit alerts
     interval: 1m
     input_series:
-      - { series: 'vgpu_slice_memory_limit_bytes{slice="full",gpu="g"}', values: 100x20 }
-      - { series: 'vgpu_slice_memory_used_bytes{slice="full",gpu="g"}', values: 95x20 }
-      - { series: 'vgpu_slice_memory_limit_bytes{slice="spike",gpu="g"}', values: 100x20 }
-      - { series: 'vgpu_slice_memory_used_bytes{slice="spike",gpu="g"}', values: 99x5 90x14 }
+      # 1 GiB, of which 896 MiB can be allocated.
+      - { series: 'vgpu_slice_memory_limit_bytes{slice="full",gpu="g"}', values: 1073741824x20 }
+      - { series: 'vgpu_slice_memory_used_bytes{slice="full",gpu="g"}', values: 939524096x20 }
+      # 24 GiB: full at first, then 90 % and four save areas.
+      - { series: 'vgpu_slice_memory_limit_bytes{slice="spike",gpu="g"}', values: 25769803776x20 }
+      - { series: 'vgpu_slice_memory_used_bytes{slice="spike",gpu="g"}', values: 25600000000x3 23990000000x16 }
     alert_rule_test:
       - { eval_time: 5m, alertname: VgpuSliceNearLimit }
       - eval_time: 15m
         alertname: VgpuSliceNearLimit
         exp_alerts:
           - exp_labels: { severity: warning, slice: full, gpu: g }
-            exp_annotations: { summary: Slice full uses 95% of its limit on g }
+            exp_annotations: { summary: Slice full uses 100% of what it may allocate on g }
 
   - name: refusals alert, also before the first scrape, and then pass
     interval: 1m

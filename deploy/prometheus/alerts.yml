@@ -1,14 +1,17 @@
 groups:
   - name: vgpu
     rules:
-      # Programs that size themselves to the card, such as vLLM, stay near 90 %.
+      # A program can use its limit less the runtime's reserve: an eighth, at most 128 MiB. One that sizes itself to the
+      # card, such as vLLM, takes about 90 %, and its queues' save areas up to 3 % more.
       - alert: VgpuSliceNearLimit
-        expr: vgpu_slice_memory_used_bytes / vgpu_slice_memory_limit_bytes > 0.93
+        expr: >-
+          vgpu_slice_memory_used_bytes
+          / (vgpu_slice_memory_limit_bytes - clamp_max(vgpu_slice_memory_limit_bytes / 8, 128 * 1024 ^ 2)) > 0.97
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: "Slice {{ $labels.slice }} uses {{ $value | humanizePercentage }} of its limit on {{ $labels.gpu }}"
+          summary: "Slice {{ $labels.slice }} uses {{ $value | humanizePercentage }} of what it may allocate on {{ $labels.gpu }}"
 
       # The second half catches a slice that was refused before its first scrape.
       - alert: VgpuSliceRefused
