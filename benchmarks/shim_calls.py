@@ -52,7 +52,7 @@ def _crowd(stage: Stage, count: int) -> None:
 
 
 def _hip_samples(stage: Stage, columns: Sequence[str], count: int) -> dict[str, list[float]]:
-    """From several processes in turn: where a process's memory happens to lie changes its speed by a few %."""
+    """From several processes in turn: where a process's memory lies changes its speed by a few %."""
     samples: dict[str, list[float]] = {column: [] for column in columns}
     for _ in range(_PROCESS_PAIRS):
         clients = {column: stage.client(column) for column in columns}

@@ -15,7 +15,7 @@ from support.client import GIB, HIP, MIB, Churned, Client, Route
 from vgpu.host import Host
 
 SLICES_PER_GPU = 5
-LIMITS_BYTES = (GIB // 2, GIB, 2 * GIB, 3 * GIB)
+LIMITS_BYTES = (GIB // 2, GIB, 2 * GIB, 6 * GIB)  # the last has room for a queue's save area
 _LARGEST_BLOCKS_BYTES = (MIB, 16 * MIB, 256 * MIB)
 _STEPS = 150
 

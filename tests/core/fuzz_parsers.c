@@ -130,12 +130,16 @@ static void read_ledger(int fd)
 {
     static struct vgpu_ledger_head head;
     static struct vgpu_column column;
+    static struct vgpu_holdings holdings;
+    static bool is_live[VGPU_MAX_SLOTS] = {true, true};
     struct vgpu_slot owner;
     struct vgpu_use use;
     if (vgpu_ledger_read_head(fd, &head) < 0)
         return;
     for (uint32_t i = 0; i < VGPU_MAX_GPUS && head.gpu_ids[i]; i++) {
         assert(vgpu_ledger_read_column(fd, i, head.slot_count, &column) == 0);
+        if (column.totals.import_count)
+            vgpu_ledger_add_unpaid(fd, i, head.slot_count, is_live, &column, &holdings);
         for (uint32_t slot = 0; slot < head.slot_count && slot < 4; slot++) {
             if (vgpu_ledger_read_slot(fd, slot, &owner) != 1 || !vgpu_ledger_use(&column, slot, &owner, &use))
                 continue;
@@ -157,9 +161,11 @@ static void use_ledger(const char *path)
         uint64_t used_bytes = vgpu_ledger_reserve(&tenant, column, VGPU_USED, 3 * MIB, 16 * MIB);
         assert(used_bytes <= 16 * MIB);
         vgpu_ledger_note_use(&tenant, column, used_bytes);
+        vgpu_ledger_note_spills(&tenant, column);
         vgpu_ledger_note_refusal(&tenant, column, (struct vgpu_refusal){.at_ns = 1});
     }
     munmap(tenant.ledger, sizeof *tenant.ledger);
+    munmap(tenant.holdings, VGPU_MAX_GPUS * sizeof *tenant.holdings);
     close(tenant.fd);
 }
 

@@ -99,6 +99,23 @@ def test_a_version_1_ledger_opens_whole_and_counts_only_the_living():
     assert usage.recent_refusals == ((11, 7, 42, 99, 12, 13, 14),)
 
 
+def test_spills_and_shared_buffers_are_read_from_their_places():
+    totals_at, holdings_at = COLUMNS_AT + 4 * COUNTERS_BYTES, vgpu_shim.LEDGER_MAPPING_BYTES + 4096
+    of_dead, of_live, of_maker = 3 << 48, 3 << 48 | 1 << 36, 1 << 35
+    with stored(ledger_version_1()) as fd, live_slot(fd, 1):
+        # The holdings' reach, the count of imports, the peak of spills, and two processes' spills in pages.
+        os.pwrite(fd, struct.pack("<I4Q", 4, 2, 9000, of_dead | 5, of_live | 2), totals_at + 44)
+        with pytest.raises(RegionError, match="truncated"):
+            vgpu_shim.read_ledger(fd)
+        os.pwrite(
+            fd, struct.pack("<6Q", of_dead | of_maker | 7, 0, of_live | 7, 0, of_live | 7, 0), holdings_at
+        )
+        os.truncate(fd, holdings_at + 516 * 1024)
+        (usage,) = vgpu_shim.read_ledger(fd).gpus.values()
+    assert (usage.use.application_bytes, usage.use.spilled_bytes) == (50 + 7 * 4096, 2 * 4096)
+    assert usage.peak_spilled_bytes == 9000
+
+
 def test_a_resize_changes_one_limit_in_place():
     with stored(grant_version_1()) as fd:
         vgpu_shim.set_limit(fd, 9, 1 << 30)

@@ -6,7 +6,7 @@ import vgpu_shim
 from simulator import kernels
 from support import hip
 from support.bench import application_bytes
-from support.client import GIB, MIB, Out
+from support.client import GIB, HIP, MIB, OUT_OF_MEMORY, Out, Reply
 
 ALLOCATE, GEM_CREATE = 0xC0284B16, 0xC0206440
 SPILL_WARNING = "so they go to host memory"
@@ -133,3 +133,12 @@ def test_the_runtime_survives_a_card_that_outsiders_have_filled(make_bench):
     outsider.fill(route, last_bytes=4096)
     assert all(hip.copy_round_trip(client, block, hip.stream(client)) for _ in range(8))
     assert SPILL_WARNING in client.stderr
+
+
+def test_no_thread_of_the_program_passes_for_the_runtime(bench):
+    held = bench.make_slice(64 * MIB)
+    client = held.client()
+    client.fill()
+    replies = [reply for _ in range(3) for reply in client.threads(256, HIP.allocate_command(4 * MIB))]
+    assert {Reply.parse(reply).status for reply in replies} == {OUT_OF_MEMORY}
+    assert (bench.peak_bytes(), usage_of(held).peak_spilled_bytes) == (application_bytes(64 * MIB), 0)

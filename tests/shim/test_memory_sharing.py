@@ -5,6 +5,7 @@ import resource
 
 import pytest
 
+from compatibility.install import released_source
 from support import hip, lacking
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
 
@@ -210,3 +211,31 @@ def test_a_ledger_that_cannot_grow_is_reported_and_sharing_goes_on(bench):
         importer.import_dmabuf(maker, maker.client.allocate(MIB, maker.route))
     assert maker.client.stderr.count("vgpu: a shared buffer will not be charged") == 1
     assert held.ledger_bytes() == bench.used_bytes() == 2 * MIB
+
+
+@pytest.mark.slow
+def test_a_released_shim_in_the_slice_does_not_disturb_the_count(bench, tmp_path):
+    source = released_source(tmp_path) / "csrc"
+    files = [*(source / "audit").glob("*.c"), *(source / "core").glob("*.c")]
+    flags = [
+        "-O1",
+        "-ffreestanding",
+        "-fno-stack-protector",
+        "-fvisibility=hidden",
+        "-nostdlib",
+        f"-I{source}/core",
+    ]
+    released = bench.toolchain.library("libreleased.so", *flags, *files)
+    held = bench.make_slice(GIB)
+    maker, importer = Holder(bench, held), Holder(bench, held)
+    importer.import_dmabuf(maker, maker.client.allocate(BLOCK, maker.route))
+    maker.client.kill()
+    held.link.unlink()
+    held.link.symlink_to(released)
+    old = Holder(bench, held)  # it takes the maker's slot
+    old.client.allocate(100 * MIB, old.route)
+    assert_holds(bench, held, 1)
+    assert importer.client.fill(importer.route).size_bytes == 196 * MIB
+    assert old.client.try_allocate(700 * MIB, old.route) == OUT_OF_MEMORY
+    importer.free_one()
+    assert_holds(bench, held, 0)
