@@ -42,7 +42,7 @@ def need_root() -> None:
 
 def need_prefix(name: str) -> Path:
     """A folder that .ci/fetch.py makes, such as `rocm-smi` or `glibc-2.17`."""
-    prefix = CHECKOUT / ".tools" / name
+    prefix = (CHECKOUT / ".tools" / name).resolve()  # conda writes the real path into its programs
     return prefix if prefix.is_dir() else lacking(f"{name} (python .ci/fetch.py installs it)")
 
 
