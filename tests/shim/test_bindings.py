@@ -162,7 +162,8 @@ def test_runtime_unloaded_and_reloaded(site):
     client = site.client()
     # The compiler library aborts at its own second load, shim or no shim.
     load(client, max(site.bench.runtime.library_folder.glob("libamd_comgr.so*")))
-    for _ in range(20):
+    # Enough to use up the shim's hooks, and its records of libraries, more than once.
+    for _ in range(50):
         client.check("dlclose", load(client, site.hip))
         assert not is_mapped(client, "libamdhip64")
     site.assert_library_limited(client, load(client, site.hip), ("hipMalloc", "hipMemGetInfo"))

@@ -136,6 +136,9 @@ def test_amd_smi_hands_out_only_the_slices_gpus(make_bench, mode):
         client.call("amdsmi_get_processor_handle_from_bdf", address(gpu), Out()) for gpu in bench.gpus
     ]
     assert [(reply.status, reply.value) for reply in by_address] == [(0, first), (NOT_FOUND, 0), (0, third)]
+    xgmi = 2
+    nearest = client.check("amdsmi_get_link_topology_nearest", third, xgmi, Out(4096)).buffers[0]
+    assert struct.unpack_from("I4xQ", nearest) == (1, first)
     outsider = bench.client(ROCR_VISIBLE_DEVICES="1,2")
     for device in range(2):
         outsider.check("hipSetDevice", device)

@@ -57,7 +57,10 @@ def build_machine(spec: Spec, folder: Path) -> None:
     cards: dict[str | None, list[Gpu]] = {}
     for gpu in gpus:
         cards.setdefault(gpu.pci_address, []).append(gpu)
-        _add_caches(sysroot / sysfs.TOPOLOGY / "nodes" / str(gpu.node))
+        node_folder = sysroot / sysfs.TOPOLOGY / "nodes" / str(gpu.node)
+        _add_caches(node_folder)
+        # KFD has this folder also when it is empty, and the SMI libraries fail without it.
+        (node_folder / "p2p_links").mkdir(exist_ok=True)
     for number, partitions in enumerate(cards.values()):
         _add_card(sysroot, number, partitions)
         nodes |= _add_drm_devices(sysroot, partitions)
