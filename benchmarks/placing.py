@@ -12,9 +12,9 @@ from comparison import Row, alone
 from placement.machines import Machine
 from stage import Options
 from vgpu.host import open_host
-from vgpu.slices import admission
-from vgpu.slices.placement import place
-from vgpu.slices.request import parse_request
+from vgpu.placement.place import place
+from vgpu.request.parse import parse_request
+from vgpu.slices import book as admission
 
 _SLICES_PER_GPU = 10
 

@@ -26,9 +26,12 @@ from pathlib import Path
 
 import psutil
 
+from vgpu.base import files as folders
+from vgpu.base.units import GIB, MIB
 from vgpu.host import Host, open_host
-from vgpu.slices import admission, entry, folders, record
-from vgpu.slices.units import GIB, MIB
+from vgpu.registry import folder as entry
+from vgpu.registry import record
+from vgpu.slices import book as admission
 
 PROCESSES_PER_SLICE = 10
 PROCESS_BYTES = 64 * MIB

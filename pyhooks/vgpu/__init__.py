@@ -6,7 +6,7 @@ from vgpu.errors import VgpuError
 
 if TYPE_CHECKING:
     from vgpu.api import Device, Slice, SliceGpu, Usage, create, devices, join, remove, reserve, resize
-    from vgpu.slices.placement import NoRoomError
+    from vgpu.errors import NoRoomError
 else:
 
     def __getattr__(name: str) -> object:

@@ -10,18 +10,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import vgpu_shim
+from vgpu.base.units import cus_of
+from vgpu.errors import NoRoomError as NoRoomError
 from vgpu.errors import VgpuError
 from vgpu.host import Host, open_host
-from vgpu.slices import admission, standing
+from vgpu.placement.place import GpuGrant
+from vgpu.placement.room import find_room
+from vgpu.preflight.command import check_command, find_command
+from vgpu.preflight.shim import check_shim
+from vgpu.request.parse import parse_memory, parse_request
+from vgpu.slices import book as admission
+from vgpu.slices import standing
 from vgpu.slices.lease import Lease
-from vgpu.slices.placement import GpuGrant
-from vgpu.slices.placement import NoRoomError as NoRoomError
-from vgpu.slices.placement_room import find_room
-from vgpu.slices.request import parse_memory, parse_request
-from vgpu.slices.resize import resize as resize_slice
-from vgpu.slices.units import cus_of
-from vgpu.supervisor.command import check_command, find_command
-from vgpu.supervisor.shim_check import check_shim
+from vgpu.slices.update import resize as resize_slice
 
 _Word = str | os.PathLike[str]
 

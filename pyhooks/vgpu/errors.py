@@ -10,3 +10,11 @@ class VgpuError(Exception):
         super().__init__(f"{problem} ({hint})" if hint else problem)
         self.problem = problem
         self.hint = hint
+
+
+class NoRoomError(VgpuError):
+    """A request does not fit. `waiting_helps` says whether it would once other slices end."""
+
+    def __init__(self, problem: str, hint: str | None = None, waiting_helps: bool = False) -> None:
+        super().__init__(problem, hint)
+        self.waiting_helps = waiting_helps

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vgpu.slices.registry import Registry
+from vgpu.registry.locations import find_state, state_errors
+from vgpu.registry.store import Registry
 from vgpu.slices.site import Site
-from vgpu.slices.state import find_state, state_errors
 
 if TYPE_CHECKING:
     from vgpu.simulator import Machine

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from vgpu.containers.program import check_program
-from vgpu.supervisor.command import UnenforceableError
+from vgpu.preflight.command import UnenforceableError
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from daemon.running import running, samples
 from support import need_program, need_root, unshare, wait_for
-from vgpu.usage.uevents import parse_event
+from vgpu.hardware.uevents import parse_event
 
 SEND = """
 import socket, struct, sys

@@ -13,8 +13,8 @@ from kubernetes_plugin.api_server import HANG_UP
 from kubernetes_plugin.hami_model import LOCK, PHASE, REGISTER, container
 from support import DEADLINE_SECONDS, wait_for
 from support.bench import SCRIPTS
+from vgpu.hardware.uevents import GpuEvent
 from vgpu.usage.accounts import read_accounts
-from vgpu.usage.uevents import GpuEvent
 
 GPU = "amd.com/gpu"
 QUARTER = container(memory_mib=1024, cores=25)

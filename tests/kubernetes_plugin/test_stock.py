@@ -8,8 +8,9 @@ import vgpu_shim
 from kubernetes_plugin.hami_model import container
 from support import wait_for
 from vgpu.errors import VgpuError
-from vgpu.slices import admission, standing
-from vgpu.slices.request import parse_request
+from vgpu.request.parse import parse_request
+from vgpu.slices import book as admission
+from vgpu.slices import standing
 
 QUARTER, HALF = "amd.com/gpu-quarter", "amd.com/gpu-half"
 SIZES = "resources: {gpu-quarter: {cores: 25, memory: 4G}, gpu-half: {cores: 50, memory: 8G}}\n"

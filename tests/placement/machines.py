@@ -1,11 +1,11 @@
 """GPUs of every catalogue model, and a book of slices to place requests in."""
 
+from vgpu.base.units import format_cu_list
 from vgpu.hardware.catalogue import find_model, models
 from vgpu.hardware.topology import Gpu
-from vgpu.slices.placement import place
-from vgpu.slices.policy import Policy
-from vgpu.slices.request import parse_request
-from vgpu.slices.units import format_cu_list
+from vgpu.placement.place import place
+from vgpu.placement.policy import Policy
+from vgpu.request.parse import parse_request
 
 SHAPES = [(model.key, mode) for model in models() if model.cus for mode in model.xcds_per_partition or [None]]
 

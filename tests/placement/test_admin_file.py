@@ -1,10 +1,11 @@
 import pytest
 
 from placement.machines import make_gpu
+from vgpu.base.units import GIB
 from vgpu.errors import VgpuError
-from vgpu.slices import policy as policy_module
-from vgpu.slices.policy import Policy, UserCaps, load_policy
-from vgpu.slices.units import GIB
+from vgpu.placement import admin_file
+from vgpu.placement.admin_file import load_policy
+from vgpu.placement.policy import Policy, UserCaps
 
 EXAMPLE = """
 held_back_memory = "2G"
@@ -56,7 +57,7 @@ def test_held_back_memory(load, value, bookable_gib):
 
 
 def test_the_file_is_optional_unless_it_is_named(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(policy_module, "ADMIN_FILE", str(tmp_path / "admin.toml"))
+    monkeypatch.setattr(admin_file, "ADMIN_FILE", str(tmp_path / "admin.toml"))
     assert load_policy({}) == load("") == Policy()
     load("shared_cores = 5")
     assert load_policy({}).shared_cores_percent == 5

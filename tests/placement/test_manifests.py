@@ -5,10 +5,10 @@ import pytest
 import yaml
 
 from placement.machines import Machine
+from vgpu.base.units import GIB, format_cu_list
 from vgpu.errors import VgpuError
-from vgpu.slices.manifests import read_manifest
-from vgpu.slices.manifests_plan import make_plan
-from vgpu.slices.units import GIB, format_cu_list
+from vgpu.kubernetes.plan.manifests import read_manifest
+from vgpu.kubernetes.plan.plan import make_plan
 
 SAMPLE = Path(__file__).with_name("workloads.yaml").read_text()
 OBJECTS = list(yaml.safe_load_all(SAMPLE))

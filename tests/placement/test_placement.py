@@ -1,10 +1,11 @@
 import pytest
 
 from placement.machines import Machine, make_gpu
-from vgpu.slices.placement import Bound, NoRoomError, Turn, resize_memory
-from vgpu.slices.placement_variables import exported_variables, placement_warnings, without_grant_variables
-from vgpu.slices.policy import Policy, UserCaps
-from vgpu.slices.units import GIB, MIB, Share, mask_of
+from vgpu.base.units import GIB, MIB, Share, mask_of
+from vgpu.errors import NoRoomError
+from vgpu.placement.place import Bound, Turn, resize_memory
+from vgpu.placement.policy import Policy, UserCaps
+from vgpu.slices.environment import exported_variables, placement_warnings, without_grant_variables
 
 
 def refusal(machine, **request):

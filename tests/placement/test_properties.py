@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from placement.machines import SHAPES, Machine, make_gpu
-from vgpu.slices.placement import NoRoomError, Turn
-from vgpu.slices.placement_cus import choose_cus, valid_count
-from vgpu.slices.placement_variables import exported_variables
-from vgpu.slices.units import cus_of, mask_of
+from vgpu.base.units import cus_of, mask_of
+from vgpu.errors import NoRoomError
+from vgpu.hardware.geometry import valid_count
+from vgpu.placement.cus import choose_cus
+from vgpu.placement.place import Turn
+from vgpu.slices.environment import exported_variables
 from vgpu_shim import Geometry, cu_set_problem, parse_cu_mask, parse_size
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from vgpu.slices.request import Request, RequestError, parse_request
-from vgpu.slices.resources import parse_quantity
-from vgpu.slices.units import GIB, MIB, WHOLE, Share, format_size
+from vgpu.base.units import GIB, MIB, WHOLE, Share, format_size
+from vgpu.request.parse import Request, RequestError, parse_request
+from vgpu.request.resources import parse_quantity
 
 
 @pytest.mark.parametrize(

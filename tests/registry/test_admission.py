@@ -15,8 +15,9 @@ from cli.commands import VGPU_RUN, assert_refused, booked, dry_run, folder_of, h
 from support import DEADLINE_SECONDS, wait_for
 from support.client import GIB, OUT_OF_MEMORY
 from vgpu.errors import VgpuError
-from vgpu.slices import admission, registry, waiting
-from vgpu.slices.request import parse_request
+from vgpu.registry import queue, store
+from vgpu.request.parse import parse_request
+from vgpu.slices import book as admission
 
 
 @pytest.fixture
@@ -75,10 +76,10 @@ def test_waiters_are_served_in_order_and_a_stopped_one_delays_nobody(bench, star
 
 
 def test_a_newcomer_queues_behind_a_waiter_that_has_yet_to_see_the_room(bench, monkeypatch):
-    monkeypatch.setattr(waiting, "_STALE_SECONDS", DEADLINE_SECONDS)
+    monkeypatch.setattr(queue, "_STALE_SECONDS", DEADLINE_SECONDS)
     host = host_of(bench)
     with host.registry.locked():
-        earlier = waiting.Ticket(host.registry.folder)
+        earlier = queue.Ticket(host.registry.folder)
     seen = []
 
     def pause(_seconds):
@@ -141,7 +142,7 @@ def test_a_straggler_of_a_cleared_slice_is_refused_the_gpu(bench):
 
 
 def test_the_wait_for_the_lock_is_bounded(bench, monkeypatch):
-    monkeypatch.setattr(registry, "LOCK_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(store, "LOCK_WAIT_SECONDS", 0.05)
     slices = host_of(bench).registry
     folder = slices.state.open_registry()
     fcntl.flock(folder, fcntl.LOCK_EX)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from cli.commands import assert_refused, booked, folder_of, host_of, kill_supervisor
 from support.client import GIB
-from vgpu.slices import admission, record
-from vgpu.slices.request import parse_request
+from vgpu.registry import record
+from vgpu.request.parse import parse_request
+from vgpu.slices import book as admission
 
 SAMPLE = record.Record(
     "job", record.RUN, "alice", 1.5, (record.RecordGpu("GPU-1", 7, GIB, 0xFF, False, GIB),), {"a": "\x1b"}

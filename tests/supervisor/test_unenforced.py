@@ -12,7 +12,7 @@ import vgpu_shim
 from cli.commands import VGPU_RUN, assert_refused
 from support import need_program, need_root, unshare
 from support.bench import Launcher
-from vgpu.supervisor.command import UnenforceableError, check_command
+from vgpu.preflight.command import UnenforceableError, check_command
 
 HELLO = '#include <stdio.h>\nint main(void) { return puts("ran") < 0; }\n'
 

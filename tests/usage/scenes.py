@@ -10,10 +10,11 @@ from cli.commands import folder_of, host_of
 from support import unshare
 from support.bench import Bench, Launcher
 from support.client import MIB, Client, Route
-from vgpu.slices import folders, standing
-from vgpu.slices.admission import Description
-from vgpu.slices.entry import open_to_containers
-from vgpu.slices.request import parse_request
+from vgpu.base import files as folders
+from vgpu.registry.folder import open_to_containers
+from vgpu.request.parse import parse_request
+from vgpu.slices import standing
+from vgpu.slices.book import Description
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import Slice, Snapshot
 

@@ -12,9 +12,10 @@ from cli.commands import ALICE, BOB, User, assert_refused, folder_of, host_of, k
 from support import need_root, wait_for
 from support.client import GIB, MIB
 from usage.scenes import NASTY, change_record, holder, make_slice
-from vgpu.slices import history, standing
-from vgpu.slices.policy import user_name
-from vgpu.slices.resize import resize
+from vgpu.base.users import user_name
+from vgpu.registry import history
+from vgpu.slices import standing
+from vgpu.slices.update import resize
 from vgpu.usage.accounts import read_accounts
 
 

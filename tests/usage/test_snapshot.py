@@ -13,9 +13,9 @@ from cli.commands import ALICE, VGPU_RUN, become, host_of
 from support import need_root, unshare
 from support.client import GIB, MIB, Out
 from usage.scenes import give_occupancy, holder, in_container, look, make_slice, named
+from vgpu.base.users import user_name
 from vgpu.daemon import metrics
 from vgpu.host import open_host
-from vgpu.slices.policy import user_name
 from vgpu.usage import observer
 from vgpu.usage.observer import Observer
 

@@ -15,8 +15,8 @@ from vgpu.containers.engine import Engine
 from vgpu.containers.standing import open_standing
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
+from vgpu.preflight.command import find_command
 from vgpu.slices import standing
-from vgpu.supervisor.command import find_command
 
 EXAMPLES = """
   vgpu create web --memory 16G --cores 25

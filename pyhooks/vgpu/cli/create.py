@@ -15,7 +15,8 @@ from vgpu.cli.frame import UsageError, add_json_argument, print_json, say
 from vgpu.containers.standing import default_cdi_folder, open_standing
 from vgpu.errors import VgpuError
 from vgpu.host import Host, open_host
-from vgpu.slices import admission, standing
+from vgpu.slices import book as admission
+from vgpu.slices import standing
 
 EXAMPLES = """
   vgpu create web --memory 16G --cores 25

@@ -9,13 +9,13 @@ import sys
 from typing import Any
 
 import vgpu
+from vgpu.base.units import GIB, MIB, format_cu_list, format_size, mask_of
 from vgpu.cli import main as vgpu_main
 from vgpu.cli.frame import guarded
 from vgpu.diagnosis.hip import Hip
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.simulator.errors import NoRuntimeError
-from vgpu.slices.units import GIB, MIB, format_cu_list, format_size, mask_of
 
 _MODEL = "mi300x"
 _CORES_PERCENT = 25

@@ -19,7 +19,7 @@ from vgpu.cli.frame import UsageError, say
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.kubernetes.layouts import Layouts, read_layouts
-from vgpu.slices.request_values import parse_count
+from vgpu.request.values import parse_count
 
 EXAMPLES = """
   vgpu device-plugin --kubeconfig /etc/vgpu/kubeconfig
@@ -86,12 +86,12 @@ def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | Non
             "the device plugin needs the extra `kubernetes`", "in vgpu's source, pip install '.[kubernetes]'"
         )
 
+    from vgpu.hardware.uevents import Listener
     from vgpu.kubernetes.api import connect
     from vgpu.kubernetes.hami import HamiMode
     from vgpu.kubernetes.node import Node
     from vgpu.kubernetes.plugin import Plugin
     from vgpu.kubernetes.stock import StockMode
-    from vgpu.usage.uevents import Listener
 
     logger = logging.getLogger("vgpu")
     logger.setLevel(logging.INFO)

@@ -7,15 +7,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from vgpu.base.units import format_count, format_cu_list, format_size
 from vgpu.cli.frame import add_json_argument, print_json
 from vgpu.errors import VgpuError
 from vgpu.hardware.other_vendors import read_other_gpus
 from vgpu.hardware.recording import record
 from vgpu.hardware.topology import Gpu, count_hidden_gpus
 from vgpu.host import open_host
-from vgpu.slices.placement_room import Room, find_room
-from vgpu.slices.policy import Policy
-from vgpu.slices.units import format_count, format_cu_list, format_size
+from vgpu.placement.policy import Policy
+from vgpu.placement.room import Room, find_room
 
 EXAMPLES = """
   vgpu devices

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from vgpu.base.text import plain as plain
 from vgpu.errors import VgpuError
-from vgpu.text import plain as plain
 
 if TYPE_CHECKING:
     from rich.console import Console

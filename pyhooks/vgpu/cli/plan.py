@@ -11,18 +11,18 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from vgpu.base.units import format_count
 from vgpu.cli.frame import add_json_argument, console, plain, print_json, say
 from vgpu.cli.plan_map import describe_holding, draw_gpu
 from vgpu.errors import VgpuError
+from vgpu.hardware.geometry import aligned_count
 from vgpu.host import open_host
-from vgpu.slices.manifests import read_manifest
-from vgpu.slices.manifests_plan import Outcome, make_plan
-from vgpu.slices.placement import GpuGrant
-from vgpu.slices.placement_cus import aligned_count
-from vgpu.slices.placement_room import find_room
-from vgpu.slices.placement_variables import crowding_warning
-from vgpu.slices.request import ALIGNMENTS, POLICIES
-from vgpu.slices.units import format_count
+from vgpu.kubernetes.plan.manifests import read_manifest
+from vgpu.kubernetes.plan.plan import Outcome, make_plan
+from vgpu.placement.place import GpuGrant
+from vgpu.placement.room import find_room
+from vgpu.request.parse import ALIGNMENTS, POLICIES
+from vgpu.slices.environment import crowding_warning
 
 EXAMPLES = """
   vgpu plan deployment.yaml job.json

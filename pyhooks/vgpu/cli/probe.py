@@ -8,10 +8,10 @@ from __future__ import annotations
 import argparse
 import os
 
+from vgpu.base.units import format_size
 from vgpu.cli.frame import add_json_argument, plain, print_json, say
 from vgpu.diagnosis.probe import Finding, broken_promises, probe
 from vgpu.host import open_host
-from vgpu.slices.units import format_size
 
 EXAMPLES = """
   vgpu-run --memory 16G --cores 25 -- vgpu probe

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from vgpu.base.units import format_count
 from vgpu.cli import ps_tables
 from vgpu.cli.frame import UsageError, add_json_argument, console, print_json, say
 from vgpu.host import Host, open_host
-from vgpu.slices.units import format_count
 from vgpu.usage import figures
 from vgpu.usage.accounts import read_accounts, write_csv
 from vgpu.usage.observer import Observer

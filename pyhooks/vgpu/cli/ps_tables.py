@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from vgpu.text import plain
+from vgpu.base.text import plain
 from vgpu.usage import figures
 from vgpu.usage.accounts import Account
 from vgpu.usage.figures import UNKNOWN, number, size

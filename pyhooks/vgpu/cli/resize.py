@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import argparse
 
+from vgpu.base.units import format_size
 from vgpu.cli.frame import plain
 from vgpu.host import open_host
-from vgpu.slices.request import parse_memory
-from vgpu.slices.resize import resize
-from vgpu.slices.units import format_size
+from vgpu.request.parse import parse_memory
+from vgpu.slices.update import resize
 
 EXAMPLES = """
   vgpu-run --name train --memory 2G --cores 25 -- python train.py &

@@ -16,17 +16,16 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 import vgpu_shim
+from vgpu.base.units import format_count, format_size
 from vgpu.cli import slice_options
 from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, print_json, print_version, say
-from vgpu.errors import VgpuError
+from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import Host, open_host
-from vgpu.slices import admission
+from vgpu.preflight.command import CommandError, UnenforceableError, check_command, find_command
+from vgpu.preflight.shim import check_shim
+from vgpu.slices import book as admission
 from vgpu.slices.lease import Lease, slice_variables
-from vgpu.slices.placement import NoRoomError
-from vgpu.slices.units import format_count, format_size
 from vgpu.supervisor.child import Outcome, die_of_interrupt, inherited_environment, obey_sigterm_as_init
-from vgpu.supervisor.command import CommandError, UnenforceableError, check_command, find_command
-from vgpu.supervisor.shim_check import check_shim
 from vgpu.supervisor.supervise import supervise
 
 _Starter = Callable[[Lease, bool], tuple[Outcome, list[vgpu_shim.GpuUsage] | None]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 import vgpu_shim
-from vgpu.supervisor.shim_check import check_shim
+from vgpu.preflight.shim import check_shim
 
 EXAMPLES = """
   LD_AUDIT=$(vgpu shim-path) HIP_DEVICE_MEMORY_LIMIT=4096m python train.py

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from vgpu.slices.admission import Offer
-from vgpu.slices.placement import GpuGrant
-from vgpu.slices.request import ALIGNMENTS, POLICIES, Request, parse_request
-from vgpu.slices.units import format_cu_list, format_size
+from vgpu.base.units import format_cu_list, format_size
+from vgpu.placement.place import GpuGrant
+from vgpu.request.parse import ALIGNMENTS, POLICIES, Request, parse_request
+from vgpu.slices.book import Offer
 
 _REQUEST_FLAGS = ("gpus", "gpu", "memory", "cores", "cus", "cu_mask", "limit", "policy", "align")
 

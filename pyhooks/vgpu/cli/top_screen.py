@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
+from vgpu.base.text import plain
+from vgpu.base.units import format_count
 from vgpu.cli import ps_tables
 from vgpu.cli.ps_tables import ALARM
-from vgpu.slices.units import format_count
-from vgpu.text import plain
 from vgpu.usage import figures
 from vgpu.usage.figures import FREE, SHARED, number, size
 from vgpu.usage.snapshot import GpuState, Slice, SliceGpu, Snapshot

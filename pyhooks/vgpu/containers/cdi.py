@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import vgpu
+from vgpu.base import files as folders
 from vgpu.containers.edits import Edits, Mount
 from vgpu.containers.install import HOOK_NAME
 from vgpu.errors import VgpuError
-from vgpu.slices import folders
 
 KIND = "amd.com/vgpu"
 SYSTEM_FOLDER = Path("/etc/cdi")

@@ -14,11 +14,11 @@ from vgpu.containers import install, layout, selinux
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.host import Host
-from vgpu.slices import entry as entries
+from vgpu.placement.place import GpuGrant
+from vgpu.registry import folder as entries
+from vgpu.registry.locations import state_errors
+from vgpu.registry.record import Record
 from vgpu.slices.lease import slice_variables
-from vgpu.slices.placement import GpuGrant
-from vgpu.slices.record import Record
-from vgpu.slices.state import state_errors
 
 VISIBLE_VARIABLE = "ROCR_VISIBLE_DEVICES"
 

@@ -16,7 +16,7 @@ from vgpu.containers import layout
 from vgpu.containers.client import ClientCommand, is_local, remote_setting
 from vgpu.containers.program import MOST_PRELOAD_BYTES, check_program
 from vgpu.errors import VgpuError
-from vgpu.supervisor.command import UnenforceableError
+from vgpu.preflight.command import UnenforceableError
 
 # The options of `run` that decide which image it is, and which file in it is started.
 _IMAGE_OPTIONS = frozenset(

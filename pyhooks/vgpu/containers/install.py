@@ -15,12 +15,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import vgpu_shim
+from vgpu.base import files as folders
 from vgpu.containers import layout
 from vgpu.errors import VgpuError
-from vgpu.slices import folders
+from vgpu.preflight.shim import check_shim
+from vgpu.registry.locations import state_errors
 from vgpu.slices.site import Site
-from vgpu.slices.state import state_errors
-from vgpu.supervisor.shim_check import check_shim
 
 PRELOAD_LIST_NAME = os.path.basename(layout.PRELOAD_LIST)
 # A link to Python. Of a hook that fails, crun shows nothing but the path.

@@ -9,16 +9,16 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 
+from vgpu.base import files as folders
 from vgpu.containers import install
 from vgpu.containers.client import ClientCommand, engine_arguments
 from vgpu.containers.edits import VISIBLE_VARIABLE, container_edits
 from vgpu.containers.engine import Engine
 from vgpu.containers.standing import remember_containers
 from vgpu.host import Host
-from vgpu.slices import folders
 from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Child, Outcome
-from vgpu.supervisor.watch import Watch
+from vgpu.supervisor.escapes import Watch
 from vgpu_shim import GpuUsage
 
 _FIRST_SCAN_SECONDS = 0.5

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
-from vgpu.supervisor.command import UnenforceableError, launched_command, loader_problem, script_line
-from vgpu.supervisor.elf import read_elf
+from vgpu.preflight.command import UnenforceableError, launched_command, loader_problem, script_line
+from vgpu.preflight.elf import read_elf
 
 MOST_PRELOAD_BYTES = 64 * 1024
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from vgpu.containers import cdi, install
 from vgpu.containers.edits import Edits, container_edits
 from vgpu.host import Host
-from vgpu.slices import admission, standing
+from vgpu.slices import book as admission
+from vgpu.slices import standing
 from vgpu.slices.lease import Lease
 
 

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from vgpu.base.text import plain
+from vgpu.base.units import format_count, format_cu_list
 from vgpu.daemon.timeline import SPAN_SECONDS, Point, Timeline
-from vgpu.slices.units import format_count, format_cu_list
-from vgpu.text import plain
 from vgpu.usage import figures
 from vgpu.usage.figures import Mark
 from vgpu.usage.snapshot import GpuState, Slice, SliceGpu, Snapshot

@@ -14,10 +14,10 @@ from http import HTTPStatus
 from vgpu.daemon import metrics, page
 from vgpu.daemon.server import Response, failure
 from vgpu.daemon.timeline import STEP_SECONDS, Timeline
+from vgpu.hardware.uevents import GpuEvent, Listener
 from vgpu.slices.site import Site
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import JSON_VERSION, Snapshot, as_json
-from vgpu.usage.uevents import GpuEvent, Listener
 
 METRICS = "/metrics"
 HEALTH = "/healthz"

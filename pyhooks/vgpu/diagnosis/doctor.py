@@ -13,19 +13,27 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import vgpu_shim
+from vgpu.base import files as folders
+from vgpu.base.units import format_count, format_size
+from vgpu.base.users import find_uid, user_name
 from vgpu.containers import install, selinux
 from vgpu.diagnosis.probe import probe
-from vgpu.errors import VgpuError
+from vgpu.errors import NoRoomError, VgpuError
+from vgpu.hardware import dmem
 from vgpu.hardware.topology import count_hidden_gpus
 from vgpu.host import Host
-from vgpu.slices import admission, dmem, folders, record
+from vgpu.preflight.shim import check_shim
+from vgpu.registry import record
+from vgpu.registry.locations import (
+    ADMIN_REGISTRY,
+    ADMIN_STORE,
+    FALLBACK_REGISTRY,
+    check_audit_path,
+    state_errors,
+)
+from vgpu.request.parse import parse_request
+from vgpu.slices import book as admission
 from vgpu.slices.lease import Lease
-from vgpu.slices.placement import NoRoomError
-from vgpu.slices.policy import find_uid, user_name
-from vgpu.slices.request import parse_request
-from vgpu.slices.state import ADMIN_REGISTRY, ADMIN_STORE, FALLBACK_REGISTRY, check_audit_path, state_errors
-from vgpu.slices.units import format_count, format_size
-from vgpu.supervisor.shim_check import check_shim
 
 _OLDEST_GLIBC = (2, 17)
 _TRIAL_MEMORY = "256M"

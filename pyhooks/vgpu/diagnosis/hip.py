@@ -8,8 +8,8 @@ from typing import Any
 
 from cffi import FFI
 
+from vgpu.base.units import GIB, MIB
 from vgpu.errors import VgpuError
-from vgpu.slices.units import GIB, MIB
 
 SMALLEST_BLOCK_BYTES = 2 * MIB
 

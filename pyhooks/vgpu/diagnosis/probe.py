@@ -14,12 +14,12 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import vgpu_shim
+from vgpu.base.units import MIB, format_cu_list, format_size, mask_of
 from vgpu.diagnosis.hip import SMALLEST_BLOCK_BYTES, Hip
 from vgpu.errors import VgpuError
+from vgpu.hardware.readings import card_used_bytes
 from vgpu.hardware.topology import Gpu
 from vgpu.host import Host, open_host
-from vgpu.slices.units import MIB, format_cu_list, format_size, mask_of
-from vgpu.usage.driver import card_used_bytes
 
 Verdict = Literal["live", "absent", "unproven"]
 

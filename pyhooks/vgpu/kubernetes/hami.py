@@ -6,6 +6,8 @@ import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 
+from vgpu.base.units import format_count
+from vgpu.hardware.geometry import atom_cus
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import pod_slices, protocol
 from vgpu.kubernetes.api import ApiError, Changes, Cluster
@@ -14,8 +16,6 @@ from vgpu.kubernetes.hami_booking import Booked, book_pod
 from vgpu.kubernetes.node import Node, when_there_is_room
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
 from vgpu.kubernetes.protocol import LOCK, PHASE, AnnotationError
-from vgpu.slices.placement_cus import atom_cus
-from vgpu.slices.units import format_count
 
 _log = logging.getLogger(__name__)
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vgpu.base.units import MIB, Share, format_count
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import pod_slices, protocol
 from vgpu.kubernetes.node import Node
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
 from vgpu.kubernetes.protocol import AnnotationError, Assignment
-from vgpu.slices.placement import Booking, GpuGrant, place
-from vgpu.slices.record import Record
-from vgpu.slices.request import Request
-from vgpu.slices.request_values import show
-from vgpu.slices.resources import RESOURCES, read_resources
-from vgpu.slices.units import MIB, Share, format_count
+from vgpu.placement.place import Booking, GpuGrant, place
+from vgpu.registry.record import Record
+from vgpu.request.parse import Request
+from vgpu.request.resources import RESOURCES, read_resources
+from vgpu.request.values import show
 
 
 class Booked(NamedTuple):

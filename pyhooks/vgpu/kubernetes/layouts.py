@@ -8,15 +8,15 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vgpu.errors import VgpuError
+from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.catalogue import find_model
 from vgpu.hardware.topology import Gpu
-from vgpu.slices.manifests_documents import read_documents
-from vgpu.slices.placement import GpuGrant, NoRoomError, place
-from vgpu.slices.policy import Policy
-from vgpu.slices.policy_file import parse_gpu_names
-from vgpu.slices.request import Request, RequestError, parse_request
-from vgpu.slices.request_values import bad_value, parse_count, show
+from vgpu.kubernetes.documents import read_documents
+from vgpu.placement.admin_file import parse_gpu_names
+from vgpu.placement.place import GpuGrant, place
+from vgpu.placement.policy import Policy
+from vgpu.request.parse import Request, RequestError, parse_request
+from vgpu.request.values import bad_value, parse_count, show
 
 _VENDOR = "amd.com"
 _RESOURCE_NAME = r"([a-z0-9]([a-z0-9.-]{0,200}[a-z0-9])?/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from vgpu.errors import VgpuError
+from vgpu.hardware.uevents import GpuEvent
 from vgpu.kubernetes.endpoint import Endpoint
 from vgpu.kubernetes.node import Node
-from vgpu.usage.uevents import GpuEvent
 
 _log = logging.getLogger(__name__)
 

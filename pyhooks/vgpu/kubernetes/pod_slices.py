@@ -7,18 +7,21 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
+from vgpu.base import files as folders
+from vgpu.base.users import user_name
 from vgpu.containers.edits import container_edits
 from vgpu.host import Host
 from vgpu.kubernetes.checkpoint import Delivery
 from vgpu.kubernetes.endpoint import Answer
 from vgpu.kubernetes.pods import Container, Pod
-from vgpu.slices import admission, folders, record, standing
-from vgpu.slices import entry as entries
-from vgpu.slices.entry import Entry
-from vgpu.slices.placement import GpuGrant
-from vgpu.slices.placement_room import Room
-from vgpu.slices.policy import user_name
-from vgpu.slices.record import Record
+from vgpu.placement.place import GpuGrant
+from vgpu.placement.room import Room
+from vgpu.registry import folder as entries
+from vgpu.registry import record
+from vgpu.registry.folder import Entry
+from vgpu.registry.record import Record
+from vgpu.slices import book as admission
+from vgpu.slices import standing
 
 _log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from vgpu.slices.placement import Turn
-from vgpu.slices.resources import parse_quantity
+from vgpu.placement.place import Turn
+from vgpu.request.resources import parse_quantity
 
 GPU_RESOURCE = "amd.com/gpu"
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import vgpu_shim
+from vgpu.base.units import MIB, format_count, format_cu_list, mask_of
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
-from vgpu.slices.request_values import show
-from vgpu.slices.units import MIB, format_count, format_cu_list, mask_of
+from vgpu.request.values import show
 
 # On a node.
 REGISTER = "hami.io/node-amd-register"

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from vgpu.base import files as folders
 from vgpu.containers import install, selinux
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import find_gpu
@@ -19,13 +20,14 @@ from vgpu.host import Host
 from vgpu.kubernetes import pod_slices
 from vgpu.kubernetes.checkpoint import Delivery
 from vgpu.kubernetes.pods import Pod
-from vgpu.slices import admission, folders, record
-from vgpu.slices import entry as entries
-from vgpu.slices.entry import Entry
-from vgpu.slices.placement import GpuGrant
-from vgpu.slices.placement_room import find_room
-from vgpu.slices.record import Record
-from vgpu.slices.registry import turn_of
+from vgpu.placement.place import GpuGrant
+from vgpu.placement.room import find_room
+from vgpu.registry import folder as entries
+from vgpu.registry import record
+from vgpu.registry.folder import Entry
+from vgpu.registry.record import Record
+from vgpu.registry.store import turn_of
+from vgpu.slices import book as admission
 
 _log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 
-from vgpu.errors import VgpuError
+from vgpu.errors import NoRoomError, VgpuError
 from vgpu.kubernetes import pod_slices
 from vgpu.kubernetes.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.layouts import LayoutError, Layouts, Slot
 from vgpu.kubernetes.node import Node, when_there_is_room
-from vgpu.slices.entry import Entry
-from vgpu.slices.placement import Booking, GpuGrant, NoRoomError
-from vgpu.slices.placement_room import find_room
+from vgpu.placement.place import Booking, GpuGrant
+from vgpu.placement.room import find_room
+from vgpu.registry.folder import Entry
 
 _log = logging.getLogger(__name__)
 

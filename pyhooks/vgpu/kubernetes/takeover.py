@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from vgpu.base.units import MIB
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import protocol
 from vgpu.kubernetes.checkpoint import Delivery
 from vgpu.kubernetes.pods import GPU_RESOURCE, Pod
 from vgpu.kubernetes.protocol import AnnotationError
-from vgpu.slices.placement import Booking
-from vgpu.slices.units import MIB
+from vgpu.placement.place import Booking
 
 # AMD SMI spreads a GPU's unique id over these three fields.
 _SMI_UUID = r"([0-9a-f]{2})[0-9a-f]{6}-0000-1000-80([0-9a-f]{2})-([0-9a-f]{12})"

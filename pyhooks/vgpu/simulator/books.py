@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from vgpu.slices.units import cus_of
+from vgpu.base.units import cus_of
 
 
 class GpuBooks(NamedTuple):

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from vgpu.base.units import MIB
 from vgpu.hardware import catalogue, sysfs
 from vgpu.simulator.spec import Cards
-from vgpu.slices.units import MIB
 
 AMD_VENDOR_ID = 0x1002
 FIRST_RENDER_MINOR = 128

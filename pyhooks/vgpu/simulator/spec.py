@@ -8,9 +8,9 @@ import zlib
 from typing import NamedTuple
 
 import vgpu_shim
+from vgpu.base.units import GIB, MIB
 from vgpu.hardware import catalogue
 from vgpu.simulator.errors import SimulatorError
-from vgpu.slices.units import GIB, MIB
 
 MAX_GPUS = 128  # there are no more render nodes
 

@@ -7,13 +7,13 @@ import os
 from collections.abc import Mapping, Sequence
 
 import vgpu_shim
-from vgpu.slices import entry as entries
-from vgpu.slices import folders
-from vgpu.slices.placement import GpuGrant
-from vgpu.slices.placement_variables import exported_variables, without_grant_variables
-from vgpu.slices.record import Record
-from vgpu.slices.registry import Registry, glances
-from vgpu.slices.state import check_audit_path
+from vgpu.base import files as folders
+from vgpu.placement.place import GpuGrant
+from vgpu.registry import folder as entries
+from vgpu.registry.locations import check_audit_path
+from vgpu.registry.record import Record
+from vgpu.registry.store import Registry, glances
+from vgpu.slices.environment import exported_variables, without_grant_variables
 from vgpu_shim import GpuUsage, Usage, Use
 
 QUEUES_VARIABLE = "GPU_MAX_HW_QUEUES"

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu, read_gpus
-from vgpu.slices.enclosure import Enclosure, find_enclosure
-from vgpu.slices.placement import Booking
-from vgpu.slices.policy import Policy, load_policy
-from vgpu.slices.registry import Registry
+from vgpu.placement.admin_file import load_policy
+from vgpu.placement.place import Booking
+from vgpu.placement.policy import Policy
+from vgpu.registry.store import Registry
+from vgpu.slices.outer_limits import Enclosure, find_enclosure
 
 
 class NoGpuError(VgpuError):

@@ -7,21 +7,23 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from vgpu.errors import VgpuError
+from vgpu.base import files as folders
+from vgpu.base.units import format_cu_list, format_size
+from vgpu.base.users import find_uid, user_name
+from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.topology import find_gpu
-from vgpu.slices import admission, folders, history, record
-from vgpu.slices import entry as entries
-from vgpu.slices.admission import Description, Offer
-from vgpu.slices.entry import Entry
+from vgpu.placement.place import GpuGrant, place
+from vgpu.registry import folder as entries
+from vgpu.registry import history, record
+from vgpu.registry.folder import Entry
+from vgpu.registry.locations import state_errors
+from vgpu.registry.record import Record, RecordGpu
+from vgpu.request.parse import Request, parse_request
+from vgpu.slices import book as admission
+from vgpu.slices.book import Description, Offer
+from vgpu.slices.environment import placement_warnings
 from vgpu.slices.lease import Lease
-from vgpu.slices.placement import GpuGrant, NoRoomError, place
-from vgpu.slices.placement_variables import placement_warnings
-from vgpu.slices.policy import find_uid, user_name
-from vgpu.slices.record import Record, RecordGpu
-from vgpu.slices.request import Request, parse_request
 from vgpu.slices.site import Site
-from vgpu.slices.state import state_errors
-from vgpu.slices.units import format_cu_list, format_size
 
 
 def create(site: Site, request: Request, description: Description, user: str | int | None = None) -> Offer:

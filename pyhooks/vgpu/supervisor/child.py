@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from vgpu.supervisor.command import CommandError
+from vgpu.preflight.command import CommandError
 from vgpu_shim._process import adopt_orphans
 
 _SI_KERNEL = 0x80

@@ -7,14 +7,16 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from vgpu.slices import dmem, entry, record
+from vgpu.hardware import dmem
+from vgpu.registry import folder as entry
+from vgpu.registry import record
 from vgpu.slices.lease import Lease
 from vgpu.slices.site import Site
 from vgpu.supervisor.child import Child, Outcome
 from vgpu_shim import GpuUsage
 
 if TYPE_CHECKING:
-    from vgpu.supervisor.watch import Watch
+    from vgpu.supervisor.escapes import Watch
 
 # A command that ends sooner never pays for importing psutil.
 _FIRST_LOOK_SECONDS = 0.05
@@ -34,7 +36,7 @@ def supervise(
 
     @functools.cache
     def watch() -> Watch:
-        from vgpu.supervisor.watch import Watch
+        from vgpu.supervisor.escapes import Watch
 
         return Watch(lease, site, kill_escapes, report)
 
@@ -53,7 +55,7 @@ def _backstop(site: Site, lease: Lease) -> Iterator[None]:
     if lease.record.kind != record.RUN or not dmem.is_supported(site.sysroot):
         yield
         return
-    from vgpu.slices.resize import bytes_by_card
+    from vgpu.slices.update import bytes_by_card
 
     backstop = dmem.Backstop(site.sysroot, lease.id)
     # Under the lock, and from the record as it is now, so that no resize is missed.

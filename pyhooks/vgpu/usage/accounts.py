@@ -11,9 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime, timezone
 from typing import IO, Any, NamedTuple
 
-from vgpu.slices import folders, history
-from vgpu.slices.state import State
-from vgpu.slices.units import GIB
+from vgpu.base import files as folders
+from vgpu.base.units import GIB
+from vgpu.registry import history
+from vgpu.registry.locations import State
 from vgpu.usage import untrusted
 from vgpu.usage.processes import owner_name
 

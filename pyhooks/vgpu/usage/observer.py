@@ -6,11 +6,11 @@ import contextlib
 import time
 from collections.abc import Mapping
 
+from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.slices.site import Site
-from vgpu.usage import bare
-from vgpu.usage.driver import KfdProcesses
-from vgpu.usage.look import Look
+from vgpu.usage import unregistered
+from vgpu.usage.builder import Look
 from vgpu.usage.processes import PidMap
 from vgpu.usage.snapshot import Snapshot
 from vgpu.usage.sources import read_registry
@@ -18,7 +18,7 @@ from vgpu.usage.sources import read_registry
 # Switching a card's partitions may send no uevent.
 RESCAN_SECONDS = 60.0
 
-_Ledgers = list[tuple[bare.Mapped, Mapping[str, str]]]
+_Ledgers = list[tuple[unregistered.Mapped, Mapping[str, str]]]
 
 
 class Observer:
@@ -63,10 +63,12 @@ class Observer:
                 self._ledgers[key] = ledgers
             for mapped, labels in ledgers:
                 if mapped.slice_id not in look.sources and (
-                    source := bare.read_slice(pid, mapped, labels, self._gpus)
+                    source := unregistered.read_slice(pid, mapped, labels, self._gpus)
                 ):
                     look.add(source)
 
 
 def _find_ledgers(pid: int) -> _Ledgers:
-    return [(mapped, bare.describe_container(pid, mapped)) for mapped in bare.mapped_ledgers(pid)]
+    return [
+        (mapped, unregistered.describe_container(pid, mapped)) for mapped in unregistered.mapped_ledgers(pid)
+    ]

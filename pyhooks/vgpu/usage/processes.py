@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from vgpu.slices.policy import user_name
+from vgpu.base.users import user_name
 from vgpu.usage import untrusted
 
 # The fourth field of mountinfo is the mounted folder. Slice folders are named NAME@RANDOM.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from vgpu.slices.units import format_cu_list
+from vgpu.base.units import format_cu_list
 
 JSON_VERSION = 1
 

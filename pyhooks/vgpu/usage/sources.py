@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import vgpu_shim
+from vgpu.base import files as folders
 from vgpu.hardware.topology import Gpu
-from vgpu.slices import entry as entries
-from vgpu.slices import folders, record
-from vgpu.slices.entry import Entry
-from vgpu.slices.placement import Turn
-from vgpu.slices.registry import Registry, turn_of
+from vgpu.placement.place import Turn
+from vgpu.registry import folder as entries
+from vgpu.registry import record
+from vgpu.registry.folder import Entry
+from vgpu.registry.store import Registry, turn_of
 from vgpu.usage import untrusted
 from vgpu.usage.processes import owner_name
 from vgpu.usage.snapshot import Reason, Slice, SliceGpu

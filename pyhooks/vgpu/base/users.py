@@ -1,0 +1,21 @@
+"""From a uid to a user name, and back."""
+
+import pwd
+
+_HIGHEST_UID = 2**32 - 2
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):
+        return f"uid {uid}"
+
+
+def find_uid(user: str) -> int | None:
+    """From a name or a number."""
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        is_uid = user.isascii() and user.isdigit() and len(user) <= 10 and int(user) <= _HIGHEST_UID
+        return int(user) if is_uid else None

@@ -1,0 +1,1 @@
+"""vgpu plan: where the pods of some manifests would go."""

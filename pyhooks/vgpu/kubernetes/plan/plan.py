@@ -1,0 +1,99 @@
+"""Place the workloads of manifests on a machine, on paper."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vgpu.errors import NoRoomError, VgpuError
+from vgpu.hardware.topology import Gpu
+from vgpu.kubernetes.plan.manifests import Container, Workload
+from vgpu.placement.place import Booking, Bound, GpuGrant, Turn, place
+from vgpu.placement.policy import Policy
+
+MAX_CONTAINERS = 2000
+
+
+class Outcome(NamedTuple):
+    """What becomes of one container. Replicas that fail alike share one outcome."""
+
+    workload: Workload
+    replicas: range  # counted from 1
+    container: Container
+    status: str  # "placed", "no-room", "mistake", or "blocked" by another container of its pod
+    grants: Sequence[GpuGrant] = ()
+    problem: str | None = None
+
+    @property
+    def name(self) -> str:
+        first, last = self.replicas[0], self.replicas[-1]
+        which = f"#{first}" if first == last else f"#{first}-{last}"
+        return f"{self.workload.name}{which if self.workload.replicas > 1 else ''}/{self.container.name}"
+
+
+class Plan(NamedTuple):
+    outcomes: list[Outcome]
+    bookings: list[Booking]  # the machine's own, then the planned ones
+
+
+def make_plan(
+    workloads: Sequence[Workload], gpus: Sequence[Gpu], bookings: Sequence[Booking], policy: Policy
+) -> Plan:
+    """Take the pods in order. A pod gets all that it asks for, or nothing."""
+    plan = Plan([], list(bookings))
+    for workload in workloads:
+        for replica in range(1, workload.replicas + 1):
+            if len(plan.outcomes) >= MAX_CONTAINERS:
+                raise VgpuError(f"the plan has more than {MAX_CONTAINERS} containers", "plan fewer at a time")
+            outcomes = _place_pod(workload, replica, gpus, plan, policy)
+            if all(outcome.grants for outcome in outcomes):
+                plan.outcomes.extend(outcomes)
+                continue
+            remaining = range(replica, workload.replicas + 1)
+            plan.outcomes.extend(outcome._replace(replicas=remaining) for outcome in outcomes)
+            break
+    return plan
+
+
+def _place_pod(
+    workload: Workload, replica: int, gpus: Sequence[Gpu], plan: Plan, policy: Policy
+) -> list[Outcome]:
+    """Add the pod's bookings to `plan` if it fits."""
+    outcomes = [
+        Outcome(
+            workload,
+            range(replica, replica + 1),
+            container,
+            "mistake" if container.mistake else "blocked",
+            (),
+            container.mistake,
+        )
+        for container in workload.containers
+    ]
+    selected = {gpu.id: Bound("the pod's GPU selection") for gpu in gpus if workload.accepts(gpu)}
+    bounds = selected if len(selected) < len(gpus) else None
+    if not any(container.mistake for container in workload.containers):
+        bookings, placed = list(plan.bookings), list(outcomes)
+        # Init containers go last, to reuse the CUs of the containers that follow them.
+        for position in sorted(range(len(outcomes)), key=lambda i: outcomes[i].container.role == "init"):
+            outcome = outcomes[position]
+            assert outcome.container.request is not None
+            turn = _turn(outcome.container, position, group=f"planned pod {len(plan.outcomes)}")
+            try:
+                grants = place(outcome.container.request, gpus, bookings, policy, bounds=bounds, turn=turn)
+            except NoRoomError as error:
+                outcomes[position] = outcome._replace(status="no-room", problem=error.problem)
+                break
+            placed[position] = outcome._replace(status="placed", grants=grants)
+            bookings += [grant.booking(outcome.name, turn=turn) for grant in grants]
+        else:
+            plan.bookings[:] = bookings
+            return placed
+    blocked = "another container of its pod cannot start"
+    return [outcome._replace(problem=outcome.problem or blocked) for outcome in outcomes]
+
+
+def _turn(container: Container, position: int, group: str) -> Turn | None:
+    if container.role == "sidecar":
+        return None
+    return Turn(group, "app" if container.role == "app" else f"init {position}")

@@ -1,0 +1,1 @@
+"""Where a request fits. Pure functions: only admin_file.py reads a file."""

@@ -1,0 +1,223 @@
+"""Whether a request fits one GPU: the grant that it would get there, or why it gets none."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import vgpu_shim
+from vgpu.base.units import MIB, WHOLE, Share, cus_of, format_count, format_cu_list, format_size
+from vgpu.base.users import user_name
+from vgpu.hardware.geometry import aligned_count, geometry_of, valid_count
+from vgpu.hardware.topology import Gpu
+from vgpu.placement.cus import choose_cus
+from vgpu.placement.policy import Policy
+from vgpu.placement.room import Booking, Room, Turn
+from vgpu.request.parse import Request
+from vgpu_shim import MIN_LIMIT_BYTES
+
+_HOLDERS_NAMED = 6
+
+
+class GpuGrant(NamedTuple):
+    """A slice's limits on one GPU."""
+
+    gpu: Gpu
+    memory_bytes: int
+    cu_mask: int
+    exclusive: bool  # else its CUs are in the shared pool
+
+    @property
+    def cus(self) -> int:
+        return self.cu_mask.bit_count()
+
+    def to_json(self) -> dict[str, object]:
+        """As every listing shows it."""
+        return {
+            "index": self.gpu.index,
+            "id": self.gpu.id,
+            "memory_bytes": self.memory_bytes,
+            "cus": self.cus,
+            "cu_list": format_cu_list(self.cu_mask),
+            "shared_cus": not self.exclusive,
+        }
+
+    def booking(self, slice_name: str, uid: int | None = None, turn: Turn | None = None) -> Booking:
+        return Booking(slice_name, self.gpu.id, self.memory_bytes, self.cu_mask, self.exclusive, 0, uid, turn)
+
+
+class Shortage(NamedTuple):
+    gpu: Gpu
+    wanted: str
+    reason: str
+    fix: str
+    # Worded only for the few GPUs that a refusal shows.
+    memory_holders: Sequence[Booking] = ()
+    cu_holders: Sequence[Booking] = ()
+
+    def __str__(self) -> str:
+        memory = _name_holders(self.memory_holders, lambda booking: booking.held_bytes, _describe_memory)
+        cus = _name_holders(self.cu_holders, _count_cus, _describe_cus)
+        return f"{self.wanted} on GPU {self.gpu.index}: {self.reason}{memory}{cus}"
+
+
+def fit(request: Request, position: int, room: Room, policy: Policy) -> GpuGrant | Shortage:
+    """Fit the slice's `position`-th GPU into `room`."""
+    card_cus = room.card_cu_mask.bit_count()
+    share = request.cores or WHOLE
+    exclusive = not _uses_shared_pool(request, room)
+    if request.cu_masks:
+        cu_mask = _fit_mask(request.cu_masks[position], room)
+        share = Share(request.cu_masks[position].bit_count(), card_cus)
+    elif exclusive:
+        count = _real_count(request, room)
+        cu_mask = _fit_count(count, room, request.align_stripes)
+        share = Share(count, card_cus) if request.cus else share
+    else:
+        cu_mask = _fit_pool(room, policy)
+    # A count beyond the card is the mistake to report, not the memory that would go with it.
+    if isinstance(cu_mask, Shortage) and request.memory is None:
+        return cu_mask
+    memory = request.memory or share
+    if request.memory is None and not exclusive and _lacks_only_what_is_held_back(room, policy):
+        memory = room.free_bytes
+    memory_bytes = fit_memory(memory, room)
+    if isinstance(memory_bytes, Shortage):
+        return memory_bytes
+    return cu_mask if isinstance(cu_mask, Shortage) else GpuGrant(room.gpu, memory_bytes, cu_mask, exclusive)
+
+
+def wanted_bytes(memory: int | Share, room: Room) -> int:
+    """Whole MiB, because that is how the limit is exported."""
+    memory_bytes = memory.of(room.card_bytes) if isinstance(memory, Share) else memory
+    return max(MIN_LIMIT_BYTES, memory_bytes // MIB * MIB)
+
+
+def fit_memory(memory: int | Share, room: Room) -> int | Shortage:
+    gpu = room.gpu
+    if gpu.memory_bytes is None:
+        return Shortage(gpu, "memory", "the topology does not give its size", "see vgpu devices")
+    memory_bytes = wanted_bytes(memory, room)
+    if memory_bytes <= room.free_bytes:
+        return memory_bytes
+    if memory_bytes <= room.card_bytes:
+        reason = f"{format_size(room.free_bytes)} is unassigned"
+        return Shortage(gpu, format_size(memory_bytes), reason, "lower --memory", memory_holders=room.rivals)
+    if room.bound and room.bound.memory_bytes is not None and room.bound.memory_bytes < room.card_bytes + MIB:
+        reason = f"{room.bound.source} allows {format_size(room.card_bytes)}"
+    else:
+        reason = (
+            f"it has {format_size(gpu.memory_bytes)}, of which {format_size(room.card_bytes)} can be booked"
+        )
+    return Shortage(gpu, format_size(memory_bytes), reason, "lower --memory")
+
+
+def _uses_shared_pool(request: Request, room: Room) -> bool:
+    if request.names_cus:
+        return False
+    # A cap from outside, such as a Slurm shard, stands for --memory: its neighbours need CUs too.
+    is_capped = room.bound is not None and not room.bound.is_slice and room.bound.memory_bytes is not None
+    return request.memory is not None or is_capped
+
+
+def _lacks_only_what_is_held_back(room: Room, policy: Policy) -> bool:
+    """Slurm's shards add up to the whole card, so the last job to start finds that much too little."""
+    held_back_bytes = (room.gpu.memory_bytes or 0) - policy.bookable_bytes(room.gpu)
+    return 0 < room.card_bytes - room.free_bytes <= min(held_back_bytes, room.card_bytes // 2)
+
+
+def _real_count(request: Request, room: Room) -> int:
+    card_cus = room.card_cu_mask.bit_count()
+    wanted_cus = request.cus or (request.cores or WHOLE).of(card_cus)
+    if wanted_cus >= card_cus:
+        return wanted_cus
+    count = valid_count(room.gpu, wanted_cus)
+    return aligned_count(room.gpu, count) if request.align_stripes else count
+
+
+def _fit_count(count: int, room: Room, aligned: bool) -> int | Shortage:
+    gpu, free_mask = room.gpu, room.free_cu_mask
+    if free_mask == room.card_cu_mask and free_mask.bit_count() == count:
+        return free_mask
+    cu_mask = choose_cus(gpu, free_mask, count, prefer_mask=room.reusable_cu_mask, aligned=aligned)
+    if cu_mask:
+        return cu_mask
+    wanted = format_count(count, "CU")
+    if count > room.card_cu_mask.bit_count():
+        return Shortage(gpu, wanted, _describe_card_cus(room), "lower --cus")
+    free = f"{free_mask.bit_count()} are unassigned"
+    if free_mask.bit_count() >= count:
+        free += ", but not on every XCD"
+    fix = "lower --cores" if free_mask else "choose another GPU"
+    if room.shared_cu_mask:
+        fix = "leave out --cores to share CUs too, or give --cores to every slice"
+    return Shortage(gpu, wanted, free, fix, cu_holders=room.rivals)
+
+
+def _fit_mask(cu_mask: int, room: Room) -> int | Shortage:
+    wanted = f"CUs {format_cu_list(cu_mask)}"
+    if cu_mask & ~room.card_cu_mask:
+        return Shortage(room.gpu, wanted, _describe_card_cus(room), "change --cu-mask")
+    if fault := explain_mask_fault(cu_mask, room.gpu):
+        return Shortage(room.gpu, wanted, *fault)
+    if cu_mask & ~room.free_cu_mask:
+        holders = [rival for rival in room.rivals if rival.cu_mask & cu_mask]
+        reason = f"unassigned are {format_cu_list(room.free_cu_mask) or 'none'}"
+        return Shortage(room.gpu, wanted, reason, "change --cu-mask, or let --cus choose", cu_holders=holders)
+    return cu_mask
+
+
+def _fit_pool(room: Room, policy: Policy) -> int | Shortage:
+    gpu = room.gpu
+    percent = 100 if room.bound and room.bound.is_slice else policy.shared_cores_percent
+    if percent == 0:
+        return Shortage(gpu, "shared CUs", "the admin file allows none", "add --cores")
+    open_mask = room.card_cu_mask & ~room.exclusive_cu_mask
+    pool_cus = min(open_mask.bit_count(), Share(percent).of(gpu.cus))
+    prefer_mask = room.shared_cu_mask or room.reusable_cu_mask
+    if cu_mask := choose_cus(gpu, open_mask, valid_count(gpu, pool_cus), prefer_mask=prefer_mask):
+        return cu_mask
+    holders = [rival for rival in room.rivals if rival.exclusive]
+    reason = "an XCD has none left" if open_mask else "none are unassigned"
+    return Shortage(gpu, "shared CUs", reason, "choose another GPU", cu_holders=holders)
+
+
+def _describe_card_cus(room: Room) -> str:
+    has = f"{format_count(room.card_cu_mask.bit_count(), 'CU')}, {format_cu_list(room.card_cu_mask)}"
+    return f"{room.bound.source} has {has}" if room.bound and room.bound.cu_mask else f"it has {has}"
+
+
+def _name_holders(
+    bookings: Iterable[Booking], size: Callable[[Booking], int], describe: Callable[[Booking], str]
+) -> str:
+    largest = sorted(bookings, key=size, reverse=True)
+    named = [
+        f"{booking.slice_name} ({_owner(booking)}{describe(booking)})" for booking in largest[:_HOLDERS_NAMED]
+    ]
+    others = f" and {len(largest) - len(named)} more" if len(largest) > len(named) else ""
+    return f"; held by {', '.join(named)}{others}" if named else ""
+
+
+def _owner(booking: Booking) -> str:
+    return "" if booking.uid is None else f"{user_name(booking.uid)}, "
+
+
+def _describe_memory(booking: Booking) -> str:
+    over = " still in use" if booking.used_bytes > booking.memory_bytes else ""
+    return format_size(booking.held_bytes) + over
+
+
+def _count_cus(booking: Booking) -> int:
+    return booking.cu_mask.bit_count()
+
+
+def _describe_cus(booking: Booking) -> str:
+    return format_count(_count_cus(booking), "CU" if booking.exclusive else "shared CU")
+
+
+def explain_mask_fault(cu_mask: int, gpu: Gpu) -> tuple[str, str] | None:
+    """Why `gpu` would not honour a CU set, and a fix. None if it would."""
+    cus, geometry = cus_of(cu_mask), geometry_of(gpu)
+    problem = vgpu_shim.cu_set_problem(cus, geometry)
+    if problem is None:
+        return None
+    nearest = vgpu_shim.format_cu_list(vgpu_shim.repair_cu_set(cus, geometry))
+    return f"the mask {problem}", f"use CUs {nearest}, or let --cus {valid_count(gpu, len(cus))} choose"

@@ -1,0 +1,196 @@
+"""Turn a request into grants. Nothing here reads or writes the registry: the caller holds its lock."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from vgpu.base.units import Share, format_count
+from vgpu.errors import NoRoomError
+from vgpu.hardware.topology import Gpu, find_gpu
+from vgpu.placement.fit import GpuGrant, Shortage, fit, fit_memory, wanted_bytes
+from vgpu.placement.policy import Policy
+from vgpu.placement.quotas import check_caps, check_memory_cap
+from vgpu.placement.room import Booking, Bound, Room, Turn, bookings_by_gpu, find_room
+from vgpu.request.parse import Request
+
+__all__ = ["Booking", "Bound", "GpuGrant", "Turn", "place", "resize_memory"]
+
+_SHORTAGES_SHOWN = 3
+_DISPLAY_ADAPTER_CUS = 16
+# What the GPUs of one slice should have in common, most wanted first.
+_AFFINITIES: tuple[Callable[[Gpu], Hashable], ...] = (
+    lambda gpu: (gpu.device_id, gpu.cus, gpu.hive_id, gpu.numa_node) if gpu.hive_id else gpu.id,
+    lambda gpu: gpu.hive_id or gpu.id,
+    lambda gpu: (gpu.device_id, gpu.cus, gpu.numa_node),
+    lambda gpu: (gpu.device_id, gpu.cus),
+    lambda gpu: gpu.numa_node,
+)
+
+
+def place(
+    request: Request,
+    gpus: Sequence[Gpu],
+    bookings: Sequence[Booking],
+    policy: Policy,
+    *,
+    uid: int | None = None,
+    bounds: Mapping[str, Bound] | None = None,
+    turn: Turn | None = None,
+) -> list[GpuGrant]:
+    """One grant for each GPU of the new slice, in the slice's order.
+
+    `bounds`, by GPU id, lists the only GPUs in reach, in the order that the caller sees them.
+    `uid` is the owner, whose caps apply.
+    """
+    bounds_by_id = bounds or {}
+    candidates = _candidates(request, gpus, policy, bounds)
+
+    def attempt(existing: Sequence[Booking]) -> list[GpuGrant]:
+        by_gpu = bookings_by_gpu(existing)
+        rooms = [find_room(gpu, by_gpu[gpu.id], policy, bounds_by_id.get(gpu.id), turn) for gpu in candidates]
+        grants = _choose(request, rooms, policy)
+        if uid is not None and not _inside_slice(bounds):
+            new = [grant.booking("", uid, turn) for grant in grants]
+            check_caps(uid, [booking for booking in existing if booking.uid == uid], new, gpus, policy)
+        return grants
+
+    try:
+        return attempt(bookings)
+    except NoRoomError as error:
+        refusal = error
+    attempt([])  # if even an idle machine refuses it, that is the reason to give
+    raise NoRoomError(refusal.problem, refusal.hint, waiting_helps=True)
+
+
+def resize_memory(
+    memory: int | Share,
+    slice_name: str,
+    gpus: Sequence[Gpu],
+    bookings: Sequence[Booking],
+    policy: Policy,
+    *,
+    bounds: Mapping[str, Bound] | None = None,
+) -> dict[str, int]:
+    """A booked slice's new limit in bytes, by GPU id. Lowering always succeeds."""
+    own = [booking for booking in bookings if booking.slice_name == slice_name]
+    others = [booking for booking in bookings if booking.slice_name != slice_name]
+    resized = []
+    for booking in own:
+        gpu = find_gpu(gpus, booking.gpu)
+        if gpu is None:
+            raise NoRoomError(
+                f"slice {slice_name!r} is on {booking.gpu}, which is not here", "see vgpu devices"
+            )
+        room = find_room(gpu, others, policy, (bounds or {}).get(gpu.id), booking.turn)
+        memory_bytes = wanted_bytes(memory, room)
+        if memory_bytes > booking.memory_bytes and isinstance(shortage := fit_memory(memory, room), Shortage):
+            raise NoRoomError(f"cannot reserve {shortage}", shortage.fix, memory_bytes <= room.card_bytes)
+        resized.append(booking._replace(memory_bytes=memory_bytes))
+    grows = any(new.memory_bytes > old.memory_bytes for new, old in zip(resized, own, strict=True))
+    if grows and (uid := own[0].uid) is not None and not _inside_slice(bounds):
+        check_memory_cap(uid, [booking for booking in others if booking.uid == uid], resized, policy)
+    return {booking.gpu: booking.memory_bytes for booking in resized}
+
+
+def _inside_slice(bounds: Mapping[str, Bound] | None) -> bool:
+    """The admin's rules were applied to the outer slice, and must not count it twice."""
+    return any(bound.is_slice for bound in (bounds or {}).values())
+
+
+def _name_reach(bounds: Mapping[str, Bound] | None) -> str:
+    """What decides which GPUs are in reach. A cap on memory or CUs does not."""
+    if bounds is None:
+        return "this machine"
+    deciding = (bound.source for bound in bounds.values() if bound.is_slice or bound == Bound(bound.source))
+    return next(deciding, "this environment")
+
+
+def _candidates(
+    request: Request, gpus: Sequence[Gpu], policy: Policy, bounds: Mapping[str, Bound] | None
+) -> list[Gpu]:
+    by_id = {gpu.id: gpu for gpu in gpus}
+    reachable = list(gpus) if bounds is None else [by_id[name] for name in bounds if name in by_id]
+    allowed = [gpu for gpu in reachable if _inside_slice(bounds) or not policy.excludes(gpu)]
+    has = f"{_name_reach(bounds)} has {format_count(len(reachable), 'GPU')}"
+    if not request.gpu_selectors:
+        # A refusal, or a wait, serves better than landing on a processor's display adapter.
+        capable = [gpu for gpu in allowed if not gpu.is_apu or gpu.cus > _DISPLAY_ADAPTER_CUS]
+        if len(allowed) >= request.gpu_count:
+            return capable if len(capable) >= request.gpu_count else allowed
+        if len(allowed) < len(reachable):
+            has += f", of which the admin file excludes {len(reachable) - len(allowed)}"
+        fix = "lower --gpus" if allowed else "see vgpu devices"
+        raise NoRoomError(f"cannot reserve {format_count(request.gpu_count, 'GPU')}: {has}", fix)
+    chosen: list[Gpu] = []
+    for selector in request.gpu_selectors:
+        gpu = find_gpu(reachable, selector)
+        if gpu is None:
+            raise NoRoomError(
+                f"there is no GPU {selector!r}: {has}", "give an index from 0, or an id from vgpu devices"
+            )
+        if gpu not in allowed:
+            raise NoRoomError(f"GPU {selector} is excluded by the admin file", "choose another with --gpu")
+        if gpu in chosen:
+            raise NoRoomError(f"GPU {gpu.index} is named twice", "name each GPU once")
+        chosen.append(gpu)
+    return chosen
+
+
+def _choose(request: Request, rooms: list[Room], policy: Policy) -> list[GpuGrant]:
+    if request.gpu_selectors:
+        return [_first_fit(request, position, [room], policy) for position, room in enumerate(rooms)]
+    rooms = sorted(rooms, key=lambda room: _preference(room, request.spread))
+    if request.gpu_count > 1 and len(set(request.cu_masks)) <= 1:
+        return _choose_neighbours(request, rooms, policy)
+    grants: list[GpuGrant] = []
+    for position in range(request.gpu_count):
+        grants.append(_first_fit(request, position, rooms, policy))
+        rooms = [room for room in rooms if room.gpu is not grants[-1].gpu]
+    return grants
+
+
+def _preference(room: Room, spread: bool) -> tuple[bool, bool, float, int]:
+    memory_load = 1 - room.free_bytes / (room.card_bytes or 1)
+    cu_load = room.exclusive_cu_mask.bit_count() / room.gpu.cus
+    load = memory_load + cu_load
+    # An APU is the last resort, and a group does best to overlap itself.
+    return room.gpu.is_apu, not room.reusable_cu_mask, load if spread else -load, len(room.rivals) * spread
+
+
+def _first_fit(request: Request, position: int, rooms: list[Room], policy: Policy) -> GpuGrant:
+    shortages = []
+    for room in rooms:
+        outcome = fit(request, position, room, policy)
+        if isinstance(outcome, GpuGrant):
+            return outcome
+        shortages.append(outcome)
+    raise _refusal("cannot reserve ", shortages, rooms)
+
+
+def _choose_neighbours(request: Request, rooms: list[Room], policy: Policy) -> list[GpuGrant]:
+    count = request.gpu_count
+    outcomes = [fit(request, 0, room, policy) for room in rooms]
+    fitting = [outcome for outcome in outcomes if isinstance(outcome, GpuGrant)]
+    if len(fitting) < count:
+        opening = f"cannot reserve {count} GPUs, as there is room on {len(fitting)}: no "
+        raise _refusal(opening, [outcome for outcome in outcomes if isinstance(outcome, Shortage)], rooms)
+    chosen = fitting[:count]
+    for affinity in _AFFINITIES:
+        ranks = defaultdict(list)
+        for rank, grant in enumerate(fitting):
+            ranks[affinity(grant.gpu)].append(rank)
+        if groups := [group[:count] for group in ranks.values() if len(group) >= count]:
+            chosen = [fitting[rank] for rank in min(groups, key=sum)]
+            break
+    return sorted(chosen, key=lambda grant: grant.gpu.index)
+
+
+def _refusal(opening: str, shortages: list[Shortage], rooms: list[Room]) -> NoRoomError:
+    """Describe the GPUs that come closest."""
+    free_bytes = {room.gpu.id: room.free_bytes for room in rooms}
+    closest = sorted(shortages, key=lambda shortage: (-free_bytes[shortage.gpu.id], shortage.gpu.index))
+    text = opening + "; nor ".join(map(str, closest[:_SHORTAGES_SHOWN]))
+    if len(closest) > _SHORTAGES_SHOWN:
+        text += f"; nor on {format_count(len(closest) - _SHORTAGES_SHOWN, 'other GPU')}"
+    return NoRoomError(text, closest[0].fix)

@@ -1,0 +1,46 @@
+"""The admin's rules for a machine, and the defaults where there are none."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from vgpu.base.units import MIB, Share
+from vgpu.base.users import user_name
+from vgpu.hardware.topology import Gpu
+from vgpu_shim import OVERDRAFT_BYTES
+
+
+class UserCaps(NamedTuple):
+    """The most that one user's slices may hold together. None is no cap."""
+
+    memory_bytes: int | None = None
+    cores_percent: int | None = None  # of one GPU, so 200 is two
+    slices: int | None = None
+
+
+class Policy(NamedTuple):
+    held_back: int | Share | None = None  # bytes or a share of each GPU; None for the default
+    shared_cores_percent: int = 100
+    excluded_gpus: frozenset[str] = frozenset()  # indices, ids and PCI addresses, in lower case
+    default_caps: UserCaps = UserCaps()
+    caps_by_user: Mapping[str, UserCaps] = MappingProxyType({})  # by name or uid
+
+    def bookable_bytes(self, gpu: Gpu) -> int:
+        """A GPU's memory less what is held back for overdrafts and a desktop, in whole MiB."""
+        total_bytes = gpu.memory_bytes or 0
+        if self.held_back is None:
+            # Overdrafts are rare: leave room for one at its bound, and on a large GPU for two.
+            held_bytes = min(max(total_bytes // 32, OVERDRAFT_BYTES), 2 * OVERDRAFT_BYTES, total_bytes // 8)
+        else:
+            held_bytes = (
+                self.held_back.of(total_bytes) if isinstance(self.held_back, Share) else self.held_back
+            )
+        return max(0, total_bytes - held_bytes) // MIB * MIB
+
+    def excludes(self, gpu: Gpu) -> bool:
+        return gpu.is_among(self.excluded_gpus)
+
+    def caps_for(self, uid: int) -> UserCaps:
+        if not self.caps_by_user:
+            return self.default_caps  # finding a name may ask a directory server
+        return self.caps_by_user.get(str(uid)) or self.caps_by_user.get(user_name(uid), self.default_caps)

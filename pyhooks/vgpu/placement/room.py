@@ -1,0 +1,125 @@
+"""What is booked on a GPU, and what that leaves for one more slice."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from vgpu.base.units import MIB
+from vgpu.hardware.topology import Gpu
+from vgpu.placement.policy import Policy
+
+
+class Turn(NamedTuple):
+    """Slices of one group with different turn names never run together, so they may overlap."""
+
+    group: str
+    name: str
+
+
+class Booking(NamedTuple):
+    """One slice's claim on one GPU."""
+
+    slice_name: str
+    gpu: str  # Gpu.id
+    memory_bytes: int
+    cu_mask: int
+    exclusive: bool  # else its CUs are in the shared pool
+    used_bytes: int = 0
+    uid: int | None = None
+    turn: Turn | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        """A lowered limit frees nothing until the program does."""
+        return max(self.memory_bytes, self.used_bytes)
+
+
+class Bound(NamedTuple):
+    """The part of a GPU that the caller is itself confined to. It stands in for the card."""
+
+    source: str  # named in refusals: "slice 'outer'", "dmem.max"
+    memory_bytes: int | None = None
+    cu_mask: int | None = None
+    is_slice: bool = False  # already booked: only the slices inside it compete for it
+
+
+class Room(NamedTuple):
+    """One GPU, as a new slice finds it."""
+
+    gpu: Gpu
+    bound: Bound | None
+    card_bytes: int  # what 100 % means
+    card_cu_mask: int
+    free_bytes: int
+    exclusive_cu_mask: int  # held by one slice each
+    shared_cu_mask: int
+    reusable_cu_mask: int  # held by the new slice's own group, in other turns
+    rivals: Sequence[Booking]
+
+    @property
+    def free_cu_mask(self) -> int:
+        return self.card_cu_mask & ~self.exclusive_cu_mask & ~self.shared_cu_mask
+
+
+def bookings_by_gpu(bookings: Iterable[Booking]) -> defaultdict[str, list[Booking]]:
+    by_gpu = defaultdict(list)
+    for booking in bookings:
+        by_gpu[booking.gpu].append(booking)
+    return by_gpu
+
+
+def rivals_of(turn: Turn | None, bookings: Iterable[Booking]) -> list[Booking]:
+    """The bookings that can be in use during `turn`."""
+    return [booking for booking in bookings if not _alternates(booking.turn, turn)]
+
+
+def peak_total(amounts: Iterable[tuple[Turn | None, int]]) -> int:
+    """The most that can be in use at once: each group counts for its largest turn."""
+    by_turn: Counter[Turn | None] = Counter()
+    for turn, amount in amounts:
+        by_turn[turn] += amount
+    by_group: dict[str | None, int] = {}
+    for turn, amount in by_turn.items():
+        group = turn.group if turn else None
+        by_group[group] = max(by_group.get(group, 0), amount)
+    return sum(by_group.values())
+
+
+def find_room(
+    gpu: Gpu,
+    bookings: Iterable[Booking],
+    policy: Policy,
+    bound: Bound | None = None,
+    turn: Turn | None = None,
+) -> Room:
+    """Survey `gpu`. Bookings on other GPUs are ignored."""
+    here = [booking for booking in bookings if booking.gpu == gpu.id]
+    rivals = rivals_of(turn, here)
+    bookable_bytes = card_bytes = policy.bookable_bytes(gpu)
+    if bound and bound.memory_bytes is not None:
+        bound_bytes = bound.memory_bytes // MIB * MIB
+        card_bytes = bound_bytes if bound.is_slice else min(bound_bytes, bookable_bytes)
+    capacity_bytes = card_bytes if bound and bound.is_slice else bookable_bytes
+    held_bytes = peak_total((booking.turn, booking.held_bytes) for booking in rivals)
+    return Room(
+        gpu=gpu,
+        bound=bound,
+        card_bytes=card_bytes,
+        card_cu_mask=gpu.all_cus_mask & (bound.cu_mask if bound and bound.cu_mask else -1),
+        free_bytes=max(0, min(card_bytes, capacity_bytes - held_bytes)) // MIB * MIB,
+        exclusive_cu_mask=_union(booking for booking in rivals if booking.exclusive),
+        shared_cu_mask=_union(booking for booking in rivals if not booking.exclusive),
+        reusable_cu_mask=_union(booking for booking in here if _alternates(booking.turn, turn)),
+        rivals=rivals,
+    )
+
+
+def _alternates(one: Turn | None, other: Turn | None) -> bool:
+    return one is not None and other is not None and one.group == other.group and one.name != other.name
+
+
+def _union(bookings: Iterable[Booking]) -> int:
+    cu_mask = 0
+    for booking in bookings:
+        cu_mask |= booking.cu_mask
+    return cu_mask

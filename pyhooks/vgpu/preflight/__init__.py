@@ -1,0 +1,1 @@
+"""Will the loader load the shim into this program?"""

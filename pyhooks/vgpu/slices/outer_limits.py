@@ -1,0 +1,141 @@
+"""What the caller is itself confined to: a slice, ROCm's variables, a dmem cgroup or a Slurm shard."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import vgpu_shim
+from vgpu.base import files as folders
+from vgpu.base.units import mask_of
+from vgpu.errors import VgpuError
+from vgpu.hardware import dmem
+from vgpu.hardware.geometry import geometry_of
+from vgpu.hardware.topology import Gpu
+from vgpu.placement.place import Bound
+from vgpu.registry.folder import Entry, inode_of
+from vgpu_shim import UNLIMITED, Grant, ShimError
+
+_SLURM = "SLURM_SHARD_MEM_PER_GPU"
+_LIMIT = "HIP_DEVICE_MEMORY_LIMIT"
+
+
+class Enclosure(NamedTuple):
+    bounds: dict[str, Bound] | None
+    """None where nothing confines the caller."""
+    grant_inode: tuple[int, int] | None = None
+    """Of the innermost slice."""
+
+    @property
+    def is_slice(self) -> bool:
+        return self.grant_inode is not None
+
+    def parent(self, live: Sequence[Entry]) -> str | None:
+        """What slices carved from this one name as their parent."""
+        if self.grant_inode is None:
+            return None
+        # In a container, the enclosing slice's folder is mounted and its registry is not.
+        unlisted = "grant-{}-{}".format(*self.grant_inode)
+        return next((entry.id for entry in live if entry.grant_inode == self.grant_inode), unlisted)
+
+
+def slice_links(environ: Mapping[str, str]) -> list[Path]:
+    """The slices in LD_AUDIT, innermost first."""
+    paths = map(Path, environ.get("LD_AUDIT", "").split(":"))
+    return [path for path in paths if path.name == vgpu_shim.LINK_NAME]
+
+
+def find_enclosure(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, str]) -> Enclosure:
+    listed = environ.get("ROCR_VISIBLE_DEVICES")
+    visible = [gpus[index] for index in vgpu_shim.select_visible(listed, [gpu.unique_id for gpu in gpus])]
+    if links := slice_links(environ):
+        return _inside_slice(links, visible)
+    if not visible:
+        raise VgpuError(f"ROCR_VISIBLE_DEVICES={listed!r} selects no GPU", "unset it, or see vgpu devices")
+    source = "this machine" if listed is None else f"ROCR_VISIBLE_DEVICES={listed}"
+    bounds = {gpu.id: Bound(source) for gpu in visible}
+    for name, caps in (("dmem.max", dmem.read_caps(sysroot)), (_SLURM, _slurm_caps(environ))):
+        for gpu in visible:
+            cap_bytes = caps.get(gpu.pci_address or "", caps.get("*"))
+            bounds[gpu.id] = _tightened(bounds[gpu.id], name, cap_bytes)
+    _apply_variables(bounds, visible, environ)
+    is_free = listed is None and all(bound == Bound(source) for bound in bounds.values())
+    return Enclosure(None if is_free else bounds)
+
+
+def ignored_limit(environ: Mapping[str, str]) -> str | None:
+    """HAMi's variable, where it is set and no audit library gives it force."""
+    value = environ.get(_LIMIT, "").strip()
+    return f"{_LIMIT}={value}" if value and not environ.get("LD_AUDIT") else None
+
+
+def slice_bounds(grant: Grant, gpus: Sequence[Gpu]) -> dict[str, Bound]:
+    granted = {share.gpu_id: share for share in grant.gpus}
+    return {
+        gpu.id: Bound(
+            f"slice {grant.name!r}",
+            min(share.limit_bytes, gpu.memory_bytes or 0),
+            mask_of(share.cus) if share.cus else None,
+            is_slice=True,
+        )
+        for gpu in gpus
+        if (share := granted.get(gpu.gpu_id or 0))
+    }
+
+
+def _inside_slice(links: Sequence[Path], visible: Sequence[Gpu]) -> Enclosure:
+    path = links[0].with_name(vgpu_shim.GRANT_NAME)
+    try:
+        with folders.closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as descriptor:
+            grant, inode = vgpu_shim.read_grant(descriptor), inode_of(descriptor)
+    except (OSError, ShimError) as error:
+        raise VgpuError(
+            f"LD_AUDIT names a slice that has ended or is damaged: {path.parent}",
+            "start from a shell outside that slice",
+        ) from error
+    bounds = slice_bounds(grant, visible)
+    if not bounds:
+        raise VgpuError(
+            f"no GPU of the enclosing slice {grant.name!r} is visible here",
+            "keep its ROCR_VISIBLE_DEVICES and its --simulate",
+        )
+    return Enclosure(bounds, inode)
+
+
+def _apply_variables(bounds: dict[str, Bound], visible: Sequence[Gpu], environ: Mapping[str, str]) -> None:
+    """A mask binds by itself. A limit does only under an audit library, as in a HAMi pod."""
+    try:
+        masks = vgpu_shim.parse_cu_mask(text) if (text := environ.get("HSA_CU_MASK", "").strip()) else {}
+    except ShimError as error:
+        raise VgpuError(f"HSA_CU_MASK: {error.problem}", error.hint) from error
+    for index, gpu in enumerate(visible):
+        if index in masks:
+            cu_mask = mask_of(vgpu_shim.repair_cu_set(masks[index], geometry_of(gpu)))
+            bounds[gpu.id] = bounds[gpu.id]._replace(source="HSA_CU_MASK", cu_mask=cu_mask)
+        name = f"{_LIMIT}_{index}" if environ.get(f"{_LIMIT}_{index}") else _LIMIT
+        if environ.get("LD_AUDIT") and (limit_bytes := _size(name, environ.get(name, ""))) is not None:
+            bounds[gpu.id] = _tightened(bounds[gpu.id], name, limit_bytes)
+
+
+def _slurm_caps(environ: Mapping[str, str]) -> dict[str, int]:
+    """Slurm writes `0000:c1:00.0=16384M,...`. A size alone is for every GPU, and a bare number is MiB."""
+    caps = {}
+    for item in environ.get(_SLURM, "").split(","):
+        address, _, size = item.strip().rpartition("=")
+        if (size_bytes := _size(_SLURM, f"{size}M" if size.isdecimal() else size)) is not None:
+            caps[address.strip().lower() or "*"] = size_bytes
+    return caps
+
+
+def _size(name: str, text: str) -> int | None:
+    try:
+        size_bytes = vgpu_shim.parse_size(text)
+    except ShimError as error:
+        raise VgpuError(f"{name}: {error.problem}", error.hint) from error
+    return None if size_bytes == UNLIMITED else size_bytes
+
+
+def _tightened(bound: Bound, source: str, cap_bytes: int | None) -> Bound:
+    if cap_bytes is None or (bound.memory_bytes is not None and bound.memory_bytes <= cap_bytes):
+        return bound
+    return bound._replace(source=source, memory_bytes=cap_bytes)

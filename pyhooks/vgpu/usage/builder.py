@@ -1,0 +1,272 @@
+"""One snapshot in the making: matches slots with processes, and holds both against the driver's figures."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from vgpu.hardware import readings as driver
+from vgpu.hardware.readings import KfdProcesses
+from vgpu.hardware.topology import Gpu
+from vgpu.placement.room import peak_total
+from vgpu.usage import processes, unregistered, untrusted
+from vgpu.usage.processes import PidMap
+from vgpu.usage.snapshot import GpuState, Problem, Process, ProcessGpu, Refusal, Slice, SliceGpu, Snapshot
+from vgpu.usage.sources import Source
+from vgpu_shim import GpuUsage, ProcessUsage, Usage, Use
+
+_UNOPENED = GpuUsage(Use(), 0, 0, 0)
+
+
+class Look:
+    """`add` every slice, then ask for the `snapshot`."""
+
+    def __init__(self, sysroot: Path, gpus: Mapping[str, Gpu], kfd: KfdProcesses, pids: PidMap) -> None:
+        self.kfd = kfd
+        self.sources: dict[str, Source] = {}
+        self.sliced_pids: set[int] = set()
+        self.settled_pids: set[int] = set()
+        """Those whose outermost slice is known."""
+        self._sysroot = sysroot
+        self._gpus = gpus
+        self._names = {gpu.gpu_id: gpu.id for gpu in gpus.values() if gpu.gpu_id}
+        self._pids = pids
+        self._driver_bytes: dict[int, dict[int, int]] = {}
+        self._card_bytes = {gpu.id: driver.card_used_bytes(sysroot, gpu) for gpu in gpus.values()}
+        # By GPU and process, because a process in nested slices is in the ledger of each.
+        self._held_bytes: defaultdict[int, dict[object, int]] = defaultdict(dict)
+        self._users: defaultdict[int, set[int]] = defaultdict(set)
+        self._bare_slices: dict[tuple[int, int], str] = {}
+        self._unmatched: set[str] = set()
+        """The slices with a slot that is none of KFD's processes, as far as we can tell."""
+
+    def add(self, source: Source) -> None:
+        self.sources[source.id] = source
+        for place, slot in enumerate(source.usage.processes if source.usage else ()):
+            candidates = self._pids.candidates(slot.pid_namespace_inode, slot.pid)
+            self.sliced_pids.update(candidates)
+            if source.outline.parent is None and not source.is_capped and len(candidates) == 1:
+                self.settled_pids.update(candidates)
+            if self.kfd.inodes.keys().isdisjoint(candidates):
+                self._unmatched.add(source.id)
+            key = (slot.pid_namespace_inode, slot.pid) if slot.pid_namespace_inode else (source.id, place)
+            if source.outline.kind == unregistered.KIND:
+                self._bare_slices[slot.pid_namespace_inode, slot.pid] = source.id
+            for gpu_id, use in slot.gpus.items():
+                held = self._held_bytes[gpu_id]
+                held[key] = max(held.get(key, 0), use.application_bytes + use.runtime_bytes)
+                self._users[gpu_id].update(candidates)
+
+    def driver_bytes(self, pid: int) -> dict[int, int]:
+        """What KFD says that a process holds, on the GPUs where it holds any."""
+        if pid not in self._driver_bytes:
+            figures = ((gpu_id, self.kfd.vram_bytes(pid, gpu_id)) for gpu_id in self._names)
+            self._driver_bytes[pid] = {gpu_id: held for gpu_id, held in figures if held > 0}
+        return self._driver_bytes[pid]
+
+    def snapshot(self, with_processes: bool, resets: Mapping[str, int] | None) -> Snapshot:
+        sources = list(self.sources.values())
+        names = _unique_names(sources)
+        strangers = [
+            pid for pid in sorted(self.kfd.inodes.keys() - self.sliced_pids) if self.driver_bytes(pid)
+        ]
+        homes = {pid: names[home] for pid in strangers if (home := self._container_slice(pid))}
+        slices = tuple(
+            self._with_unenforced(
+                self._slice(source, with_processes)._replace(
+                    name=names[source.id], parent=self._parent(source, names)
+                ),
+                homes,
+            )
+            for source in sources
+        )
+        shares = defaultdict(list)
+        for source, found in zip(sources, slices, strict=True):
+            for share in found.gpus if found.parent is None else ():
+                shares[share.gpu].append((source, share))
+        gpus = tuple(self._gpu(gpu, shares[gpu.id], strangers, resets) for gpu in self._gpus.values())
+        lists_outsiders = with_processes and self.kfd.is_listed
+        return Snapshot(
+            taken_at=time.time(),
+            gpus=gpus,
+            slices=tuple(sorted(slices, key=lambda found: found.name)),
+            outside_processes=tuple(self._outsiders(strangers, gpus, homes)) if lists_outsiders else None,
+            errors=tuple(Problem(names[source.id], *source.problem) for source in sources if source.problem),
+        )
+
+    def _container_slice(self, stranger: int) -> str | None:
+        """The slice whose ledger should have this process, and certainly does not."""
+        for slice_id in self._pids.mounted_slices(stranger):
+            source = self.sources.get(slice_id)
+            if source and source.usage is not None and slice_id not in self._unmatched:
+                return slice_id
+        return None
+
+    def _with_unenforced(self, found: Slice, homes: Mapping[int, str]) -> Slice:
+        pids = [pid for pid, home in homes.items() if home == found.name]
+        if not pids:
+            return found
+        held: Counter[str] = Counter()
+        for pid in pids:
+            held.update({self._names[gpu_id]: size for gpu_id, size in self.driver_bytes(pid).items()})
+        shares = (share._replace(unenforced_bytes=held.get(share.gpu)) for share in found.gpus)
+        return found._replace(gpus=tuple(shares))
+
+    def _parent(self, source: Source, names: Mapping[str, str]) -> str | None:
+        """A slice whose parent is not in view stands for itself."""
+        parent = source.outline.parent
+        if parent is None and source.is_capped and source.usage:
+            members = ((slot.pid_namespace_inode, slot.pid) for slot in source.usage.processes)
+            parent = next(filter(None, map(self._bare_slices.get, members)), None)
+        return names.get(parent) if parent and parent != source.id else None
+
+    def _slice(self, source: Source, with_processes: bool) -> Slice:
+        usage = source.usage
+        if usage is None:
+            return source.outline
+        occupied: Counter[int] = Counter()
+        listed = []
+        for slot in usage.processes:
+            pid = self._host_pid(slot.pid_namespace_inode, slot.pid)
+            samples = {}
+            for gpu_id in slot.gpus:
+                if (cus := self.kfd.occupied_cus(pid, gpu_id)) is not None:
+                    samples[gpu_id] = cus
+                    occupied[gpu_id] += cus
+            if with_processes:
+                listed.append(self._process(slot, pid, samples))
+        return source.outline._replace(
+            gpus=tuple(self._with_use(share, usage, occupied) for share in source.outline.gpus),
+            process_count=len(usage.processes),
+            processes=tuple(listed) if with_processes else None,
+            recent_refusals=self._refusals(usage) if with_processes else None,
+        )
+
+    def _with_use(self, share: SliceGpu, usage: Usage, occupied: Mapping[int, int]) -> SliceGpu:
+        gpu = self._gpus.get(share.gpu)
+        if gpu is None or gpu.gpu_id is None:
+            return share
+        found = usage.gpus.get(gpu.gpu_id, _UNOPENED)
+        return share._replace(
+            used_bytes=found.use.used_bytes,
+            application_bytes=found.use.application_bytes,
+            runtime_bytes=found.use.runtime_bytes,
+            managed_bytes=found.use.managed_bytes,
+            overdraft_bytes=found.use.overdraft_bytes,
+            peak_bytes=found.peak_bytes,
+            refusals=found.refusal_count,
+            occupied_cus=occupied.get(gpu.gpu_id),
+        )
+
+    def _host_pid(self, namespace_inode: int, pid: int) -> int | None:
+        candidates = self._pids.candidates(namespace_inode, pid)
+        return candidates[0] if len(candidates) == 1 else None
+
+    def _process(self, slot: ProcessUsage, pid: int | None, occupied: Mapping[int, int]) -> Process:
+        name, user = processes.describe(pid)
+        uses = tuple(
+            ProcessGpu(
+                self._names[gpu_id],
+                use.used_bytes,
+                use.application_bytes,
+                use.runtime_bytes,
+                use.managed_bytes,
+                occupied.get(gpu_id),
+            )
+            for gpu_id, use in slot.gpus.items()
+        )
+        inner_pid = slot.pid if self._pids.is_foreign(slot.pid_namespace_inode) else None
+        return Process(pid, inner_pid, name or slot.name, user, uses, slot.pinned_host_bytes)
+
+    def _refusals(self, usage: Usage) -> tuple[Refusal, ...]:
+        return tuple(
+            Refusal(
+                at,
+                self._names[refusal.gpu_id],
+                self._host_pid(refusal.pid_namespace_inode, refusal.pid),
+                refusal.request_bytes,
+                refusal.used_bytes,
+                refusal.limit_bytes,
+            )
+            for refusal in usage.recent_refusals
+            if refusal.gpu_id in self._names and (at := untrusted.moment(refusal.at_ns / 1e9))
+        )
+
+    def _outsiders(
+        self, strangers: Sequence[int], gpus: Sequence[GpuState], homes: Mapping[int, str]
+    ) -> Iterator[Process]:
+        """Where slices account for all of a GPU's use, a stranger is a slot that we could not match."""
+        accounted = {gpu.id for gpu in gpus if gpu.outside_bytes == 0}
+        for pid in strangers:
+            uses = tuple(
+                ProcessGpu(self._names[gpu_id], held, occupied_cus=self.kfd.occupied_cus(pid, gpu_id))
+                for gpu_id, held in self.driver_bytes(pid).items()
+                if self._names[gpu_id] not in accounted
+            )
+            if uses:
+                yield Process(pid, None, *processes.describe(pid), uses, unenforced_in=homes.get(pid))
+
+    def _gpu(
+        self,
+        gpu: Gpu,
+        shares: Sequence[tuple[Source, SliceGpu]],
+        strangers: Sequence[int],
+        resets: Mapping[str, int] | None,
+    ) -> GpuState:
+        used_bytes, slices_bytes, outside_bytes = self._memory(gpu, strangers)
+        if any(source.usage is None for source, _ in shares):
+            slices_bytes = outside_bytes = None
+        booked_cu_mask = 0
+        for _, share in shares:
+            booked_cu_mask |= share.cu_mask
+        return GpuState(
+            index=gpu.index,
+            id=gpu.id,
+            model=gpu.model.product if gpu.model else gpu.gfx,
+            pci_address=gpu.pci_address,
+            cus=gpu.cus,
+            xcds=gpu.xcds,
+            booked_cus=(booked_cu_mask & gpu.all_cus_mask).bit_count(),
+            memory_bytes=gpu.memory_bytes,
+            booked_bytes=peak_total((source.turn, share.limit_bytes or 0) for source, share in shares),
+            used_bytes=used_bytes,
+            slices_bytes=slices_bytes,
+            outside_bytes=outside_bytes,
+            **driver.read_sensors(self._sysroot, gpu)._asdict(),
+            resets=None if resets is None else resets.get(gpu.pci_address or "", 0),
+        )
+
+    def _memory(self, gpu: Gpu, strangers: Sequence[int]) -> tuple[int | None, int | None, int | None]:
+        """Bytes used in all, in slices, and outside them."""
+        gpu_id = gpu.gpu_id or 0
+        slices_bytes = sum(self._held_bytes[gpu_id].values())
+        strangers_bytes = sum(self.driver_bytes(pid).get(gpu_id, 0) for pid in strangers)
+        # No ledger can talk the strangers' memory away, unless one of them may be its process.
+        least_bytes = 0 if self._unmatched else strangers_bytes
+        before, after = self._card_bytes[gpu.id], driver.card_used_bytes(self._sysroot, gpu)
+        if before is not None and after is not None:
+            # The ledgers were read in between. By the lower figure, a busy slice is no escape.
+            return after, slices_bytes, max(min(before, after) - slices_bytes, least_bytes)
+        if not self.kfd.is_listed or not gpu_id:
+            return None, slices_bytes, None
+        members_bytes = sum(self.kfd.vram_bytes(pid, gpu_id) for pid in self._users[gpu_id])
+        outside_bytes = max(members_bytes + strangers_bytes - slices_bytes, least_bytes)
+        return slices_bytes + outside_bytes, slices_bytes, outside_bytes
+
+
+def _unique_names(sources: Sequence[Source]) -> dict[str, str]:
+    """By id. Stores that cannot see each other may hold namesakes; those go by their ids."""
+    counts = Counter(source.outline.name for source in sources)
+    taken = {name for name, count in counts.items() if count == 1}
+    names = {}
+    for source in sources:
+        name = source.outline.name
+        if counts[name] > 1:
+            name = untrusted.text(source.id)
+            while name in taken:
+                name += "'"
+            taken.add(name)
+        names[source.id] = name
+    return names
