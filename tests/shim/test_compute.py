@@ -179,6 +179,18 @@ def test_a_hip_program_gets_errors_if_the_driver_rejects_its_masks(bench):
     assert client.finish() == 0
 
 
+@pytest.mark.tree("rocm7")
+def test_work_on_the_default_stream_ends_in_an_error_too(bench):
+    client = bench.make_slice(GIB, GRANT).client()
+    client.check("setrlimit", resource.RLIMIT_CORE, bytes(16))
+    block = client.allocate(MIB)
+    bench.machine.fail_next("SET_CU_MASK", errno.EINVAL, count=100)
+    client.call("hipMemset", block, 7, MIB)
+    assert client.call("hipMemset", block, 7, MIB).status != 0
+    assert client.call("hipDeviceSynchronize").status != 0
+    assert client.finish() == 0
+
+
 def test_the_next_queue_is_granted_after_one_was_refused(bench):
     client = bench.make_slice(GIB, GRANT).client()
     (agent,) = hip.hsa_gpus(client)
