@@ -63,7 +63,7 @@ class Rig(OneNode):
             return
         bench = self.bench
         borrowed = {"/usr", "/lib", "/lib64", sys.prefix, sys.base_prefix, CHECKOUT, bench.runtime.prefix}
-        paths = sorted(map(str, {*borrowed, bench.folder}))
+        paths = sorted({str(path) for path in (*borrowed, bench.folder)})
         variables = {
             "PATH": f"{SCRIPTS}:/bin",
             "KUBERNETES_SERVICE_HOST": ADDRESS,
