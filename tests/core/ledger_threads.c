@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "holdings.h"
 #include "ledger.h"
 #include "ledger_read.h"
 
@@ -52,6 +53,32 @@ static void *churn(void *argument)
     return NULL;
 }
 
+static void *import_and_close(void *key)
+{
+    for (int step = 0; step < 10 * STEPS; step++) {
+        assert(vgpu_holdings_add(&tenants[1], columns[1], (uintptr_t)key, 8 * MIB, false) == 0);
+        vgpu_holdings_remove(&tenants[1], columns[1], (uintptr_t)key);
+    }
+    return NULL;
+}
+
+/* A buffer that one process keeps must never drop out of the sum while another's holding comes and goes before it. */
+static void check_a_shared_buffer_stays_counted(void)
+{
+    const uintptr_t key = 99;
+    pthread_t importer;
+    assert(vgpu_holdings_add(&tenants[1], columns[1], key, 8 * MIB, false) == 0);
+    assert(vgpu_holdings_add(&tenants[0], columns[0], key, 8 * MIB, false) == 0);
+    vgpu_holdings_remove(&tenants[1], columns[1], key);
+    assert(pthread_create(&importer, NULL, import_and_close, (void *)key) == 0);
+    for (int step = 0; step < 300; step++)
+        assert(vgpu_ledger_sum(&tenants[0], columns[0], VGPU_USED) >= 8 * MIB);
+    pthread_join(importer, NULL);
+    assert(vgpu_ledger_sum(&tenants[0], columns[0], VGPU_USED) == 8 * MIB);
+    vgpu_holdings_remove(&tenants[0], columns[0], key);
+    assert(!vgpu_column_has_imports(columns[0]));
+}
+
 int main(int argc, char **argv)
 {
     assert(argc == 2);
@@ -73,6 +100,8 @@ int main(int argc, char **argv)
         assert(pthread_create(&threads[i], NULL, churn, (void *)i) == 0);
     for (int i = 0; i < THREADS; i++)
         pthread_join(threads[i], NULL);
+
+    check_a_shared_buffer_stays_counted();
 
     static struct vgpu_column column;
     assert(vgpu_ledger_sum(&tenants[0], columns[0], VGPU_USED) == 0);

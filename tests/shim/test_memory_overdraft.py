@@ -124,6 +124,19 @@ def test_a_job_whose_limit_is_lowered_below_its_use_goes_on(bench, share_mib):
     assert client.finish() == 0
 
 
+@pytest.mark.parametrize(
+    "source", [kernels.with_scratch(16384), kernels.with_global(40 * MIB)], ids=["scratch", "code"]
+)
+def test_a_lowered_job_still_runs_kernels_that_need_much_of_the_runtime(bench, source):
+    held = make_slice(bench, 4 * GIB, 0)
+    client = held.client()
+    client.allocate(3 * GIB)
+    held.resize(GIB)
+    assert kernels.launch(client, kernels.load_kernel(client, source)[1]) == 0
+    client.check("hipDeviceSynchronize")
+    assert (bench.machine.books().gpus[0].launches, bench.peak_bytes()) == (1, 3 * GIB)
+
+
 def test_the_runtime_survives_a_card_that_outsiders_have_filled(make_bench):
     bench = make_bench("mi300x@2G")
     held = bench.make_slice(GIB)

@@ -59,9 +59,8 @@ static int allocate(const struct driver_call *call, struct gpu *gpu, uint64_t by
                     struct claim *claim)
 {
     enum owner owner = is_applications || mark_for(MARK_ALLOCATING) ? OWNER_APPLICATION : OWNER_RUNTIME;
-    bool is_vital = budget_is_vital(owner, bytes);
     if (!budget_claim(gpu, owner, whole_pages(bytes), claim))
-        return is_vital ? spill(call, gpu, &claim->charge) : driver_refuse(call, ERR_NOMEM);
+        return claim->should_spill ? spill(call, gpu, &claim->charge) : driver_refuse(call, ERR_NOMEM);
     int result = driver_forward(call);
     if (result >= 0) {
         budget_confirm(claim);
@@ -69,7 +68,8 @@ static int allocate(const struct driver_call *call, struct gpu *gpu, uint64_t by
     }
     budget_refund(&claim->charge);
     /* The card can be full although the slice is not, if programs outside any slice use it. */
-    return is_vital && library_errno(call->site->library) == ERR_NOMEM ? spill(call, gpu, &claim->charge) : result;
+    bool is_card_full = library_errno(call->site->library) == ERR_NOMEM;
+    return is_card_full && budget_is_vital(owner, bytes) ? spill(call, gpu, &claim->charge) : result;
 }
 
 /* It carries some GPU's id too, even that of one outside the slice. */

@@ -9,6 +9,8 @@
 #include "tally.h"
 
 #define BLOCK_BYTES (2 * MIB) /* what the runtime rounds an allocation up to */
+/* Scratch for one wave on each CU of an MI300X, at 50 KiB a thread. With no bound it would pin many GiB of RAM. */
+#define LARGEST_SPILL_BYTES (1024 * MIB)
 
 uint64_t budget_limit_at(const struct gpu *gpu, size_t depth)
 {
@@ -140,6 +142,16 @@ void budget_report_call(struct mark_scope scope)
         refusals_report(&scope.mark->refusal);
 }
 
+/* When the runtime is refused scratch it asks for less, and aborts if the least does not fit. That is the better way
+ * while there is some room, but a slice whose limit was lowered below its use has none. */
+static bool should_spill(const struct gpu *gpu, size_t depth, const struct charge *charge)
+{
+    if (charge->owner == OWNER_SAVE_AREA || budget_is_vital(charge->owner, charge->bytes))
+        return true;
+    return charge->owner == OWNER_RUNTIME && charge->bytes <= LARGEST_SPILL_BYTES &&
+           vgpu_ledger_sum(&process.tenants[depth], gpu->shares[depth].column, VGPU_USED) > budget_limit_at(gpu, depth);
+}
+
 bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct claim *claim)
 {
     buffers_settle();
@@ -148,7 +160,8 @@ bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct clai
     for (uint32_t depth = 0; depth < slices.count; depth++) {
         if (!(claim->slice_used_bytes[depth] = claim_in_slice(gpu, depth, &claim->charge))) {
             refund_slices(&claim->charge, depth);
-            if (owner != OWNER_SAVE_AREA && !budget_is_vital(owner, bytes))
+            claim->should_spill = should_spill(gpu, depth, &claim->charge);
+            if (!claim->should_spill)
                 refusals_note((struct refusal){gpu, bytes, depth});
             return false;
         }

@@ -10,6 +10,7 @@
 struct claim {
     struct charge charge;
     uint64_t slice_used_bytes[VGPU_MAX_NESTING];
+    bool should_spill; /* if it was refused: ask for host memory instead */
 };
 
 static inline uint64_t whole_pages(uint64_t bytes)
@@ -23,7 +24,7 @@ static inline bool budget_is_vital(enum owner owner, uint64_t bytes)
     return owner == OWNER_RUNTIME && bytes <= VGPU_OVERDRAFT_REQUEST_BYTES;
 }
 
-/* False if a limit refuses. It reports that, except for vital memory and save areas, which the caller spills. */
+/* False if a limit refuses. It reports that, unless the claim should spill. */
 bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct claim *claim);
 
 /* The memory exists now, so it counts towards the peak. If it does not, refund the claim's charge instead. */
