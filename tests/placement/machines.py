@@ -1,7 +1,7 @@
 """GPUs of every catalogue model, and a book of slices to place requests in."""
 
 from vgpu.base.units import format_cu_list
-from vgpu.hardware.catalogue import find_model, models
+from vgpu.hardware.catalogue import find_model, models, queue_slots
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
@@ -37,7 +37,7 @@ def make_gpu(name="mi300x", mode=None, index=0, **changes):
         memory_partition=None,
         numa_node=0,
         hive_id=0,
-        queue_slots=24,
+        queue_slots=queue_slots(model.gfx_target_version),
     )
     return gpu._replace(**changes)
 

@@ -276,6 +276,7 @@ def test_variables_of_a_quarter():
 
 def test_variables_count_gpus_in_the_slices_order():
     assert exported_variables(Machine("mi300x", "w7900").book(gpu="1,0", cores=50), {}) == {
+        "GPU_MAX_HW_QUEUES": "3",  # half of the W7900's 8 slots, less one
         "HIP_DEVICE_MEMORY_LIMIT": "24064m",
         "HIP_DEVICE_MEMORY_LIMIT_0": "24064m",
         "HIP_DEVICE_MEMORY_LIMIT_1": "97792m",
@@ -299,7 +300,8 @@ def test_small_slices_get_fewer_queues_unless_the_user_chose(percent, queues):
 
 
 @pytest.mark.parametrize(
-    ("model", "mode", "slots"), [("mi300x", "SPX", 13), ("mi300x", "CPX", 6), ("w7900", None, 8)]
+    ("model", "mode", "slots"),
+    [("mi300x", "SPX", 13), ("mi300x", "CPX", 6), ("w7900", None, 4), ("r9700", None, 2)],
 )
 def test_the_first_tenant_too_many_is_warned(model, mode, slots):
     machine = Machine()
