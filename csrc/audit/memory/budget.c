@@ -9,8 +9,8 @@
 #include "tally.h"
 
 #define BLOCK_BYTES (2 * MIB) /* what the runtime rounds an allocation up to */
-/* Scratch for one wave on each CU of an MI300X, at 50 KiB a thread. With no bound it would pin many GiB of RAM. */
-#define LARGEST_SPILL_BYTES (1024 * MIB)
+/* Scratch for a block of 256 threads on each CU of an MI300X, at 26 KiB a thread. Bounded, as it is pinned RAM. */
+#define LARGEST_SPILL_BYTES (2048 * MIB)
 
 uint64_t budget_limit_at(const struct gpu *gpu, size_t depth)
 {
