@@ -18,9 +18,10 @@ from support import CHECKOUT, wait_for
 from support.client import GIB, MIB
 from usage.scenes import NASTY, give_occupancy, holder, look, make_slice, nasty_scene
 from vgpu.base.users import user_name
-from vgpu.daemon import metrics, server
+from vgpu.daemon import server
 from vgpu.daemon.timeline import Timeline
 from vgpu.errors import VgpuError
+from vgpu.views import metrics
 
 IN_OPEN, IN_CHANGES = 0x20, 0x2 | 0x4 | 0x100 | 0x200
 

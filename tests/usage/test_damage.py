@@ -11,9 +11,9 @@ import pytest
 from cli.commands import folder_of, host_of
 from support.client import GIB, MIB
 from usage.scenes import change_record, holder, look, make_slice, named
-from vgpu.daemon import metrics, page
 from vgpu.daemon.timeline import Timeline
 from vgpu.usage.observer import Observer
+from vgpu.views import metrics, page
 
 COLUMNS_AT = 303104
 
@@ -32,7 +32,7 @@ def render_everything(snapshot):
     timeline = Timeline()
     timeline.add(snapshot)
     json.dumps(snapshot.to_json(), allow_nan=False, ensure_ascii=False).encode()
-    page.render(snapshot, timeline, "node").encode()
+    page.render(snapshot, timeline.points, "node").encode()
     return metrics.render(snapshot, metrics.Settings("node", False), True).decode()
 
 

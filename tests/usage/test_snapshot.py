@@ -14,10 +14,10 @@ from support import need_root, unshare
 from support.client import GIB, MIB, Out
 from usage.scenes import give_occupancy, holder, in_container, look, make_slice, named
 from vgpu.base.users import user_name
-from vgpu.daemon import metrics
 from vgpu.host import open_host
 from vgpu.usage import observer
 from vgpu.usage.observer import Observer
+from vgpu.views import metrics
 
 
 def test_a_real_program_is_accounted_to_the_byte_and_gone_at_the_first_read_after_a_kill(bench):

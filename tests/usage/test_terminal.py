@@ -11,7 +11,7 @@ from cli.commands import assert_refused
 from support import need_program, wait_for
 from support.client import GIB
 from usage.scenes import holder, look, make_slice, nasty_scene
-from vgpu.cli.top_screen import draw
+from vgpu.views.top import draw
 
 
 class Terminal:

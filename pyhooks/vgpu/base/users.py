@@ -1,5 +1,6 @@
 """From a uid to a user name, and back."""
 
+import functools
 import pwd
 
 _HIGHEST_UID = 2**32 - 2
@@ -10,6 +11,12 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except (KeyError, OverflowError):
         return f"uid {uid}"
+
+
+@functools.lru_cache(maxsize=1024)
+def owner_name(uid: int) -> str:
+    """The user's name for display. Cached, because the user database may be across a network."""
+    return user_name(uid).encode(errors="backslashreplace").decode()
 
 
 def find_uid(user: str) -> int | None:

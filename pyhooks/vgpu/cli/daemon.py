@@ -14,11 +14,11 @@ import sys
 from collections.abc import Sequence
 
 from vgpu.cli.frame import Parser, add_simulate_argument, guarded, print_version, say
-from vgpu.daemon.metrics import Settings
 from vgpu.daemon.server import Server, listen, url_of
 from vgpu.daemon.service import Service
 from vgpu.host import open_host
 from vgpu.usage import untrusted
+from vgpu.views.metrics import Settings
 
 _PROGRAM = "vgpud"
 _EXAMPLES = """

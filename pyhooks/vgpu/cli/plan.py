@@ -13,7 +13,6 @@ from rich.text import Text
 
 from vgpu.base.units import format_count
 from vgpu.cli.frame import add_json_argument, console, plain, print_json, say
-from vgpu.cli.plan_map import describe_holding, draw_gpu
 from vgpu.errors import VgpuError
 from vgpu.hardware.geometry import aligned_count
 from vgpu.host import open_host
@@ -23,6 +22,7 @@ from vgpu.placement.place import GpuGrant
 from vgpu.placement.room import find_room
 from vgpu.request.parse import ALIGNMENTS, POLICIES
 from vgpu.slices.environment import crowding_warning
+from vgpu.views.cu_map import describe_holding, draw_gpu
 
 EXAMPLES = """
   vgpu plan deployment.yaml job.json

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from vgpu.base.units import format_count
-from vgpu.cli import ps_tables
 from vgpu.cli.frame import UsageError, add_json_argument, console, print_json, say
 from vgpu.host import Host, open_host
-from vgpu.usage import figures
-from vgpu.usage.accounts import read_accounts, write_csv
+from vgpu.usage.accounts import read_accounts
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import as_json
+from vgpu.views import format, tables
+from vgpu.views.csv import write_csv
 
 EXAMPLES = """
   vgpu ps
@@ -53,11 +53,11 @@ def _show_present(host: Host, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(snapshot.to_json())
         return
-    _print(ps_tables.gpu_table(snapshot, _width()))
-    for lines in (ps_tables.slice_table(snapshot, _width()), ps_tables.process_table(snapshot, _width())):
+    _print(tables.gpu_table(snapshot, _width()))
+    for lines in (tables.slice_table(snapshot, _width()), tables.process_table(snapshot, _width())):
         if len(lines) > 1:
             _print([Text(), *lines])
-    for name, message in figures.warnings(snapshot):
+    for name, message in format.warnings(snapshot):
         say("vgpu", f"slice {name}: {message}")
 
 
@@ -72,7 +72,7 @@ def _show_history(host: Host, arguments: argparse.Namespace) -> None:
     elif arguments.csv:
         write_csv(accounts.slices, sys.stdout)
     else:
-        _print(ps_tables.history_table(accounts.slices, _width()))
+        _print(tables.history_table(accounts.slices, _width()))
     if accounts.skipped:
         say("vgpu", f"skipped {format_count(accounts.skipped, 'record')}: damaged, or from a newer vgpu")
 

@@ -22,11 +22,11 @@ from rich.control import Control
 from rich.screen import Screen
 from rich.text import Text
 
-from vgpu.cli import top_screen
 from vgpu.cli.frame import UsageError, console
 from vgpu.host import open_host
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import Snapshot
+from vgpu.views import top
 
 EXAMPLES = """
   vgpu top
@@ -99,11 +99,11 @@ class _View:
 
     def _paint(self, terminal: Console, snapshot: Snapshot) -> int:
         width, page_lines = terminal.width, max(terminal.height - 2, 1)
-        lines = top_screen.draw(snapshot, width, page_lines)
+        lines = top.draw(snapshot, width, page_lines)
         self._first_line = min(self._first_line, max(len(lines) - page_lines, 0))
         page = lines[self._first_line :][:page_lines]
         page += [Text()] * (page_lines - len(page))
-        frame = [top_screen.title(snapshot, width), *page, top_screen.footer(len(lines) > page_lines)]
+        frame = [top.title(snapshot, width), *page, top.footer(len(lines) > page_lines)]
         with terminal:
             terminal.control(Control.home())
             terminal.print(Screen(Text("\n", no_wrap=True, overflow="crop").join(frame)), end="")

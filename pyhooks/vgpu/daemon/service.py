@@ -11,13 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from http import HTTPStatus
 
-from vgpu.daemon import metrics, page
 from vgpu.daemon.server import Response, failure
 from vgpu.daemon.timeline import STEP_SECONDS, Timeline
 from vgpu.hardware.uevents import GpuEvent, Listener
 from vgpu.slices.site import Site
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import JSON_VERSION, Snapshot, as_json
+from vgpu.views import metrics, page
 
 METRICS = "/metrics"
 HEALTH = "/healthz"
@@ -132,7 +132,7 @@ class Service:
         return _json({"version": JSON_VERSION, "gpus": gpus})
 
     def _page(self, snapshot: Snapshot) -> Response:
-        text = page.render(snapshot, self._timeline, self._settings.node)
+        text = page.render(snapshot, self._timeline.points, self._settings.node)
         return Response(text.encode(), "text/html; charset=utf-8")
 
 

@@ -3,19 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple
 
-from vgpu.usage.snapshot import Snapshot
+from vgpu.usage.snapshot import TIMELINE_SECONDS, Point, Snapshot
 
-SPAN_SECONDS = 3600
 STEP_SECONDS = 10
-
-
-class Point(NamedTuple):
-    at: float
-    booked_bytes: int
-    used_bytes: int | None
-    busy_percent: int | None
 
 
 class Timeline:
@@ -32,5 +23,5 @@ class Timeline:
             while points and points[-1].at // STEP_SECONDS >= now // STEP_SECONDS:
                 points.pop()
             points.append(Point(now, gpu.booked_bytes, gpu.used_bytes, gpu.busy_percent))
-            while points[0].at < now - SPAN_SECONDS:
+            while points[0].at < now - TIMELINE_SECONDS:
                 points.popleft()

@@ -1,27 +1,24 @@
-"""Reads the accounting records of finished slices, and writes them as CSV."""
+"""Reads the accounting records of finished slices."""
 
 from __future__ import annotations
 
 import contextlib
-import csv
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime, timezone
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from vgpu.base import files as folders
 from vgpu.base.units import GIB
+from vgpu.base.users import owner_name
 from vgpu.registry import history
 from vgpu.registry.locations import State
 from vgpu.usage import untrusted
-from vgpu.usage.processes import owner_name
 
 _HOUR_SECONDS = 3600
 # Writers that race may each add a record to a full file.
 _MOST_FILE_BYTES = 4 * history.FULL_FILE_BYTES
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 class AccountGpu(NamedTuple):
@@ -72,30 +69,6 @@ def read_accounts(state: State) -> Accounts:
             # A pod's slice that was made again has the same id, and a later start.
             found.setdefault((account.owner, account.id, account.started_at), account)
     return Accounts(tuple(sorted(found.values(), key=lambda account: account.ended_at)), skipped)
-
-
-def write_csv(accounts: Iterable[Account], file: IO[str]) -> None:
-    writer = csv.writer(file)
-    writer.writerow(Account._fields)
-    for account in accounts:
-        cells = account._asdict() | {
-            "labels": json.dumps(account.labels, ensure_ascii=False),
-            "started_at": _iso_time(account.started_at),
-            "ended_at": _iso_time(account.ended_at),
-            "is_end_exact": "true" if account.is_end_exact else "false",
-            "gpus": " ".join(gpu.gpu for gpu in account.gpus),
-        }
-        writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells.values())
-
-
-def _inert(cell: str) -> str:
-    """Harmless to a spreadsheet and to a terminal. JSON's escapes keep the labels valid JSON."""
-    cell = "".join(c if c.isprintable() else json.dumps(c)[1:-1].replace("\x7f", r"\u007f") for c in cell)
-    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
-
-
-def _iso_time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds")
 
 
 def _lines(state: State) -> Iterator[tuple[int, bytes]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 from collections import defaultdict
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from vgpu.base.users import user_name
+from vgpu.base.users import owner_name
 from vgpu.usage import untrusted
 
 # The fourth field of mountinfo is the mounted folder. Slice folders are named NAME@RANDOM.
@@ -79,12 +78,6 @@ def describe(pid: int | None) -> tuple[str | None, str | None]:
             process = psutil.Process(pid)
             return untrusted.text(process.name()), owner_name(process.uids().effective)
     return None, None
-
-
-@functools.lru_cache(maxsize=1024)
-def owner_name(uid: int) -> str:
-    """Remembered, because the user database may be across a network."""
-    return untrusted.text(user_name(uid))
 
 
 def _namespace_inode(pid: int | str) -> int | None:

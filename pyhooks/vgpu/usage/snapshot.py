@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from vgpu.base.units import format_cu_list
 
 JSON_VERSION = 1
+TIMELINE_SECONDS = 3600
 
 Reason = Literal["damaged", "newer", "denied"]
 REASONS: tuple[Reason, ...] = ("damaged", "newer", "denied")
@@ -141,6 +142,15 @@ class Snapshot(NamedTuple):
         """Newest first."""
         every = [(found, refusal) for found in self.slices for refusal in found.recent_refusals or ()]
         return sorted(every, key=lambda pair: -pair[1].at)[:count]
+
+
+class Point(NamedTuple):
+    """One GPU at one time, on the timeline that vgpud keeps."""
+
+    at: float
+    booked_bytes: int
+    used_bytes: int | None
+    busy_percent: int | None
 
 
 def as_json(value: Any) -> Any:

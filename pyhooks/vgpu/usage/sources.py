@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.base import files as folders
+from vgpu.base.users import owner_name
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.place import Turn
 from vgpu.registry import folder as entries
@@ -16,7 +17,6 @@ from vgpu.registry import record
 from vgpu.registry.folder import Entry
 from vgpu.registry.store import Registry, turn_of
 from vgpu.usage import untrusted
-from vgpu.usage.processes import owner_name
 from vgpu.usage.snapshot import Reason, Slice, SliceGpu
 from vgpu_shim import UNLIMITED, NewerRegionError, RegionError, ShimError, Usage
 

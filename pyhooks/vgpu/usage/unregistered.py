@@ -16,11 +16,11 @@ import psutil
 import vgpu_shim
 from vgpu.base import files as folders
 from vgpu.base.units import mask_of
+from vgpu.base.users import owner_name
 from vgpu.hardware import sysfs
 from vgpu.hardware.geometry import geometry_of
 from vgpu.hardware.topology import Gpu
 from vgpu.usage import untrusted
-from vgpu.usage.processes import owner_name
 from vgpu.usage.snapshot import Slice, SliceGpu
 from vgpu.usage.sources import Source, ledger_problem, limit_of, read_usage
 from vgpu_shim import MAX_NESTING, ShimError

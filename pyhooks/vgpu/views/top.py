@@ -9,11 +9,10 @@ from rich.text import Text
 
 from vgpu.base.text import plain
 from vgpu.base.units import format_count
-from vgpu.cli import ps_tables
-from vgpu.cli.ps_tables import ALARM
-from vgpu.usage import figures
-from vgpu.usage.figures import FREE, SHARED, number, size
 from vgpu.usage.snapshot import GpuState, Slice, SliceGpu, Snapshot
+from vgpu.views import format, tables
+from vgpu.views.format import FREE, SHARED, number, size
+from vgpu.views.tables import ALARM
 
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "bright_cyan", "bright_yellow", "bright_magenta")
 _LEGEND = "A used or held  - booked  ~ shared  ! no slice  . free"
@@ -29,13 +28,13 @@ def draw(snapshot: Snapshot, width: int, height: int) -> list[Text]:
     """The lines to scroll through. CU maps shrink to one line when the full ones would not fit."""
     looks = {
         name: (mark.symbol, _COLOURS[mark.number % len(_COLOURS)])
-        for name, mark in figures.marks(snapshot).items()
+        for name, mark in format.marks(snapshot).items()
     }
-    rest = [Text(plain(f"{name}: {message}"), ALARM) for name, message in figures.warnings(snapshot)]
+    rest = [Text(plain(f"{name}: {message}"), ALARM) for name, message in format.warnings(snapshot)]
     for lines in (
-        ps_tables.slice_table(snapshot, width, looks),
-        ps_tables.refusal_table(snapshot, width, _SHOWN_REFUSALS),
-        ps_tables.process_table(snapshot, width),
+        tables.slice_table(snapshot, width, looks),
+        tables.refusal_table(snapshot, width, _SHOWN_REFUSALS),
+        tables.process_table(snapshot, width),
     ):
         rest += [Text(), *lines] if len(lines) > 1 else []
     for is_compact in (False, True):
@@ -49,7 +48,7 @@ def title(snapshot: Snapshot, width: int) -> Text:
     left = (
         f" vgpu top  {format_count(len(snapshot.gpus), 'GPU')}, {format_count(len(snapshot.slices), 'slice')}"
     )
-    return Text(left + f"{figures.clock(snapshot.taken_at)} ".rjust(width - len(left)), "reverse")
+    return Text(left + f"{format.clock(snapshot.taken_at)} ".rjust(width - len(left)), "reverse")
 
 
 def footer(can_scroll: bool) -> Text:
@@ -62,7 +61,7 @@ def _draw_gpu(
     sensors = ((gpu.busy_percent, "% busy"), (gpu.temperature_celsius, "C"), (gpu.power_watts, "W"))
     facts = [number(value, unit) for value, unit in sensors if value is not None]
     yield Text.assemble(
-        (f"GPU {gpu.index} {figures.short_model(gpu)}", "bold"),
+        (f"GPU {gpu.index} {format.short_model(gpu)}", "bold"),
         "  ".join(["", *facts, f"{size(gpu.booked_bytes)} booked"]),
         (f"  {size(gpu.outside_bytes)} outside" if gpu.outside_bytes else "", "red"),
     )
@@ -73,7 +72,7 @@ def _draw_gpu(
 
     cells = [
         looks[holder.name] if isinstance(holder, Slice) else (holder, "" if holder == SHARED else "dim")
-        for holder in figures.cu_holders(gpu, tenants)
+        for holder in format.cu_holders(gpu, tenants)
     ]
     if is_compact:
         rows = [[cells[place * len(cells) // room] for place in range(room)]]

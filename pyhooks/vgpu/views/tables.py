@@ -9,10 +9,10 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from vgpu.base.text import plain
-from vgpu.usage import figures
 from vgpu.usage.accounts import Account
-from vgpu.usage.figures import UNKNOWN, number, size
 from vgpu.usage.snapshot import Slice, SliceGpu, Snapshot
+from vgpu.views import format
+from vgpu.views.format import UNKNOWN, number, size
 
 ALARM = "bold red"
 
@@ -79,7 +79,7 @@ def gpu_table(snapshot: Snapshot, width: int | None) -> list[Text]:
         Row(
             [
                 str(gpu.index),
-                figures.short_model(gpu),
+                format.short_model(gpu),
                 *map(size, (gpu.memory_bytes, gpu.booked_bytes, gpu.used_bytes, gpu.outside_bytes)),
                 f"{gpu.booked_cus}/{gpu.cus}",
                 number(gpu.busy_percent, "%"),
@@ -116,15 +116,15 @@ def slice_table(
             found.owner or UNKNOWN,
             number(indexes.get(share.gpu)),
             size(share.used_bytes),
-            figures.limit(share),
+            format.limit(share),
             size(share.peak_bytes),
             number(share.refusals),
-            figures.cus(share),
+            format.cus(share),
             number(found.process_count),
             number(share.occupied_cus),
             size(share.runtime_bytes),
             size(share.managed_bytes),
-            figures.labels(found.labels),
+            format.labels(found.labels),
         ]
         return Row(cells, style)
 
@@ -142,7 +142,7 @@ def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
         Column("USED"),
     ]
     indexes = snapshot.gpu_indexes()
-    every = sorted(figures.process_rows(snapshot), key=lambda row: (row[0] is not None, -row[2].used_bytes))
+    every = sorted(format.process_rows(snapshot), key=lambda row: (row[0] is not None, -row[2].used_bytes))
     rows = (
         Row(
             [
@@ -171,7 +171,7 @@ def refusal_table(snapshot: Snapshot, width: int | None, count: int) -> list[Tex
     rows = (
         Row(
             [
-                figures.clock(refusal.at, with_date=snapshot.taken_at - refusal.at > figures.DAY_SECONDS),
+                format.clock(refusal.at, with_date=snapshot.taken_at - refusal.at > format.DAY_SECONDS),
                 found.name,
                 number(refusal.pid),
                 number(indexes.get(refusal.gpu)),
@@ -196,13 +196,13 @@ def history_table(accounts: Iterable[Account], width: int | None) -> list[Text]:
             [
                 account.name + (f" (in {account.parent})" if account.parent else ""),
                 account.owner,
-                figures.clock(account.ended_at, with_date=True),
-                ("" if account.is_end_exact else ">") + figures.duration(account.duration_seconds),
+                format.clock(account.ended_at, with_date=True),
+                ("" if account.is_end_exact else ">") + format.duration(account.duration_seconds),
                 f"{account.gib_hours:.3f}",
                 f"{account.cu_hours:.3f}",
                 size(account.peak_bytes),
                 number(account.refusals),
-                figures.labels(account.labels),
+                format.labels(account.labels),
             ]
         )
         for account in accounts

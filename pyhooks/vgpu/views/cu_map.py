@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from vgpu.base.text import plain
 from vgpu.base.units import cus_of, format_count, format_cu_list, format_size
-from vgpu.cli.frame import plain
 from vgpu.placement.room import Booking, Room
 
 _SYMBOLS = string.ascii_uppercase + string.ascii_lowercase + string.digits

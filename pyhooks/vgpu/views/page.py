@@ -9,10 +9,9 @@ from pathlib import Path
 
 from vgpu.base.text import plain
 from vgpu.base.units import format_count, format_cu_list
-from vgpu.daemon.timeline import SPAN_SECONDS, Point, Timeline
-from vgpu.usage import figures
-from vgpu.usage.figures import Mark
-from vgpu.usage.snapshot import GpuState, Slice, SliceGpu, Snapshot
+from vgpu.usage.snapshot import TIMELINE_SECONDS, GpuState, Point, Slice, SliceGpu, Snapshot
+from vgpu.views import format
+from vgpu.views.format import Mark
 
 _STYLE = Path(__file__).with_name("page.css").read_text()
 _REFRESH_SECONDS = 5
@@ -38,8 +37,8 @@ def tag(name: str, /, *children: str | Iterable[str], **attributes: object) -> H
     return Html(f"<{name}{pairs}>{inside}</{name}>")
 
 
-def render(snapshot: Snapshot, timeline: Timeline, node: str) -> str:
-    marks = figures.marks(snapshot)
+def render(snapshot: Snapshot, timeline: Mapping[str, Iterable[Point]], node: str) -> str:
+    marks = format.marks(snapshot)
     head = tag(
         "head",
         Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'),
@@ -51,14 +50,14 @@ def render(snapshot: Snapshot, timeline: Timeline, node: str) -> str:
     header = tag(
         "header",
         tag("h1", f"vgpu on {node}"),
-        tag("span", f"{counts} at {figures.clock(snapshot.taken_at)}", class_="dim"),
+        tag("span", f"{counts} at {format.clock(snapshot.taken_at)}", class_="dim"),
         tag("nav", tag("a", "metrics", href="metrics"), tag("a", "JSON", href="api/v1/snapshot")),
     )
-    cards = [_card(snapshot, gpu, marks, timeline.points.get(gpu.id, ())) for gpu in snapshot.gpus]
+    cards = [_card(snapshot, gpu, marks, timeline.get(gpu.id, ())) for gpu in snapshot.gpus]
     body = tag(
         "body",
         header,
-        (tag("p", f"{name}: {message}", class_="problem") for name, message in figures.warnings(snapshot)),
+        (tag("p", f"{name}: {message}", class_="problem") for name, message in format.warnings(snapshot)),
         tag("div", cards or "This machine has no AMD GPU that vgpud can see.", class_="cards"),
         _slice_table(snapshot, marks),
         _process_table(snapshot, marks),
@@ -81,14 +80,14 @@ def _named(found: Slice | None, marks: Mapping[str, Mark]) -> Html:
 def _card(snapshot: Snapshot, gpu: GpuState, marks: Mapping[str, Mark], points: Iterable[Point]) -> Html:
     tenants = snapshot.tenants(gpu)
     sensors = ((gpu.busy_percent, " % busy"), (gpu.temperature_celsius, " °C"), (gpu.power_watts, " W"))
-    facts = [figures.number(value, unit) for value, unit in sensors if value is not None]
+    facts = [format.number(value, unit) for value, unit in sensors if value is not None]
     facts += [format_count(gpu.resets, "reset")] if gpu.resets else []
-    outside = f", {figures.size(gpu.outside_bytes)} outside any slice" if gpu.outside_bytes else ""
-    memory = f"{figures.size(gpu.used_bytes)} used, {figures.size(gpu.booked_bytes)} booked"
+    outside = f", {format.size(gpu.outside_bytes)} outside any slice" if gpu.outside_bytes else ""
+    memory = f"{format.size(gpu.used_bytes)} used, {format.size(gpu.booked_bytes)} booked"
     return tag(
         "section",
         tag("h2", f"GPU {gpu.index}: {gpu.model or gpu.id}", tag("small", " · ".join(facts)), title=gpu.id),
-        tag("h3", tag("b", "Memory"), f"{memory} of {figures.size(gpu.memory_bytes)}{outside}"),
+        tag("h3", tag("b", "Memory"), f"{memory} of {format.size(gpu.memory_bytes)}{outside}"),
         tag("div", _memory_bar(gpu, tenants, marks), class_="bar"),
         tag(
             "h3",
@@ -122,7 +121,7 @@ def _memory_bar(
             tag("div", style=_width(share.used_bytes, room_bytes)),
             class_=f"limit {_colour(marks[found.name])}",
             style=_width(room_bytes, gpu.memory_bytes),
-            title=f"{found.name}: {figures.size(share.used_bytes)} of {figures.limit(share)}",
+            title=f"{found.name}: {format.size(share.used_bytes)} of {format.limit(share)}",
         )
     if gpu.outside_bytes:
         yield tag("div", class_="outside", style=_width(gpu.outside_bytes, gpu.memory_bytes), title="outside")
@@ -130,11 +129,11 @@ def _memory_bar(
 
 def _cu_map(gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]], marks: Mapping[str, Mark]) -> Html:
     cells = []
-    for cu, holder in enumerate(figures.cu_holders(gpu, tenants)):
+    for cu, holder in enumerate(format.cu_holders(gpu, tenants)):
         if isinstance(holder, Slice):
             colour, name = _colour(marks[holder.name]), holder.name
         else:
-            colour = name = "shared" if holder == figures.SHARED else "free"
+            colour = name = "shared" if holder == format.SHARED else "free"
         cells.append(tag("i", class_=colour, title=f"CU {cu}: {name}"))
     # Consecutive CUs lie on different XCDs, so the cells run down the columns.
     rows = gpu.xcds if gpu.xcds > 1 else math.ceil(gpu.cus / _ROW_CUS)
@@ -145,7 +144,7 @@ def _cu_map(gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]], marks: Map
 def _chart(gpu: GpuState, points: Sequence[Point], now: float) -> Html:
     def line(values: Iterable[int | None], whole: int | None) -> list[tuple[int, float]]:
         return [
-            (round(point.at - now + SPAN_SECONDS), round(_CHART_HEIGHT * (1 - min(value / whole, 1)), 1))
+            (round(point.at - now + TIMELINE_SECONDS), round(_CHART_HEIGHT * (1 - min(value / whole, 1)), 1))
             for point, value in zip(points, values, strict=True)
             if value is not None and whole
         ]
@@ -161,7 +160,7 @@ def _chart(gpu: GpuState, points: Sequence[Point], now: float) -> Html:
         draw("polyline", "busy", line((point.busy_percent for point in points), 100)),
         draw("polyline", "booked", line((point.booked_bytes for point in points), gpu.memory_bytes)),
         draw("polyline", "used", used),
-        viewBox=f"0 0 {SPAN_SECONDS} {_CHART_HEIGHT}",
+        viewBox=f"0 0 {TIMELINE_SECONDS} {_CHART_HEIGHT}",
         preserveAspectRatio="none",
         role="img",
         aria_label=f"use of GPU {gpu.index} over the last hour",
@@ -182,19 +181,19 @@ def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     rows = (
         (
             _named(found, marks),
-            found.owner or figures.UNKNOWN,
-            figures.number(indexes.get(share.gpu)),
+            found.owner or format.UNKNOWN,
+            format.number(indexes.get(share.gpu)),
             tag(
                 "div",
                 tag("div", style=_width(share.used_bytes, share.limit_bytes)),
                 class_=f"limit gauge {_colour(marks[found.name])}",
             ),
-            figures.size(share.used_bytes),
-            figures.limit(share),
-            figures.size(share.peak_bytes),
-            tag("span", figures.number(share.refusals), class_="warning" if share.refusals else ""),
+            format.size(share.used_bytes),
+            format.limit(share),
+            format.size(share.peak_bytes),
+            tag("span", format.number(share.refusals), class_="warning" if share.refusals else ""),
             f"{share.cu_mask.bit_count()}{' shared' * share.shares_cus} ({format_cu_list(share.cu_mask)})",
-            tag("span", figures.labels(found.labels), class_="dim"),
+            tag("span", format.labels(found.labels), class_="dim"),
         )
         for found in snapshot.slices
         for share in found.gpus
@@ -203,15 +202,15 @@ def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
 
 
 def _process_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
-    indexes, every = snapshot.gpu_indexes(), list(figures.process_rows(snapshot))
+    indexes, every = snapshot.gpu_indexes(), list(format.process_rows(snapshot))
     rows: list[Sequence[str]] = [
         (
-            _named(found, marks) if found or snapshot.is_escape(use) else figures.UNKNOWN,
-            figures.number(process.pid),
-            process.name or figures.UNKNOWN,
-            process.user or figures.UNKNOWN,
-            figures.number(indexes.get(use.gpu)),
-            figures.size(use.used_bytes),
+            _named(found, marks) if found or snapshot.is_escape(use) else format.UNKNOWN,
+            format.number(process.pid),
+            process.name or format.UNKNOWN,
+            process.user or format.UNKNOWN,
+            format.number(indexes.get(use.gpu)),
+            format.size(use.used_bytes),
         )
         for found, process, use in every[:_SHOWN_PROCESSES]
     ]
@@ -225,9 +224,9 @@ def _refusal_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     rows = (
         (
             _named(found, marks),
-            figures.clock(refusal.at, with_date=True),
-            figures.number(indexes.get(refusal.gpu)),
-            *map(figures.size, (refusal.request_bytes, refusal.used_bytes, refusal.limit_bytes)),
+            format.clock(refusal.at, with_date=True),
+            format.number(indexes.get(refusal.gpu)),
+            *map(format.size, (refusal.request_bytes, refusal.used_bytes, refusal.limit_bytes)),
         )
         for found, refusal in snapshot.latest_refusals(_SHOWN_REFUSALS)
     )

@@ -1,0 +1,37 @@
+"""Accounting records as CSV."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Iterable
+from datetime import datetime, timezone
+from typing import IO
+
+from vgpu.usage.accounts import Account
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def write_csv(accounts: Iterable[Account], file: IO[str]) -> None:
+    writer = csv.writer(file)
+    writer.writerow(Account._fields)
+    for account in accounts:
+        cells = account._asdict() | {
+            "labels": json.dumps(account.labels, ensure_ascii=False),
+            "started_at": _iso_time(account.started_at),
+            "ended_at": _iso_time(account.ended_at),
+            "is_end_exact": "true" if account.is_end_exact else "false",
+            "gpus": " ".join(gpu.gpu for gpu in account.gpus),
+        }
+        writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells.values())
+
+
+def _inert(cell: str) -> str:
+    """Harmless to a spreadsheet and to a terminal. JSON's escapes keep the labels valid JSON."""
+    cell = "".join(c if c.isprintable() else json.dumps(c)[1:-1].replace("\x7f", r"\u007f") for c in cell)
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
+
+
+def _iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds")
