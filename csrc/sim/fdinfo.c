@@ -42,6 +42,7 @@ static bool is_of_this_machine(const char *fdinfo_path)
            own.st_ino == opened.st_ino;
 }
 
+/* As in the kernel, only buffers count here: memory that a prefetch moved into VRAM does not. */
 static size_t write_driver_lines(const struct device_file *file, char *text, size_t room)
 {
     const struct machine *machine = this_machine();

@@ -8,6 +8,7 @@ import pytest
 
 from support import hip, need_program, wait_for
 from support.client import GIB, MIB
+from support.svm import migrated_bytes
 
 pytestmark = pytest.mark.tree("rocm7")
 
@@ -92,7 +93,8 @@ def test_nvtop_shows_each_card_and_process(machine, worker):
     command = shlex.join(["nvtop", "--no-plot", "--config-file", str(machine.folder / "nvtop.ini")])
     assert machine.run(*tmux, "new-session", "-d", "-x", "200", "-y", "30", command).returncode == 0
     used_bytes = machine.used_bytes(1)
-    row = re.compile(rf"^ *{worker.pid} \S+ +1 .* {used_bytes // MIB}MiB ", re.MULTILINE)
+    buffer_mib = (used_bytes - migrated_bytes(machine, 1)) // MIB  # fdinfo leaves out the queues' save areas
+    row = re.compile(rf"^ *{worker.pid} \S+ +1 .* {buffer_mib}MiB ", re.MULTILINE)
 
     def screen_with_the_row():
         shown = machine.run(*tmux, "capture-pane", "-p")
