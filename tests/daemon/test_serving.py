@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from vgpu.daemon.timeline import Timeline
 from vgpu.errors import VgpuError
 from vgpu.views import metrics
 
+ALLOCATE = 0xC0284B16
 IN_OPEN, IN_CHANGES = 0x20, 0x2 | 0x4 | 0x100 | 0x200
 
 
@@ -72,6 +74,31 @@ def test_every_view_has_the_drivers_figures_and_no_device_is_opened_or_slice_cha
             with socket.create_connection(("127.0.0.1", vgpud.port)) as connection:
                 connection.sendall(request)
                 assert connection.recv(100).split()[1] == status
+
+
+def test_every_view_shows_the_runtimes_memory_that_lies_in_the_host(bench):
+    client, route = holder(make_slice(bench, "full", memory="64M"), 32 * MIB)
+    # Without an allocator around them, requests with an address count as the runtime's own.
+    request = (1 << 32, 8 * MIB, 0, 0, route.extra & 0xFFFFFFFF, 0xF0000001)
+    for _ in range(80):
+        client.ioctl(route.extra >> 32, ALLOCATE, "4Q2I", *request)
+    host_bytes = sum(block.size_bytes for block in bench.machine.allocations() if block.kind == "gtt")
+    assert 64 * MIB < host_bytes < GIB
+    shown = f"{host_bytes // MIB} MiB"
+
+    (found,) = json.loads(bench.vgpu("ps", "--json").stdout)["slices"]
+    for figures in (found["gpus"][0], found["processes"][0]["gpus"][0]):
+        assert (figures["spilled_bytes"], figures["used_bytes"]) == (host_bytes, bench.used_bytes())
+    headings, row = bench.vgpu("ps").stdout.split("\n\n")[1].splitlines()
+    assert row[: headings.index("SPILLED") + len("SPILLED")].endswith(f" {shown}")
+    with running(bench) as vgpud:
+        assert vgpud.values("vgpu_slice_memory_spilled_bytes") == [host_bytes]
+        table = re.search(r'id="slices">.*?</table>', vgpud.text("/"))[0]
+        headings, cells = (re.findall(f"<{name}>(.*?)</{name}>", table) for name in ("th", "td"))
+        assert cells[headings.index("Spilled")] == shown
+        client.kill()
+        (figures,) = vgpud.json("/api/v1/slices")[0]["gpus"]
+        assert (figures["spilled_bytes"], figures["peak_spilled_bytes"]) == (0, host_bytes)
 
 
 def test_labels_stay_text_and_hamis_scheduler_keeps_its_series(bench):

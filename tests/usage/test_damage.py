@@ -58,7 +58,7 @@ def test_each_kind_of_bad_ledger_is_an_error_and_the_rest_is_served(make_bench):
     assert {problem.slice: problem.reason for problem in snapshot.errors} == {
         name: "newer" if name == "newer" else "damaged" for name in DAMAGE
     }
-    assert {named(snapshot, name).gpus[0][1::3] for name in DAMAGE} == {(GIB, None, None, None)}
+    assert {named(snapshot, name).gpus[0][1:11:3] for name in DAMAGE} == {(GIB, None, None, None)}
     assert named(snapshot, "good").gpus[0].used_bytes == bench.used_bytes()
     assert [gpu.outside_bytes for gpu in snapshot.gpus] == [0, None]
     assert 'vgpu_unreadable_slices{reason="damaged"} 8.0' in render_everything(snapshot)

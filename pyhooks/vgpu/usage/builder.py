@@ -158,6 +158,8 @@ class Look:
             peak_bytes=found.peak_bytes,
             refusals=found.refusal_count,
             occupied_cus=occupied.get(gpu.gpu_id),
+            spilled_bytes=found.use.spilled_bytes,
+            peak_spilled_bytes=found.peak_spilled_bytes,
         )
 
     def _host_pid(self, namespace_inode: int, pid: int) -> int | None:
@@ -174,6 +176,7 @@ class Look:
                 use.runtime_bytes,
                 use.managed_bytes,
                 occupied.get(gpu_id),
+                use.spilled_bytes,
             )
             for gpu_id, use in slot.gpus.items()
         )

@@ -32,6 +32,9 @@ class SliceGpu(NamedTuple):
     occupied_cus: int | None = None
     unenforced_bytes: int | None = None
     """Held by processes of its container that run without the shim. None where none was found."""
+    spilled_bytes: int | None = None
+    """The runtime's memory that lies in host memory instead of VRAM. It is not part of `used_bytes`."""
+    peak_spilled_bytes: int | None = None
 
 
 class ProcessGpu(NamedTuple):
@@ -43,6 +46,7 @@ class ProcessGpu(NamedTuple):
     runtime_bytes: int | None = None
     managed_bytes: int | None = None
     occupied_cus: int | None = None
+    spilled_bytes: int | None = None
 
 
 class Process(NamedTuple):

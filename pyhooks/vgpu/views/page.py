@@ -177,7 +177,7 @@ def _table(name: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) ->
 
 def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     indexes = snapshot.gpu_indexes()
-    headings = ("Name", "Owner", "GPU", "", "Used", "Limit", "Peak", "Refusals", "CUs", "Labels")
+    headings = ("Name", "Owner", "GPU", "", "Used", "Limit", "Peak", "Spilled", "Refusals", "CUs", "Labels")
     rows = (
         (
             _named(found, marks),
@@ -191,6 +191,7 @@ def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
             format.size(share.used_bytes),
             format.limit(share),
             format.size(share.peak_bytes),
+            format.size(share.spilled_bytes),
             tag("span", format.number(share.refusals), class_="warning" if share.refusals else ""),
             f"{share.cu_mask.bit_count()}{' shared' * share.shares_cus} ({format_cu_list(share.cu_mask)})",
             tag("span", format.labels(found.labels), class_="dim"),

@@ -101,10 +101,11 @@ def slice_table(
         Column("OWNER", is_text=True, spare=1),
         *map(Column, ("GPU", "USED", "LIMIT", "PEAK", "REFUSED", "CUS")),
         Column("PROCS", spare=2),
-        Column("OCCUPIED", spare=4),
-        Column("RUNTIME", spare=5),
-        Column("MANAGED", spare=6),
-        Column("LABELS", is_text=True, spare=3),
+        Column("OCCUPIED", spare=5),
+        Column("RUNTIME", spare=6),
+        Column("MANAGED", spare=7),
+        Column("SPILLED", spare=3),
+        Column("LABELS", is_text=True, spare=4),
     ]
     indexes = snapshot.gpu_indexes()
 
@@ -124,6 +125,7 @@ def slice_table(
             number(share.occupied_cus),
             size(share.runtime_bytes),
             size(share.managed_bytes),
+            size(share.spilled_bytes),
             format.labels(found.labels),
         ]
         return Row(cells, style)
