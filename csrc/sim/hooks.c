@@ -1,45 +1,12 @@
-/* The libc functions that this library replaces.
- *
- * It stands in for the kernel, so it comes last in LD_PRELOAD, and a plain system call is made
- * directly. That needs no dlsym, and is safe in signal handlers and before constructors have run.
- */
-
-/* With these, libc's headers would define or rename the very functions that are defined here. */
-#undef _FORTIFY_SOURCE
-#undef _FILE_OFFSET_BITS
-#undef _TIME_BITS
-#ifndef __NO_INLINE__
-#define __NO_INLINE__ 1
-#endif
-
-#include "driver.h"
+/* The hooks that open and list files, and that reach a device. */
+#include "hook.h"
 
 #include <dirent.h>
 #include <dlfcn.h>
 #include <stdarg.h>
 #include <sys/ioctl.h>
-#include <sys/statfs.h>
-#include <sys/sysmacros.h>
-
-/* Assembler names spare each definition from matching the prototype of every libc version. */
-#define HOOK(type, name, ...) \
-    EXPORT type hook_##name(__VA_ARGS__) __asm__(#name); \
-    type hook_##name(__VA_ARGS__)
-#define ALSO(alias_name, name) \
-    EXPORT extern __typeof__(hook_##name) hook_##alias_name __asm__(#alias_name) __attribute__((alias(#name)))
 
 #define TMPFILE_FLAG 020000000
-#define SYSFS_TYPE 0x62656572
-#ifndef SYS_statx
-#define SYS_statx 332
-#endif
-
-struct statx_head {
-    u32 before_mode[7];
-    u16 mode;
-    u64 inode, bytes, blocks, before_device[9];
-    u32 device_major, device_minor;
-};
 
 typedef int (*entry_filter)(const struct dirent *);
 typedef int (*entry_order)(const struct dirent **, const struct dirent **);
@@ -206,102 +173,6 @@ HOOK(ssize_t, lgetxattr, const char *path, const char *name, void *value, size_t
     char buffer[PATH_MAX];
     return syscall(SYS_lgetxattr, redirect(path, buffer), name, value, bytes);
 }
-
-static int show_as_device(long result, struct stat *status)
-{
-    dev_t device = result == 0 ? device_number(status->st_mode, (u64)status->st_size) : 0;
-    if (device) {
-        status->st_mode = S_IFCHR | (status->st_mode & ACCESSPERMS);
-        status->st_rdev = device;
-        status->st_size = 0;
-    }
-    return (int)result;
-}
-
-static int stat_path(int folder_fd, const char *path, struct stat *status, int flags)
-{
-    char buffer[PATH_MAX];
-    return show_as_device(syscall(SYS_newfstatat, folder_fd, redirect_at(folder_fd, path, buffer), status, flags),
-                          status);
-}
-
-HOOK(int, fstatat, int folder_fd, const char *path, struct stat *status, int flags)
-{
-    return stat_path(folder_fd, path, status, flags);
-}
-ALSO(fstatat64, fstatat);
-
-HOOK(int, stat, const char *path, struct stat *status)
-{
-    return stat_path(AT_FDCWD, path, status, 0);
-}
-ALSO(stat64, stat);
-
-HOOK(int, lstat, const char *path, struct stat *status)
-{
-    return stat_path(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
-}
-ALSO(lstat64, lstat);
-
-HOOK(int, fstat, int fd, struct stat *status)
-{
-    return show_as_device(kernel_fstat(fd, status), status);
-}
-ALSO(fstat64, fstat);
-
-/* Programs built against glibc before 2.33 call these. A 64-bit system has only one `version`. */
-HOOK(int, __fxstatat, int version, int folder_fd, const char *path, struct stat *status, int flags)
-{
-    (void)version;
-    return stat_path(folder_fd, path, status, flags);
-}
-ALSO(__fxstatat64, __fxstatat);
-
-HOOK(int, __xstat, int version, const char *path, struct stat *status)
-{
-    (void)version;
-    return stat_path(AT_FDCWD, path, status, 0);
-}
-ALSO(__xstat64, __xstat);
-
-HOOK(int, __lxstat, int version, const char *path, struct stat *status)
-{
-    (void)version;
-    return stat_path(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
-}
-ALSO(__lxstat64, __lxstat);
-
-HOOK(int, __fxstat, int version, int fd, struct stat *status)
-{
-    (void)version;
-    return show_as_device(kernel_fstat(fd, status), status);
-}
-ALSO(__fxstat64, __fxstat);
-
-HOOK(int, statx, int folder_fd, const char *path, int flags, unsigned wanted, struct statx_head *status)
-{
-    char buffer[PATH_MAX];
-    int result = (int)syscall(SYS_statx, folder_fd, redirect_at(folder_fd, path, buffer), flags, wanted, status);
-    dev_t device = result == 0 ? device_number(status->mode, status->bytes) : 0;
-    if (device) {
-        status->mode = S_IFCHR | (status->mode & ACCESSPERMS);
-        status->device_major = major(device);
-        status->device_minor = minor(device);
-        status->bytes = 0;
-    }
-    return result;
-}
-
-/* udev's library accepts a device's folder only on sysfs. */
-HOOK(int, fstatfs, int fd, struct statfs *status)
-{
-    int result = (int)syscall(SYS_fstatfs, fd, status);
-    if (result == 0 && is_in_simulated_sysfs(fd)) {
-        status->f_type = SYSFS_TYPE;
-    }
-    return result;
-}
-ALSO(fstatfs64, fstatfs);
 
 HOOK(int, ioctl, int fd, unsigned long request, ...)
 {
