@@ -17,7 +17,7 @@ from cli.commands import ALICE, assert_refused, become, host_of
 from daemon.running import VGPUD, fetch, running, samples
 from support import CHECKOUT, wait_for
 from support.client import GIB, MIB
-from usage.scenes import NASTY, give_occupancy, holder, look, make_slice, nasty_scene
+from usage.scenes import NASTY, give_occupancy, holder, make_slice, nasty_scene, snapshot_of
 from vgpu.base.users import user_name
 from vgpu.daemon import server
 from vgpu.daemon.timeline import Timeline
@@ -59,7 +59,7 @@ def test_every_view_has_the_drivers_figures_and_no_device_is_opened_or_slice_cha
         assert samples(exposition, "hami_host_gpu_memory_used_bytes")[0][0]["node"] == "n1"
 
         snapshot = vgpud.json("/api/v1/snapshot")
-        assert snapshot["slices"] == vgpud.json("/api/v1/slices") == look(bench).to_json()["slices"]
+        assert snapshot["slices"] == vgpud.json("/api/v1/slices") == snapshot_of(bench).to_json()["slices"]
         assert vgpud.json("/api/v1/gpus/")[0]["used_bytes"] == 64 * MIB
         assert vgpud.json("/api/v1/timeline")["gpus"][gpu][-1]["used_bytes"] == 64 * MIB
         assert ("64 MiB used" in vgpud.text("/"), vgpud.text("/healthz")) == (True, "ok\n")
@@ -103,7 +103,9 @@ def test_every_view_shows_the_runtimes_memory_that_lies_in_the_host(bench):
 
 def test_labels_stay_text_and_hamis_scheduler_keeps_its_series(bench):
     nasty_scene(bench)
-    exposition = metrics.render(look(bench), metrics.Settings("n", has_hami_scheduler=True), True).decode()
+    exposition = metrics.render(
+        snapshot_of(bench), metrics.Settings("n", has_hami_scheduler=True), True
+    ).decode()
     text = NASTY.replace("\udcff", "\\udcff")
     ((labels, _),) = samples(exposition, "hami_vgpu_memory_used_bytes")
     assert (labels["pod"], labels["container"]) == (text, text.replace("/", "|"))
@@ -167,7 +169,7 @@ def test_a_port_in_use_is_one_line(bench):
 
 
 def test_the_timeline_keeps_an_hour_however_often_it_is_fed(bench):
-    snapshot, timeline = look(bench), Timeline()
+    snapshot, timeline = snapshot_of(bench), Timeline()
     for second in range(0, 3 * 3600, 2):
         timeline.add(snapshot._replace(taken_at=second))
     (points,) = timeline.points.values()

@@ -1,4 +1,4 @@
-"""Slices to look at, started without a supervisor or a runtime, and the files to damage."""
+"""Slices to observe, started without a supervisor or a runtime, and the files to damage."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def give_occupancy(bench: Bench, client: Client, cus: int, gpu: int = 0) -> None
     (folder / "cu_occupancy").write_text(f"{cus}\n")
 
 
-def look(bench: Bench) -> Snapshot:
+def snapshot_of(bench: Bench) -> Snapshot:
     return Observer(host_of(bench)).take()
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from cli.commands import folder_of, host_of
 from support.client import GIB, MIB
-from usage.scenes import change_record, holder, look, make_slice, named
+from usage.scenes import change_record, holder, make_slice, named, snapshot_of
 from vgpu.daemon.timeline import Timeline
 from vgpu.usage.observer import Observer
 from vgpu.views import metrics, page
@@ -54,7 +54,7 @@ def test_each_kind_of_bad_ledger_is_an_error_and_the_rest_is_served(make_bench):
     holder(make_slice(bench, "good", gpu="0"))
     for name, damage in DAMAGE.items():
         damage(make_slice(bench, name, gpu="1").ledger_path)
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     assert {problem.slice: problem.reason for problem in snapshot.errors} == {
         name: "newer" if name == "newer" else "damaged" for name in DAMAGE
     }
@@ -74,7 +74,7 @@ def test_a_bad_grant_or_record_is_an_error(bench, file_name):
         damage(folder_of(bench, name) / file_name)
     for kept in bench.state.glob("standing/*/*/record.json"):
         kept.write_text("[")
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     assert {problem.slice for problem in snapshot.errors} == set(DAMAGE)
     render_everything(snapshot)
 
@@ -83,7 +83,7 @@ def test_a_running_slice_with_no_record_keeps_its_figures(bench):
     holder(make_slice(bench, "web"))
     for path in bench.state.rglob("record.json"):
         path.write_text("[")
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     assert [problem[:2] for problem in snapshot.errors] == [("web", "damaged")]
     assert snapshot.slices[0].gpus[0].used_bytes == bench.used_bytes()
 
@@ -97,7 +97,9 @@ def test_absurd_records_reach_no_view(bench):
     folder = folder_of(bench, "twice")
     folder.rename(folder.with_name("nan@2"))
     lines = [
-        line.rpartition(" ")[0] for line in render_everything(look(bench)).splitlines() if line[0] != "#"
+        line.rpartition(" ")[0]
+        for line in render_everything(snapshot_of(bench)).splitlines()
+        if line[0] != "#"
     ]
     assert len(lines) == len(set(lines))
     assert sum(line.startswith("hami_vgpu_memory_limit_bytes") for line in lines) == 3
@@ -108,16 +110,16 @@ def test_a_ledger_that_claims_too_much_is_refused_or_hides_no_escape(bench):
     holder(launcher)
     holder(bench, 32 * MIB)
     patch(launcher.ledger_path, COLUMNS_AT, struct.pack("<Q", 1 << 48 | GIB))
-    assert look(bench).gpus[0].outside_bytes == 32 * MIB
+    assert snapshot_of(bench).gpus[0].outside_bytes == 32 * MIB
     patch(launcher.ledger_path, COLUMNS_AT, struct.pack("<Q", 1 << 48 | 1 << 47))
-    assert "claims more memory" in look(bench).errors[0].message
+    assert "claims more memory" in snapshot_of(bench).errors[0].message
 
 
 def test_a_damaged_bare_ledger_is_an_error_and_its_memory_stays_in_view(bench):
     launcher = bench.hami(HIP_DEVICE_MEMORY_LIMIT="1g")
     holder(launcher)
     patch(launcher.ledger_path, 8, b"\x02")
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     assert [problem.reason for problem in snapshot.errors] == ["newer"]
     assert snapshot.gpus[0].outside_bytes == bench.used_bytes()
 
@@ -152,13 +154,13 @@ def test_a_ledger_that_is_cut_and_scribbled_on_while_it_is_read(bench, is_bare):
     vandal = threading.Thread(target=vandalise)
     vandal.start()
     try:
-        error_count = looks = 0
-        while error_count < 10 or looks < 50:
+        error_count = snapshot_count = 0
+        while error_count < 10 or snapshot_count < 50:
             snapshot = watcher.take()
             assert named(snapshot, "good").gpus[0].used_bytes == 64 * MIB
             render_everything(snapshot)
-            error_count, looks = error_count + len(snapshot.errors), looks + 1
-            assert looks < 10_000
+            error_count, snapshot_count = error_count + len(snapshot.errors), snapshot_count + 1
+            assert snapshot_count < 10_000
     finally:
         stop.set()
         vandal.join()

@@ -12,7 +12,7 @@ import vgpu_shim
 from cli.commands import ALICE, VGPU_RUN, become, host_of
 from support import need_root, unshare
 from support.client import GIB, MIB, Out
-from usage.scenes import give_occupancy, holder, in_container, look, make_slice, named
+from usage.scenes import give_occupancy, holder, in_container, make_slice, named, snapshot_of
 from vgpu.base.users import user_name
 from vgpu.host import open_host
 from vgpu.usage import observer
@@ -54,7 +54,7 @@ def test_an_escape_shows_on_its_gpu_with_its_process(make_bench, spec):
     holder(make_slice(bench, "web", gpu="1"), gpu=1)
     escape, _ = holder(bench, 256 * MIB, gpu=1)
     bench.light_client()  # has the driver open, and holds nothing
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     figures = [(gpu.used_bytes, gpu.slices_bytes, gpu.outside_bytes) for gpu in snapshot.gpus[:2]]
     assert figures == [(0, 0, 0), (bench.used_bytes(1), 64 * MIB, 256 * MIB)]
     (process,) = snapshot.outside_processes
@@ -66,10 +66,10 @@ def test_a_container_that_does_not_load_the_shim_is_named(bench):
     container = in_container(bench, "web")
     holder(launcher, launcher=container)
     outsider, _ = holder(bench, 16 * MIB)
-    assert look(bench).slices[0].gpus[0].unenforced_bytes is None
+    assert snapshot_of(bench).slices[0].gpus[0].unenforced_bytes is None
 
     static, _ = holder(bench, 32 * MIB, launcher=container)
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     assert {p.pid: p.unenforced_in for p in snapshot.outside_processes} == {
         outsider.pid: None,
         static.pid: "web",
@@ -84,7 +84,7 @@ def test_a_container_that_does_not_load_the_shim_is_named(bench):
 
 def test_a_desktops_memory_is_outside_too(bench):
     bench.machine.hold_for_graphics(0, 300 * MIB)
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     assert (snapshot.gpus[0].outside_bytes, snapshot.outside_processes) == (300 * MIB, ())
 
 
@@ -92,7 +92,7 @@ def test_nested_slices_count_once(bench):
     inner = [VGPU_RUN, "--name", "inner", "--memory", "1G", "--"]
     client, _ = holder(make_slice(bench, "outer", memory="4G"), launcher=inner)
     holder(bench, 32 * MIB)
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     assert [(s.name, s.parent, s.gpus[0].used_bytes) for s in snapshot.slices] == [
         ("inner", "outer", 64 * MIB),
         ("outer", None, 64 * MIB),
@@ -104,7 +104,7 @@ def test_nested_slices_count_once(bench):
 
 def test_a_slice_inside_a_bare_environment_counts_once(bench):
     holder(bench.hami(HIP_DEVICE_MEMORY_LIMIT="4g"), launcher=[VGPU_RUN, "--name", "inner", "--memory", "1G"])
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     outer, inner = snapshot.slices
     assert (outer.kind, inner.parent) == ("environment", outer.name)
     assert (snapshot.gpus[0].booked_bytes, snapshot.gpus[0].slices_bytes) == (4 * GIB, 64 * MIB)
@@ -126,7 +126,7 @@ def test_containers_with_bare_environments_are_found_and_their_first_processes_t
     )
     pod, _ = holder(launcher, 32 * MIB, launcher=container, HOSTNAME="pod-1", KUBERNETES_SERVICE_HOST="x")
 
-    snapshot = look(bench)
+    snapshot = snapshot_of(bench)
     by_pid = {found.processes[0].pid: found for found in snapshot.slices}
     assert [found.processes[0].namespace_pid for found in snapshot.slices] == [1, 1]
     assert [(s.gpu, s.limit_bytes, s.cu_mask, s.used_bytes) for s in by_pid[web.pid].gpus] == [
@@ -137,7 +137,7 @@ def test_containers_with_bare_environments_are_found_and_their_first_processes_t
     assert by_pid[pod.pid].gpus[0].used_bytes == bench.used_bytes(0)
     assert ([gpu.outside_bytes for gpu in snapshot.gpus], snapshot.outside_processes) == ([0, 0], ())
     web.kill()
-    assert [found.processes[0].pid for found in look(bench).slices] == [pod.pid]
+    assert [found.processes[0].pid for found in snapshot_of(bench).slices] == [pod.pid]
 
 
 def test_a_bare_ledger_that_a_fifo_has_replaced_is_still_read(bench):
@@ -147,7 +147,7 @@ def test_a_bare_ledger_that_a_fifo_has_replaced_is_still_read(bench):
     (before,) = watcher.take().slices
     launcher.ledger_path.unlink()
     os.mkfifo(launcher.ledger_path)
-    assert watcher.take().slices == look(bench).slices == (before,)
+    assert watcher.take().slices == snapshot_of(bench).slices == (before,)
     assert (before.gpus[0].limit_bytes, before.gpus[0].used_bytes) == (None, bench.used_bytes())
 
 
@@ -155,10 +155,10 @@ def test_a_process_in_another_pid_namespace_has_its_host_pid_and_its_occupancy(b
     launcher = make_slice(bench, "web")
     inside, _ = holder(launcher, launcher=unshare("--pid", "--fork", "--kill-child", "--mount-proc"))
     beside, _ = holder(launcher)
-    assert look(bench).slices[0].gpus[0].occupied_cus is None
+    assert snapshot_of(bench).slices[0].gpus[0].occupied_cus is None
     give_occupancy(bench, inside, 30)
     give_occupancy(bench, beside, 4)
-    (web,) = look(bench).slices
+    (web,) = snapshot_of(bench).slices
     assert [(p.pid, p.namespace_pid, p.gpus[0].occupied_cus) for p in web.processes] == [
         (inside.pid, 1, 30),
         (beside.pid, None, 4),

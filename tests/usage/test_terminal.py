@@ -10,7 +10,7 @@ import pytest
 from cli.commands import assert_refused
 from support import need_program, wait_for
 from support.client import GIB
-from usage.scenes import holder, look, make_slice, nasty_scene
+from usage.scenes import holder, make_slice, nasty_scene, snapshot_of
 from vgpu.views.top import draw
 
 
@@ -78,7 +78,7 @@ def test_a_frame_fits_80_columns(make_bench, spec):
     nasty_scene(bench)
     make_slice(bench, "x" * 63, memory="10G")
     for height in (22, 60):
-        assert max(line.cell_len for line in draw(look(bench), 80, height)) <= 80
+        assert max(line.cell_len for line in draw(snapshot_of(bench), 80, height)) <= 80
 
 
 @pytest.mark.slow
@@ -122,6 +122,19 @@ def test_top_without_colour_scrolls_resizes_stops_and_dies_cleanly(make_bench, o
     terminal.program().send_signal(signal.SIGTERM)
     terminal.wait_for("status 143")
     assert terminal.modes() == "0 1"
+
+
+@pytest.mark.slow
+def test_top_shows_no_figures_while_it_cannot_read_the_machine(bench, open_terminal):
+    holder(make_slice(bench, "train"))
+    terminal = open_terminal()
+    terminal.type("vgpu top --interval 0.1", "Enter")
+    terminal.wait_for("A train")
+    usual = terminal.program().rlimit(psutil.RLIMIT_NOFILE)
+    terminal.program().rlimit(psutil.RLIMIT_NOFILE, (3, usual[1]))
+    assert "GiB" not in terminal.wait_for(r"open\s+files.*trying\s+again.*q quit")
+    terminal.program().rlimit(psutil.RLIMIT_NOFILE, usual)
+    assert "again" not in terminal.wait_for(r"A train +\S+ +0 +64 MiB")
 
 
 @pytest.mark.slow

@@ -2,7 +2,9 @@
 
 import functools
 import pwd
+import time
 
+_CACHE_SECONDS = 60
 _HIGHEST_UID = 2**32 - 2
 
 
@@ -13,9 +15,14 @@ def user_name(uid: int) -> str:
         return f"uid {uid}"
 
 
-@functools.lru_cache(maxsize=1024)
 def owner_name(uid: int) -> str:
     """The user's name for display. Cached, because the user database may be across a network."""
+    # The cache expires, because a lookup that failed cannot be told from a user who does not exist.
+    return _cached_name(uid, time.monotonic() // _CACHE_SECONDS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_name(uid: int, _period: float) -> str:
     return user_name(uid).encode(errors="backslashreplace").decode()
 
 

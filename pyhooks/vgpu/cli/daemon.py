@@ -6,6 +6,7 @@ It changes nothing, and shows what its user may read. Paths: / /metrics /api/v1/
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
@@ -14,13 +15,17 @@ import sys
 from collections.abc import Sequence
 
 from vgpu.cli.frame import Parser, add_simulate_argument, guarded, print_version, say
+from vgpu.daemon.http import Routes
+from vgpu.daemon.sampler import Sampler
 from vgpu.daemon.server import Server, listen, url_of
-from vgpu.daemon.service import Service
+from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.usage import untrusted
+from vgpu.usage.observer import Observer
 from vgpu.views.metrics import Settings
 
 _PROGRAM = "vgpud"
+_NO_GPU = "found no AMD GPU yet (vgpu doctor says why; --simulate mi300x shows a simulated one)"
 _EXAMPLES = """
   vgpud
   vgpud --listen :9394
@@ -52,8 +57,8 @@ def _parser() -> Parser:
     return parser
 
 
-async def _serve_until_stopped(service: Service, listener: socket.socket) -> None:
-    serving = asyncio.create_task(Server(service.respond).serve(listener))
+async def _serve_until_stopped(routes: Routes, listener: socket.socket) -> None:
+    serving = asyncio.create_task(Server(routes.respond).serve(listener))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
     say(_PROGRAM, f"listening on {url_of(listener)}")
@@ -68,16 +73,14 @@ def _run(argv: Sequence[str]) -> int:
         return print_version(_PROGRAM)
     host = open_host(arguments.simulate)
     with listen(arguments.listen) as listener:
-        if not host.gpus():
-            say(
-                _PROGRAM,
-                "found no AMD GPU yet (vgpu doctor says why; --simulate mi300x shows a simulated one)",
-            )
-        settings = Settings(untrusted.text(arguments.node_name), arguments.hami_scheduler)
-        service = Service(host, settings, lambda text: say(_PROGRAM, text))
-        service.start()
+        with contextlib.suppress(VgpuError):  # the sampler reports it, and tries again
+            if not host.gpus():
+                say(_PROGRAM, _NO_GPU)
+        sampler = Sampler(Observer(host), lambda text: say(_PROGRAM, text))
+        routes = Routes(sampler, Settings(untrusted.text(arguments.node_name), arguments.hami_scheduler))
+        sampler.start()
         gc.freeze()  # or each full collection would walk every module, in the middle of a scrape
-        asyncio.run(_serve_until_stopped(service, listener))
+        asyncio.run(_serve_until_stopped(routes, listener))
     return 0
 
 

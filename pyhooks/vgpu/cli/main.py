@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from vgpu.base.text import did_you_mean
 from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, print_version
 
 COMMANDS = {
@@ -63,13 +64,9 @@ def _top_parser() -> Parser:
 
 
 def _unknown(name: str) -> UsageError:
-    import difflib
-
     if name == "run":
         return UsageError("there is no command 'run'", "use vgpu-run")
-    close = difflib.get_close_matches(name, COMMANDS, n=1)
-    hint = f"did you mean {close[0]}?" if close else "see vgpu --help"
-    return UsageError(f"there is no command {name!r}", hint)
+    return UsageError(f"there is no command {name!r}", did_you_mean(name, COMMANDS) or "see vgpu --help")
 
 
 def _dispatch(argv: Sequence[str]) -> int:

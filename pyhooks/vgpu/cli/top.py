@@ -23,6 +23,7 @@ from rich.screen import Screen
 from rich.text import Text
 
 from vgpu.cli.frame import UsageError, console
+from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import Snapshot
@@ -63,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
                 number = view.show_until_stopped(signals)
             if number != signal.SIGTSTP:
                 return 128 + number if number else 0
-            # The shell has its terminal back as it was, and after `fg` we take it again.
+            # The terminal is restored while we are stopped. After `fg`, the loop takes it again.
             os.kill(os.getpid(), signal.SIGSTOP)
 
 
@@ -74,9 +75,9 @@ class _View:
         self._first_line = 0
 
     def show_until_stopped(self, signals: int) -> int:
-        """Returns the signal, or 0 for a key."""
+        """Returns the signal that stopped it, or 0 if a key did."""
         while True:
-            snapshot = self._observer.take()
+            snapshot = self._take()
             deadline = time.monotonic() + self._interval_seconds
             while True:
                 page_lines = self._paint(console(), snapshot)
@@ -88,8 +89,15 @@ class _View:
                 if time.monotonic() >= deadline or not ready:
                     break
 
+    def _take(self) -> Snapshot | str:
+        """A snapshot, or why there is none."""
+        try:
+            return self._observer.take()
+        except (VgpuError, OSError) as error:
+            return str(error)
+
     def _press(self, typed: bytes, page_lines: int) -> bool:
-        """False to quit, as also when the terminal has closed."""
+        """Returns False for a key that quits, and when the terminal has closed."""
         for key in _KEY.findall(typed):
             if key in _QUIT_KEYS:
                 return False
@@ -97,13 +105,16 @@ class _View:
             self._first_line = 0 if key in _HOME_KEYS else max(self._first_line, 0)
         return bool(typed)
 
-    def _paint(self, terminal: Console, snapshot: Snapshot) -> int:
+    def _paint(self, terminal: Console, snapshot: Snapshot | str) -> int:
         width, page_lines = terminal.width, max(terminal.height - 2, 1)
-        lines = top.draw(snapshot, width, page_lines)
+        if isinstance(snapshot, str):
+            title, lines = Text(" vgpu top".ljust(width), "reverse"), top.draw_failure(snapshot, width)
+        else:
+            title, lines = top.title(snapshot, width), top.draw(snapshot, width, page_lines)
         self._first_line = min(self._first_line, max(len(lines) - page_lines, 0))
         page = lines[self._first_line :][:page_lines]
         page += [Text()] * (page_lines - len(page))
-        frame = [top.title(snapshot, width), *page, top.footer(len(lines) > page_lines)]
+        frame = [title, *page, top.footer(len(lines) > page_lines)]
         with terminal:
             terminal.control(Control.home())
             terminal.print(Screen(Text("\n", no_wrap=True, overflow="crop").join(frame)), end="")

@@ -1,7 +1,7 @@
 """A small HTTP server for GET and HEAD, in which slow or numerous clients cannot crowd out the rest.
 
-The standard library's spends a thread on each client, with no bound. Here a client costs a task, and when
-there are too many, one of those that are stalling is dropped.
+The standard library's server spends a thread on each client, with no bound. waitress stops accepting at its
+limit, so clients that never read lock out every scrape. Here, at the limit, a stalling client is dropped.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ class Server:
     def __init__(self, respond: Callable[[str], Awaitable[Response]]) -> None:
         self._respond = respond
         self._clients: set[asyncio.Task[None]] = set()
-        # Those that we are waiting for, oldest first.
+        # The clients that we are waiting for, oldest first.
         self._receiving: dict[asyncio.Task[None], bytes] = {}
         self._sending: dict[asyncio.Task[None], bytes] = {}
 
@@ -98,11 +98,11 @@ class Server:
             client = loop.create_task(self._serve_client(connection))
             self._clients.add(client)
             client.add_done_callback(self._clients.discard)
-            # An accept that need not wait gives no other task a turn.
+            # An accept that returns at once does not yield to the other tasks.
             await asyncio.sleep(0)
 
     async def _make_room(self) -> None:
-        """The larger group pays, so neither way of stalling can push out a client in the other stage."""
+        """Drop a slow sender or a slow reader, whichever there are more of."""
         stalling = max(self._receiving, self._sending, key=len)
         if len(stalling) > len(self._clients) // 8:
             await asyncio.wait([_drop_oldest(stalling)])
@@ -128,7 +128,7 @@ class Server:
             self._sending.pop(client, None)
 
     def _unsent_bytes(self, newest: bytes) -> int:
-        """What older answers keep in memory. Clients that asked together share one."""
+        """The memory that older responses hold. Clients that asked together share one body."""
         return sum({id(body): len(body) for body in self._sending.values() if body is not newest}.values())
 
     async def _answer(self, request: bytes) -> Response:
@@ -159,8 +159,10 @@ async def _receive(connection: socket.socket) -> bytes:
 
 
 async def _send(connection: socket.socket, response: Response, is_head: bool) -> None:
+    # Refresh lets an open status page come back by itself once the machine can be read again.
+    refresh = "Refresh: 5\r\n" if response.status == HTTPStatus.SERVICE_UNAVAILABLE else ""
     head = (
-        f"HTTP/1.1 {response.status.value} {response.status.phrase}\r\n"
+        f"HTTP/1.1 {response.status.value} {response.status.phrase}\r\n{refresh}"
         f"Content-Type: {response.content_type}\r\nContent-Length: {len(response.body)}\r\n{_HEADERS}\r\n"
     )
     loop = asyncio.get_running_loop()

@@ -19,7 +19,7 @@ class Timeline:
         self.points = {gpu.id: self.points.get(gpu.id, deque()) for gpu in snapshot.gpus}
         for gpu in snapshot.gpus:
             points = self.points[gpu.id]
-            # More than one goes only when the clock was set back.
+            # Replace this step's point, and any later ones if the clock was set back.
             while points and points[-1].at // STEP_SECONDS >= now // STEP_SECONDS:
                 points.pop()
             points.append(Point(now, gpu.booked_bytes, gpu.used_bytes, gpu.busy_percent))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+from vgpu.errors import VgpuError
 from vgpu.hardware import sysfs
 from vgpu.hardware.topology import Gpu
 
@@ -29,13 +31,10 @@ class KfdProcesses:
         """A folder's inode tells a process from an earlier one with its PID."""
         self._folder: int | None = None
         for name in _PROCESS_FOLDERS:
-            try:
-                self._folder = os.open(sysroot / name, os.O_RDONLY | os.O_DIRECTORY)
-            except OSError:
-                continue
-            with os.scandir(self._folder) as found:
+            with sysfs.may_be_absent(sysroot / name), os.scandir(sysroot / name) as found:
                 self.inodes = {int(entry.name): entry.inode() for entry in found if entry.name.isdecimal()}
-            break
+                self._folder = os.open(sysroot / name, os.O_RDONLY | os.O_DIRECTORY)
+                break
 
     @property
     def is_listed(self) -> bool:
@@ -56,14 +55,15 @@ class KfdProcesses:
         """A scrape reads thousands, so this skips Python's file objects."""
         try:
             file = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=self._folder)
-        except OSError:
-            return None
-        try:
-            return int(os.read(file, 32))
-        except (OSError, ValueError):
-            return None
-        finally:
-            os.close(file)
+            try:
+                return int(os.read(file, 32))
+            finally:
+                os.close(file)
+        except OSError as error:
+            sysfs.raise_if_fault(error, f"KFD's proc/{name}")
+        except ValueError:
+            pass
+        return None
 
 
 def card_used_bytes(sysroot: Path, gpu: Gpu) -> int | None:
@@ -80,7 +80,7 @@ def read_sensors(sysroot: Path, gpu: Gpu) -> Sensors:
     folder = _device_folder(sysroot, gpu)
     monitors = [f"{folder}/hwmon/{name}" for name in sysfs.list_folder(f"{folder}/hwmon")]
     return Sensors(
-        sysfs.read_number(f"{folder}/gpu_busy_percent"),
+        _read_sensor(f"{folder}/gpu_busy_percent"),
         _read_first(monitors, _TEMPERATURES, per_unit=1e3),
         _read_first(monitors, _POWERS, per_unit=1e6),
     )
@@ -88,9 +88,16 @@ def read_sensors(sysroot: Path, gpu: Gpu) -> Sensors:
 
 def _device_folder(sysroot: Path, gpu: Gpu) -> str:
     folder = f"{sysroot}/sys/class/drm/renderD{gpu.render_minor}/device"
-    return folder if os.path.isdir(folder) else f"{sysroot}/{sysfs.PCI_DEVICES}/{gpu.pci_address}"
+    return folder if sysfs.exists(folder) else f"{sysroot}/{sysfs.PCI_DEVICES}/{gpu.pci_address}"
+
+
+def _read_sensor(path: str) -> int | None:
+    """Firmware that does not answer gives EIO. That sensor is then unknown, and the rest is still true."""
+    with contextlib.suppress(VgpuError):
+        return sysfs.read_number(path)
+    return None
 
 
 def _read_first(folders: list[str], names: tuple[str, ...], per_unit: float) -> float | None:
-    numbers = (sysfs.read_number(f"{folder}/{name}") for folder in folders for name in names)
+    numbers = (_read_sensor(f"{folder}/{name}") for folder in folders for name in names)
     return next((number / per_unit for number in numbers if number is not None), None)

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
+
+from vgpu.errors import VgpuError
 
 TOPOLOGY = "sys/devices/virtual/kfd/kfd/topology"
 PCI_DEVICES = "sys/bus/pci/devices"
@@ -11,19 +16,42 @@ RENDER_NODES = "dev/dri"
 
 _TOPOLOGY_ALIAS = "sys/class/kfd/kfd/topology"
 _FILE_LIMIT_BYTES = 1 << 16  # sysfs serves one page
+# The kernel says "no such figure" with many codes: ENOENT, EPERM, EINVAL, ESRCH, EOPNOTSUPP and more.
+# These four say instead that the read failed, so they must not pass for a missing GPU or process.
+FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
+
+
+def raise_if_fault(error: OSError, path: object) -> None:
+    """Raises VgpuError unless the error means that a file of /sys or /proc has nothing to give us."""
+    if error.errno in FAULTS:
+        raise VgpuError(f"cannot read {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def may_be_absent(path: object) -> Iterator[None]:
+    """Skips the rest of the block if the file has nothing to give us."""
+    try:
+        yield
+    except OSError as error:
+        raise_if_fault(error, path)
+
+
+def exists(path: str | Path) -> bool:
+    with may_be_absent(path):
+        os.stat(path)
+        return True
+    return False
 
 
 def topology_folder(sysroot: Path) -> Path:
     usual = sysroot / TOPOLOGY
-    return usual if os.path.isdir(usual) else sysroot / _TOPOLOGY_ALIAS
+    return usual if exists(usual) else sysroot / _TOPOLOGY_ALIAS
 
 
 def read_text(path: str | Path) -> str | None:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(_FILE_LIMIT_BYTES).decode("ascii", "replace").strip()
-    except OSError:
-        return None
+    with may_be_absent(path), open(path, "rb", buffering=0) as file:
+        return file.read(_FILE_LIMIT_BYTES).decode("ascii", "replace").strip()
+    return None
 
 
 def read_number(path: str | Path, base: int = 10) -> int | None:
@@ -44,10 +72,9 @@ def read_properties(folder: str | Path) -> dict[str, int]:
 
 
 def list_folder(folder: str | Path) -> list[str]:
-    try:
+    with may_be_absent(folder):
         return sorted(os.listdir(folder))
-    except OSError:
-        return []
+    return []
 
 
 def numbered_entries(folder: str | Path) -> list[int]:

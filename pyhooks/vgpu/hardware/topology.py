@@ -1,6 +1,5 @@
 """A machine's GPUs, read from the KFD topology in the order that ROCr numbers them."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -124,9 +123,9 @@ def _count_cus(node: _Node) -> int:
 
 def _has_render_node(sysroot: Path, node: _Node) -> bool:
     folder = sysroot / sysfs.RENDER_NODES
-    if sysroot != Path("/") and not os.path.isdir(folder):
+    if sysroot != Path("/") and not sysfs.exists(folder):
         return True  # a copy of sys/ alone says nothing about device nodes
-    return os.path.exists(folder / f"renderD{node.properties.get('drm_render_minor')}")
+    return sysfs.exists(folder / f"renderD{node.properties.get('drm_render_minor')}")
 
 
 def _describe(index: int, node: _Node, sysroot: Path, cpu_nodes: set[int], nodes_on_card: int) -> Gpu:

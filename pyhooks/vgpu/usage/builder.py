@@ -1,4 +1,4 @@
-"""One snapshot in the making: matches slots with processes, and holds both against the driver's figures."""
+"""Builds one snapshot: matches ledger slots with processes, and compares both with the driver's figures."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from vgpu.hardware import readings as driver
+from vgpu.hardware import readings
 from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.room import peak_total
@@ -20,7 +20,7 @@ from vgpu_shim import GpuUsage, ProcessUsage, Usage, Use
 _UNOPENED = GpuUsage(Use(), 0, 0, 0)
 
 
-class Look:
+class Builder:
     """`add` every slice, then ask for the `snapshot`."""
 
     def __init__(self, sysroot: Path, gpus: Mapping[str, Gpu], kfd: KfdProcesses, pids: PidMap) -> None:
@@ -28,19 +28,19 @@ class Look:
         self.sources: dict[str, Source] = {}
         self.sliced_pids: set[int] = set()
         self.settled_pids: set[int] = set()
-        """Those whose outermost slice is known."""
+        """Processes whose outermost slice is known."""
         self._sysroot = sysroot
-        self._gpus = gpus
+        self.gpus = gpus
         self._names = {gpu.gpu_id: gpu.id for gpu in gpus.values() if gpu.gpu_id}
         self._pids = pids
         self._driver_bytes: dict[int, dict[int, int]] = {}
-        self._card_bytes = {gpu.id: driver.card_used_bytes(sysroot, gpu) for gpu in gpus.values()}
+        self._card_bytes = {gpu.id: readings.card_used_bytes(sysroot, gpu) for gpu in gpus.values()}
         # By GPU and process, because a process in nested slices is in the ledger of each.
         self._held_bytes: defaultdict[int, dict[object, int]] = defaultdict(dict)
         self._users: defaultdict[int, set[int]] = defaultdict(set)
         self._bare_slices: dict[tuple[int, int], str] = {}
         self._unmatched: set[str] = set()
-        """The slices with a slot that is none of KFD's processes, as far as we can tell."""
+        """Slices with a slot that we could not match with any of KFD's processes."""
 
     def add(self, source: Source) -> None:
         self.sources[source.id] = source
@@ -69,53 +69,57 @@ class Look:
     def snapshot(self, with_processes: bool, resets: Mapping[str, int] | None) -> Snapshot:
         sources = list(self.sources.values())
         names = _unique_names(sources)
-        strangers = [
+        outside_pids = [
             pid for pid in sorted(self.kfd.inodes.keys() - self.sliced_pids) if self.driver_bytes(pid)
         ]
-        homes = {pid: names[home] for pid in strangers if (home := self._container_slice(pid))}
+        containers = {
+            pid: names[slice_id] for pid in outside_pids if (slice_id := self._container_slice(pid))
+        }
         slices = tuple(
             self._with_unenforced(
                 self._slice(source, with_processes)._replace(
                     name=names[source.id], parent=self._parent(source, names)
                 ),
-                homes,
+                containers,
             )
             for source in sources
         )
         shares = defaultdict(list)
-        for source, found in zip(sources, slices, strict=True):
-            for share in found.gpus if found.parent is None else ():
+        for source, slice_ in zip(sources, slices, strict=True):
+            for share in slice_.gpus if slice_.parent is None else ():
                 shares[share.gpu].append((source, share))
-        gpus = tuple(self._gpu(gpu, shares[gpu.id], strangers, resets) for gpu in self._gpus.values())
+        gpus = tuple(self._gpu(gpu, shares[gpu.id], outside_pids, resets) for gpu in self.gpus.values())
         lists_outsiders = with_processes and self.kfd.is_listed
         return Snapshot(
             taken_at=time.time(),
             gpus=gpus,
-            slices=tuple(sorted(slices, key=lambda found: found.name)),
-            outside_processes=tuple(self._outsiders(strangers, gpus, homes)) if lists_outsiders else None,
+            slices=tuple(sorted(slices, key=lambda slice_: slice_.name)),
+            outside_processes=tuple(self._outsiders(outside_pids, gpus, containers))
+            if lists_outsiders
+            else None,
             errors=tuple(Problem(names[source.id], *source.problem) for source in sources if source.problem),
         )
 
-    def _container_slice(self, stranger: int) -> str | None:
-        """The slice whose ledger should have this process, and certainly does not."""
-        for slice_id in self._pids.mounted_slices(stranger):
+    def _container_slice(self, pid: int) -> str | None:
+        """The slice of this process's container, if the process is certainly not in its ledger."""
+        for slice_id in self._pids.mounted_slices(pid):
             source = self.sources.get(slice_id)
             if source and source.usage is not None and slice_id not in self._unmatched:
                 return slice_id
         return None
 
-    def _with_unenforced(self, found: Slice, homes: Mapping[int, str]) -> Slice:
-        pids = [pid for pid, home in homes.items() if home == found.name]
+    def _with_unenforced(self, slice_: Slice, containers: Mapping[int, str]) -> Slice:
+        pids = [pid for pid, slice_id in containers.items() if slice_id == slice_.name]
         if not pids:
-            return found
+            return slice_
         held: Counter[str] = Counter()
         for pid in pids:
             held.update({self._names[gpu_id]: size for gpu_id, size in self.driver_bytes(pid).items()})
-        shares = (share._replace(unenforced_bytes=held.get(share.gpu)) for share in found.gpus)
-        return found._replace(gpus=tuple(shares))
+        shares = (share._replace(unenforced_bytes=held.get(share.gpu)) for share in slice_.gpus)
+        return slice_._replace(gpus=tuple(shares))
 
     def _parent(self, source: Source, names: Mapping[str, str]) -> str | None:
-        """A slice whose parent is not in view stands for itself."""
+        """None also if we cannot see the parent, so that the slice counts as an outermost one."""
         parent = source.outline.parent
         if parent is None and source.is_capped and source.usage:
             members = ((slot.pid_namespace_inode, slot.pid) for slot in source.usage.processes)
@@ -145,21 +149,21 @@ class Look:
         )
 
     def _with_use(self, share: SliceGpu, usage: Usage, occupied: Mapping[int, int]) -> SliceGpu:
-        gpu = self._gpus.get(share.gpu)
+        gpu = self.gpus.get(share.gpu)
         if gpu is None or gpu.gpu_id is None:
             return share
-        found = usage.gpus.get(gpu.gpu_id, _UNOPENED)
+        ledger = usage.gpus.get(gpu.gpu_id, _UNOPENED)
         return share._replace(
-            used_bytes=found.use.used_bytes,
-            application_bytes=found.use.application_bytes,
-            runtime_bytes=found.use.runtime_bytes,
-            managed_bytes=found.use.managed_bytes,
-            overdraft_bytes=found.use.overdraft_bytes,
-            peak_bytes=found.peak_bytes,
-            refusals=found.refusal_count,
+            used_bytes=ledger.use.used_bytes,
+            application_bytes=ledger.use.application_bytes,
+            runtime_bytes=ledger.use.runtime_bytes,
+            managed_bytes=ledger.use.managed_bytes,
+            overdraft_bytes=ledger.use.overdraft_bytes,
+            peak_bytes=ledger.peak_bytes,
+            refusals=ledger.refusal_count,
             occupied_cus=occupied.get(gpu.gpu_id),
-            spilled_bytes=found.use.spilled_bytes,
-            peak_spilled_bytes=found.peak_spilled_bytes,
+            spilled_bytes=ledger.use.spilled_bytes,
+            peak_spilled_bytes=ledger.peak_spilled_bytes,
         )
 
     def _host_pid(self, namespace_inode: int, pid: int) -> int | None:
@@ -198,27 +202,27 @@ class Look:
         )
 
     def _outsiders(
-        self, strangers: Sequence[int], gpus: Sequence[GpuState], homes: Mapping[int, str]
+        self, outside_pids: Sequence[int], gpus: Sequence[GpuState], containers: Mapping[int, str]
     ) -> Iterator[Process]:
-        """Where slices account for all of a GPU's use, a stranger is a slot that we could not match."""
+        """Leaves out GPUs whose whole use is in slices: a process there belongs to an unmatched slot."""
         accounted = {gpu.id for gpu in gpus if gpu.outside_bytes == 0}
-        for pid in strangers:
+        for pid in outside_pids:
             uses = tuple(
                 ProcessGpu(self._names[gpu_id], held, occupied_cus=self.kfd.occupied_cus(pid, gpu_id))
                 for gpu_id, held in self.driver_bytes(pid).items()
                 if self._names[gpu_id] not in accounted
             )
             if uses:
-                yield Process(pid, None, *processes.describe(pid), uses, unenforced_in=homes.get(pid))
+                yield Process(pid, None, *processes.describe(pid), uses, unenforced_in=containers.get(pid))
 
     def _gpu(
         self,
         gpu: Gpu,
         shares: Sequence[tuple[Source, SliceGpu]],
-        strangers: Sequence[int],
+        outside_pids: Sequence[int],
         resets: Mapping[str, int] | None,
     ) -> GpuState:
-        used_bytes, slices_bytes, outside_bytes = self._memory(gpu, strangers)
+        used_bytes, slices_bytes, outside_bytes = self._memory(gpu, outside_pids)
         if any(source.usage is None for source, _ in shares):
             slices_bytes = outside_bytes = None
         booked_cu_mask = 0
@@ -237,30 +241,30 @@ class Look:
             used_bytes=used_bytes,
             slices_bytes=slices_bytes,
             outside_bytes=outside_bytes,
-            **driver.read_sensors(self._sysroot, gpu)._asdict(),
+            **readings.read_sensors(self._sysroot, gpu)._asdict(),
             resets=None if resets is None else resets.get(gpu.pci_address or "", 0),
         )
 
-    def _memory(self, gpu: Gpu, strangers: Sequence[int]) -> tuple[int | None, int | None, int | None]:
+    def _memory(self, gpu: Gpu, outside_pids: Sequence[int]) -> tuple[int | None, int | None, int | None]:
         """Bytes used in all, in slices, and outside them."""
         gpu_id = gpu.gpu_id or 0
         slices_bytes = sum(self._held_bytes[gpu_id].values())
-        strangers_bytes = sum(self.driver_bytes(pid).get(gpu_id, 0) for pid in strangers)
-        # No ledger can talk the strangers' memory away, unless one of them may be its process.
-        least_bytes = 0 if self._unmatched else strangers_bytes
-        before, after = self._card_bytes[gpu.id], driver.card_used_bytes(self._sysroot, gpu)
+        unsliced_bytes = sum(self.driver_bytes(pid).get(gpu_id, 0) for pid in outside_pids)
+        # Memory of processes in no ledger always counts as outside, unless some slot is unmatched.
+        least_bytes = 0 if self._unmatched else unsliced_bytes
+        before, after = self._card_bytes[gpu.id], readings.card_used_bytes(self._sysroot, gpu)
         if before is not None and after is not None:
-            # The ledgers were read in between. By the lower figure, a busy slice is no escape.
+            # The ledgers were read in between. The lower figure keeps a busy slice from seeming to escape.
             return after, slices_bytes, max(min(before, after) - slices_bytes, least_bytes)
         if not self.kfd.is_listed or not gpu_id:
             return None, slices_bytes, None
         members_bytes = sum(self.kfd.vram_bytes(pid, gpu_id) for pid in self._users[gpu_id])
-        outside_bytes = max(members_bytes + strangers_bytes - slices_bytes, least_bytes)
+        outside_bytes = max(members_bytes + unsliced_bytes - slices_bytes, least_bytes)
         return slices_bytes + outside_bytes, slices_bytes, outside_bytes
 
 
 def _unique_names(sources: Sequence[Source]) -> dict[str, str]:
-    """By id. Stores that cannot see each other may hold namesakes; those go by their ids."""
+    """By id. Slices of different users can have the same name, and are then shown by their ids."""
     counts = Counter(source.outline.name for source in sources)
     taken = {name for name, count in counts.items() if count == 1}
     names = {}

@@ -10,7 +10,7 @@ from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.slices.site import Site
 from vgpu.usage import unregistered
-from vgpu.usage.builder import Look
+from vgpu.usage.builder import Builder
 from vgpu.usage.processes import PidMap
 from vgpu.usage.snapshot import Snapshot
 from vgpu.usage.sources import read_registry
@@ -22,11 +22,11 @@ _Ledgers = list[tuple[unregistered.Mapped, Mapping[str, str]]]
 
 
 class Observer:
-    """Remembers only what does not change while a process lives. Use it from one thread at a time."""
+    """Caches only what stays the same while a process lives. Use it from one thread at a time."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._gpus: dict[str, Gpu] = {}
+        self._gpus: dict[str, Gpu] | None = None
         self._rescan_at = 0.0
         self._pids = PidMap()
         self._ledgers: dict[tuple[int, int], _Ledgers] = {}
@@ -36,36 +36,40 @@ class Observer:
         self._rescan_at = 0.0
 
     def take(self, with_processes: bool = True, resets: Mapping[str, int] | None = None) -> Snapshot:
-        """Totals are whole even with no list of processes and refusals. `resets` is by PCI address."""
+        """Raises VgpuError or OSError if the machine cannot be read. `resets` is by PCI address.
+
+        Without the lists of processes and refusals it is faster, and its totals are the same.
+        """
         sysroot = self._site.usage_root()
-        if time.monotonic() >= self._rescan_at:
-            self._rescan_at = time.monotonic() + RESCAN_SECONDS
+        if self._gpus is None or time.monotonic() >= self._rescan_at:
+            # Forget the old list first, so that a scan that fails is tried again at the next snapshot.
+            self._gpus, self._rescan_at = None, time.monotonic() + RESCAN_SECONDS
             self._gpus = {gpu.id: gpu for gpu in read_gpus(sysroot)}
         # KFD is listed first, so that a process that starts meanwhile is not taken for an escape.
         with contextlib.closing(KfdProcesses(sysroot)) as kfd:
-            self._pids.start_look(kfd.inodes)
-            look = Look(sysroot, self._gpus, kfd, self._pids)
+            self._pids.start_snapshot(kfd.inodes)
+            builder = Builder(sysroot, self._gpus, kfd, self._pids)
             for source in read_registry(self._site.registry, list(self._gpus.values())):
-                look.add(source)
-            self._add_bare_slices(look)
-            return look.snapshot(with_processes, resets)
+                builder.add(source)
+            self._add_bare_slices(builder)
+            return builder.snapshot(with_processes, resets)
 
-    def _add_bare_slices(self, look: Look) -> None:
+    def _add_bare_slices(self, builder: Builder) -> None:
         earlier, self._ledgers = self._ledgers, {}
-        for key in look.kfd.inodes.items():
+        for key in builder.kfd.inodes.items():
             pid = key[0]
-            if pid in look.settled_pids:
+            if pid in builder.settled_pids:
                 continue
-            # A process maps its ledgers before it allocates, so only then is the answer final.
-            is_final = key in earlier or bool(look.driver_bytes(pid))
+            # A process maps its ledgers before it allocates, so cache the answer only once it holds memory.
+            is_final = key in earlier or bool(builder.driver_bytes(pid))
             ledgers = earlier[key] if key in earlier else _find_ledgers(pid)
             if is_final:
                 self._ledgers[key] = ledgers
             for mapped, labels in ledgers:
-                if mapped.slice_id not in look.sources and (
-                    source := unregistered.read_slice(pid, mapped, labels, self._gpus)
+                if mapped.slice_id not in builder.sources and (
+                    source := unregistered.read_slice(pid, mapped, labels, builder.gpus)
                 ):
-                    look.add(source)
+                    builder.add(source)
 
 
 def _find_ledgers(pid: int) -> _Ledgers:

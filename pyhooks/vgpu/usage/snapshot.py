@@ -1,4 +1,4 @@
-"""One picture of a machine, from which every view is drawn. None is a figure that is not known."""
+"""A machine at one moment, from which every view is drawn. None means that a figure is not known."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class SliceGpu(NamedTuple):
     refusals: int | None = None
     occupied_cus: int | None = None
     unenforced_bytes: int | None = None
-    """Held by processes of its container that run without the shim. None where none was found."""
+    """Held by processes of its container that run without the shim. None if there are none."""
     spilled_bytes: int | None = None
     """The runtime's memory that lies in host memory instead of VRAM. It is not part of `used_bytes`."""
     peak_spilled_bytes: int | None = None
@@ -59,7 +59,7 @@ class Process(NamedTuple):
     gpus: tuple[ProcessGpu, ...]
     pinned_host_bytes: int | None = None
     unenforced_in: str | None = None
-    """Of an outside process: the slice of the container that it runs in."""
+    """For an outside process: the slice of the container that it runs in."""
 
 
 class Refusal(NamedTuple):
@@ -119,7 +119,7 @@ class Snapshot(NamedTuple):
     gpus: tuple[GpuState, ...]
     slices: tuple[Slice, ...]
     outside_processes: tuple[Process, ...] | None
-    """They hold memory and are in no ledger that could be read."""
+    """Processes that hold memory and are in no ledger that could be read."""
     errors: tuple[Problem, ...]
 
     def to_json(self) -> dict[str, Any]:
@@ -129,22 +129,22 @@ class Snapshot(NamedTuple):
         return {gpu.id: gpu.index for gpu in self.gpus}
 
     def is_escape(self, use: ProcessGpu) -> bool:
-        """Of an outside process. False if it may belong to a slice that could not be read."""
+        """Whether an outside process is surely in no slice. It may be in one that could not be read."""
         return any(gpu.id == use.gpu and gpu.outside_bytes is not None for gpu in self.gpus)
 
     def tenants(self, gpu: GpuState) -> list[tuple[Slice, SliceGpu]]:
         """The outermost slices on a GPU."""
         return [
-            (found, share)
-            for found in self.slices
-            if found.parent is None
-            for share in found.gpus
+            (slice_, share)
+            for slice_ in self.slices
+            if slice_.parent is None
+            for share in slice_.gpus
             if share.gpu == gpu.id
         ]
 
     def latest_refusals(self, count: int) -> list[tuple[Slice, Refusal]]:
         """Newest first."""
-        every = [(found, refusal) for found in self.slices for refusal in found.recent_refusals or ()]
+        every = [(slice_, refusal) for slice_ in self.slices for refusal in slice_.recent_refusals or ()]
         return sorted(every, key=lambda pair: -pair[1].at)[:count]
 
 
@@ -158,7 +158,7 @@ class Point(NamedTuple):
 
 
 def as_json(value: Any) -> Any:
-    """Named tuples become objects, without what is unknown."""
+    """Named tuples become objects, and their unknown fields are left out."""
     if not isinstance(value, tuple):
         return value
     if not hasattr(value, "_asdict"):

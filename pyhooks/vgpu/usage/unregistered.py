@@ -1,11 +1,12 @@
-"""Finds the slices that no registry lists: those that a container's environment alone made.
+"""Finds the slices that no registry lists, because a container's variables alone made them.
 
-Their ledger holds the grant. It lies somewhere in the container, and every GPU process there has it mapped.
+Such a slice keeps its grant in its ledger, a file in the container that each of its GPU processes maps.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Iterator, Mapping
@@ -48,21 +49,21 @@ class Mapped(NamedTuple):
 
 
 def mapped_ledgers(pid: int) -> list[Mapped]:
-    """A ledger is known by its length, or, as another release's may differ in that, by its usual name."""
-    found = []
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+    """Recognises a ledger by its length, or by its default name: another release's length may differ."""
+    ledgers = []
+    with sysfs.may_be_absent(path := f"/proc/{pid}/maps"), open(path, "rb") as maps:
         for line in maps:
             if b" rw-s 00000000 " in line and len(words := line.rstrip(b"\n").split(None, 5)) == 6:
                 start, end = (int(address, 16) for address in words[0].split(b"-"))
                 if end - start == vgpu_shim.LEDGER_MAPPING_BYTES or _DEFAULT_NAME in words[5]:
-                    found.append(Mapped(words[3], int(words[4]), words[5], f"{start:x}-{end:x}"))
-    return found[:MAX_NESTING]
+                    ledgers.append(Mapped(words[3], int(words[4]), words[5], f"{start:x}-{end:x}"))
+    return ledgers[:MAX_NESTING]
 
 
 def describe_container(pid: int, mapped: Mapped) -> dict[str, str]:
     """Labels that tell an operator whose slice it is. A pod's host name is usually its name."""
     labels = {"ledger": mapped.name}
-    with contextlib.suppress(psutil.Error, OSError):
+    with contextlib.suppress(psutil.Error), sysfs.may_be_absent(f"/proc/{pid}/environ"):
         environ = psutil.Process(pid).environ()
         if hostname := environ.get("HOSTNAME"):
             labels["pod" if "KUBERNETES_SERVICE_HOST" in environ else "hostname"] = hostname
@@ -71,14 +72,13 @@ def describe_container(pid: int, mapped: Mapped) -> dict[str, str]:
 
 def read_slice(pid: int, mapped: Mapped, labels: Mapping[str, str], gpus: Mapping[str, Gpu]) -> Source | None:
     """None if the ledger is a slice folder's, or is out of reach through this process."""
+    outline = Slice(untrusted.slice_name(mapped.slice_id), KIND, None, labels, None, None, ())
     with contextlib.ExitStack() as stack:
-        handle = _find(pid, mapped)
-        if handle is None:
-            return None
-        stack.enter_context(folders.closing(handle))
-        owner = owner_name(os.fstat(handle).st_uid)
-        outline = Slice(untrusted.slice_name(mapped.slice_id), KIND, owner, labels, None, None, ())
         try:
+            handle = _find(pid, mapped, stack)
+            if handle is None:
+                return None
+            outline = outline._replace(owner=owner_name(os.fstat(handle).st_uid))
             ledger = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
             stack.enter_context(folders.closing(ledger))
             grant = vgpu_shim.read_environment_grant(ledger)
@@ -89,8 +89,11 @@ def read_slice(pid: int, mapped: Mapped, labels: Mapping[str, str], gpus: Mappin
             )
             return Source(mapped.slice_id, outline, read_usage(ledger, outline.gpus, gpus))
         except (OSError, ShimError) as error:
+            # A tenant's own file system can give EIO, which must not cost the others their figures.
+            if isinstance(error, OSError) and error.errno != errno.EIO:
+                sysfs.raise_if_fault(error, f"the ledger of process {pid}")
             if os.path.basename(mapped.name) == vgpu_shim.LEDGER_NAME and not outline.gpus:
-                return None  # a slice folder's, whose damage the registry reports
+                return None  # it belongs to a registered slice, whose reader reports the damage
             return Source(mapped.slice_id, outline, None, ledger_problem(error))
 
 
@@ -105,23 +108,24 @@ def _shares(grant: vgpu_shim.EnvironmentGrant, gpus: Mapping[str, Gpu]) -> Itera
             yield SliceGpu(gpu.id, limit_of(granted.limit_bytes), cu_mask, shares_cus=not granted.cus)
 
 
-def _find(pid: int, mapped: Mapped) -> int | None:
+def _find(pid: int, mapped: Mapped, stack: contextlib.ExitStack) -> int | None:
     """An O_PATH descriptor. It opens nothing, so a name that now leads to a device or a FIFO is harmless."""
-    for path in _routes(pid, mapped):
+    for path in _paths(pid, mapped):
         try:
-            handle = os.open(path, os.O_PATH)
-        except OSError:
-            continue
-        with contextlib.suppress(OSError):
-            found = os.fstat(handle)
-            if stat.S_ISREG(found.st_mode) and found.st_ino == mapped.inode:
-                return handle
-        os.close(handle)
+            with contextlib.ExitStack() as attempt:
+                handle = attempt.enter_context(folders.closing(os.open(path, os.O_PATH)))
+                status = os.fstat(handle)
+                if stat.S_ISREG(status.st_mode) and status.st_ino == mapped.inode:
+                    stack.push(attempt.pop_all())
+                    return handle
+        except OSError as error:
+            if error.errno in sysfs.FAULTS:
+                raise
     return None
 
 
-def _routes(pid: int, mapped: Mapped) -> Iterator[str]:
-    """The later ones reach a file that was deleted or renamed. The last needs CAP_SYS_ADMIN."""
+def _paths(pid: int, mapped: Mapped) -> Iterator[str]:
+    """Paths to try. The later ones reach a deleted or renamed file, and the last needs CAP_SYS_ADMIN."""
     yield f"/proc/{pid}/root{os.fsdecode(mapped.path)}"
     for name in sysfs.list_folder(f"/proc/{pid}/fd"):
         yield f"/proc/{pid}/fd/{name}"

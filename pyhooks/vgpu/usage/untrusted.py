@@ -1,4 +1,4 @@
-"""Text and times from files that anyone may have written, made fit for every view."""
+"""Text and times from files that anyone may have written, made safe for every view."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ def text(value: str) -> str:
     return value if value.isascii() else value.encode(errors="backslashreplace").decode()
 
 
-def labels(found: Mapping[str, str]) -> dict[str, str]:
-    return {text(key): text(value) for key, value in islice(found.items(), _MOST_LABELS)}
+def labels(pairs: Mapping[str, str]) -> dict[str, str]:
+    return {text(key): text(value) for key, value in islice(pairs.items(), _MOST_LABELS)}
 
 
 def moment(seconds: float) -> float | None:
-    """None for NaN, and for what no calendar shows."""
+    """None for NaN, and for a time that cannot be shown as a date."""
     return seconds if 0 < seconds < _LATEST_TIME else None
 
 

@@ -24,11 +24,11 @@ def write_csv(accounts: Iterable[Account], file: IO[str]) -> None:
             "is_end_exact": "true" if account.is_end_exact else "false",
             "gpus": " ".join(gpu.gpu for gpu in account.gpus),
         }
-        writer.writerow(_inert(cell) if isinstance(cell, str) else cell for cell in cells.values())
+        writer.writerow(_escape_cell(cell) if isinstance(cell, str) else cell for cell in cells.values())
 
 
-def _inert(cell: str) -> str:
-    """Harmless to a spreadsheet and to a terminal. JSON's escapes keep the labels valid JSON."""
+def _escape_cell(cell: str) -> str:
+    """Makes text safe for a spreadsheet and a terminal. JSON's escapes keep the labels valid JSON."""
     cell = "".join(c if c.isprintable() else json.dumps(c)[1:-1].replace("\x7f", r"\u007f") for c in cell)
     return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
 

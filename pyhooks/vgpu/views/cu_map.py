@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Iterator, Sequence
 
 from rich.text import Text
@@ -10,9 +9,9 @@ from rich.text import Text
 from vgpu.base.text import plain
 from vgpu.base.units import cus_of, format_count, format_cu_list, format_size
 from vgpu.placement.room import Booking, Room
+from vgpu.views.format import FREE, SHARED, SYMBOLS
 
-_SYMBOLS = string.ascii_uppercase + string.ascii_lowercase + string.digits
-_FREE, _SHARED, _ANY = ".", "~", "#"
+_ANY = "#"
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
 _ROW_CUS = 64
 
@@ -27,7 +26,7 @@ def draw_gpu(room: Room) -> Iterator[Text]:
         f"GPU {gpu.index}{model}: {memory}, {room.free_cu_mask.bit_count()} of {gpu.cus} CUs free", "bold"
     )
     legend = list(zip(room.rivals, _marks(room.rivals), strict=True))
-    cells = [(_FREE, "dim")] * gpu.cus
+    cells = [(FREE, "dim")] * gpu.cus
     # Where an init container overlaps the rest of its pod, show the one that lasts: it was booked first.
     for booking, mark in reversed(legend):
         for cu in cus_of(booking.cu_mask & gpu.all_cus_mask):
@@ -47,10 +46,10 @@ def _marks(bookings: Sequence[Booking]) -> Iterator[tuple[str, str]]:
     number = 0
     for booking in bookings:
         if booking.exclusive:
-            yield _SYMBOLS[number : number + 1] or _ANY, _COLOURS[number % len(_COLOURS)]
+            yield SYMBOLS[number : number + 1] or _ANY, _COLOURS[number % len(_COLOURS)]
             number += 1
         else:
-            yield _SHARED, ""
+            yield SHARED, ""
 
 
 def _rows(cells: list[tuple[str, str]], xcds: int) -> list[tuple[str, list[tuple[str, str]]]]:

@@ -1,4 +1,4 @@
-"""How the terminal views and the page spell figures, and lay out a GPU's CUs."""
+"""What the terminal views and the page share: figures as text, slices' symbols, and rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ UNKNOWN = "-"
 FREE, SHARED = ".", "~"
 DAY_SECONDS = 86400
 
-_SYMBOLS = string.ascii_uppercase + string.ascii_lowercase + string.digits
+SYMBOLS = string.ascii_uppercase + string.ascii_lowercase + string.digits
 
 
 class Mark(NamedTuple):
@@ -25,17 +25,17 @@ class Mark(NamedTuple):
 
 def marks(snapshot: Snapshot) -> dict[str, Mark]:
     """By name, in order of age, so that a new slice changes no other's mark."""
-    by_age = sorted(snapshot.slices, key=lambda found: found.created_at or 0)
-    return {found.name: Mark(_SYMBOLS[n % len(_SYMBOLS)], n) for n, found in enumerate(by_age)}
+    by_age = sorted(snapshot.slices, key=lambda slice_: slice_.created_at or 0)
+    return {slice_.name: Mark(SYMBOLS[n % len(SYMBOLS)], n) for n, slice_ in enumerate(by_age)}
 
 
 def cu_holders(gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]]) -> list[Slice | str]:
     """For each CU: the slice that has it alone, SHARED or FREE."""
     holders: list[Slice | str] = [FREE] * gpu.cus
-    for found, share in sorted(tenants, key=lambda tenant: not tenant[1].shares_cus):
+    for slice_, share in sorted(tenants, key=lambda tenant: not tenant[1].shares_cus):
         for cu in range(gpu.cus):
             if share.cu_mask >> cu & 1:
-                holders[cu] = SHARED if share.shares_cus else found
+                holders[cu] = SHARED if share.shares_cus else slice_
     return holders
 
 
@@ -44,22 +44,22 @@ def process_rows(snapshot: Snapshot) -> Iterator[tuple[Slice | None, Process, Pr
     for process in snapshot.outside_processes or ():
         yield from ((None, process, use) for use in process.gpus)
     listed_within = {
-        (found.parent, process[:2]) for found in snapshot.slices for process in found.processes or ()
+        (slice_.parent, process[:2]) for slice_ in snapshot.slices for process in slice_.processes or ()
     }
-    for found in snapshot.slices:
-        for process in found.processes or ():
-            if (found.name, process[:2]) not in listed_within:
+    for slice_ in snapshot.slices:
+        for process in slice_.processes or ():
+            if (slice_.name, process[:2]) not in listed_within:
                 uses = [use for use in process.gpus if use.used_bytes] or process.gpus[:1]
-                yield from ((found, process, use) for use in uses)
+                yield from ((slice_, process, use) for use in uses)
 
 
 def warnings(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     """What is wrong with which slice."""
     yield from ((problem.slice, problem.message) for problem in snapshot.errors)
-    for found in snapshot.slices:
-        if held_bytes := sum(share.unenforced_bytes or 0 for share in found.gpus):
+    for slice_ in snapshot.slices:
+        if held_bytes := sum(share.unenforced_bytes or 0 for share in slice_.gpus):
             cause = "its container holds {} without the shim, as a musl or static program does"
-            yield found.name, f"unenforced: {cause.format(size(held_bytes))}"
+            yield slice_.name, f"unenforced: {cause.format(size(held_bytes))}"
 
 
 def short_model(gpu: GpuState) -> str:

@@ -88,7 +88,7 @@ class _Family(Collector):
 
 
 def render(snapshot: Snapshot, settings: Settings, is_listening: bool) -> bytes:
-    """A family at a time: all at once, a large machine's samples and lines would take many megabytes."""
+    """Renders one family at a time: all at once would take many megabytes on a large machine."""
     groups = list(_groups(snapshot, settings, is_listening))
     return b"".join(generate_latest(_Family(name, groups)) for name in _HELP)
 
@@ -103,9 +103,9 @@ def _groups(snapshot: Snapshot, settings: Settings, is_listening: bool) -> Itera
         yield from _gpu_groups(gpu)
         yield _hami_gpu_group(gpu, settings)
     gpus = {gpu.id: gpu for gpu in snapshot.gpus}
-    for found, workload in _workloads(snapshot):
-        yield from _slice_groups(found, workload)
-        for place, share in enumerate(found.gpus):
+    for slice_, workload in _workloads(snapshot):
+        yield from _slice_groups(slice_, workload)
+        for place, share in enumerate(slice_.gpus):
             labels = {**workload, "vdevice_index": str(place), "device_uuid": share.gpu, "zone": "vGPU"}
             yield labels, _hami_share_figures(share, gpus.get(share.gpu))
 
@@ -113,14 +113,14 @@ def _groups(snapshot: Snapshot, settings: Settings, is_listening: bool) -> Itera
 def _workloads(snapshot: Snapshot) -> Iterator[tuple[Slice, dict[str, str]]]:
     """HAMi's series have no other label to tell slices apart, and Prometheus drops duplicates."""
     taken = set()
-    for found in sorted(snapshot.slices, key=lambda found: found.created_at or 0):
-        namespace = found.labels.get("namespace") or found.owner or ""
-        pod = found.labels.get("pod") or found.name
-        container = found.labels.get("container") or found.name
+    for slice_ in sorted(snapshot.slices, key=lambda slice_: slice_.created_at or 0):
+        namespace = slice_.labels.get("namespace") or slice_.owner or ""
+        pod = slice_.labels.get("pod") or slice_.name
+        container = slice_.labels.get("container") or slice_.name
         while (namespace, pod, container) in taken:
-            container = f"{container}/{found.name}"
+            container = f"{container}/{slice_.name}"
         taken.add((namespace, pod, container))
-        yield found, {"namespace": namespace, "pod": pod, "container": container}
+        yield slice_, {"namespace": namespace, "pod": pod, "container": container}
 
 
 def _gpu_groups(gpu: GpuState) -> Iterator[_Group]:
@@ -142,18 +142,18 @@ def _gpu_groups(gpu: GpuState) -> Iterator[_Group]:
     yield {"gpu": gpu.id}, figures
 
 
-def _slice_groups(found: Slice, workload: Mapping[str, str]) -> Iterator[_Group]:
-    labels = {"slice": found.name, **workload}
-    details = {"owner": found.owner or "", "kind": found.kind or "", "parent": found.parent or ""}
+def _slice_groups(slice_: Slice, workload: Mapping[str, str]) -> Iterator[_Group]:
+    labels = {"slice": slice_.name, **workload}
+    details = {"owner": slice_.owner or "", "kind": slice_.kind or "", "parent": slice_.parent or ""}
     yield {**labels, **details}, {"vgpu_slice_info": 1}
     yield (
         labels,
-        {"vgpu_slice_start_time_seconds": found.created_at, "vgpu_slice_processes": found.process_count},
+        {"vgpu_slice_start_time_seconds": slice_.created_at, "vgpu_slice_processes": slice_.process_count},
     )
-    for key, value in found.labels.items():
+    for key, value in slice_.labels.items():
         if key not in _WORKLOAD_LABELS:
-            yield {"slice": found.name, "key": key, "value": value}, {"vgpu_slice_label_info": 1}
-    for share in found.gpus:
+            yield {"slice": slice_.name, "key": key, "value": value}, {"vgpu_slice_label_info": 1}
+    for share in slice_.gpus:
         figures = {
             "vgpu_slice_memory_limit_bytes": share.limit_bytes,
             "vgpu_slice_memory_used_bytes": share.used_bytes,

@@ -70,11 +70,11 @@ def _colour(mark: Mark) -> str:
     return f"c{mark.number % _COLOUR_COUNT}"
 
 
-def _named(found: Slice | None, marks: Mapping[str, Mark]) -> Html:
-    if found is None:
+def _named(slice_: Slice | None, marks: Mapping[str, Mark]) -> Html:
+    if slice_ is None:
         return tag("span", tag("i", class_="key outside"), "outside any slice", class_="warning")
-    within = tag("span", f" in {found.parent}", class_="dim") if found.parent else ""
-    return tag("span", tag("i", class_=f"key {_colour(marks[found.name])}"), found.name, within)
+    within = tag("span", f" in {slice_.parent}", class_="dim") if slice_.parent else ""
+    return tag("span", tag("i", class_=f"key {_colour(marks[slice_.name])}"), slice_.name, within)
 
 
 def _card(snapshot: Snapshot, gpu: GpuState, marks: Mapping[str, Mark], points: Iterable[Point]) -> Html:
@@ -114,14 +114,14 @@ def _memory_bar(
     gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]], marks: Mapping[str, Mark]
 ) -> Iterator[Html]:
     """A pale stretch for each limit, filled as far as it is used."""
-    for found, share in sorted(tenants, key=lambda tenant: marks[tenant[0].name].number):
+    for slice_, share in sorted(tenants, key=lambda tenant: marks[tenant[0].name].number):
         room_bytes = max(share.limit_bytes or 0, share.used_bytes or 0)
         yield tag(
             "div",
             tag("div", style=_width(share.used_bytes, room_bytes)),
-            class_=f"limit {_colour(marks[found.name])}",
+            class_=f"limit {_colour(marks[slice_.name])}",
             style=_width(room_bytes, gpu.memory_bytes),
-            title=f"{found.name}: {format.size(share.used_bytes)} of {format.limit(share)}",
+            title=f"{slice_.name}: {format.size(share.used_bytes)} of {format.limit(share)}",
         )
     if gpu.outside_bytes:
         yield tag("div", class_="outside", style=_width(gpu.outside_bytes, gpu.memory_bytes), title="outside")
@@ -180,13 +180,13 @@ def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     headings = ("Name", "Owner", "GPU", "", "Used", "Limit", "Peak", "Spilled", "Refusals", "CUs", "Labels")
     rows = (
         (
-            _named(found, marks),
-            found.owner or format.UNKNOWN,
+            _named(slice_, marks),
+            slice_.owner or format.UNKNOWN,
             format.number(indexes.get(share.gpu)),
             tag(
                 "div",
                 tag("div", style=_width(share.used_bytes, share.limit_bytes)),
-                class_=f"limit gauge {_colour(marks[found.name])}",
+                class_=f"limit gauge {_colour(marks[slice_.name])}",
             ),
             format.size(share.used_bytes),
             format.limit(share),
@@ -194,10 +194,10 @@ def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
             format.size(share.spilled_bytes),
             tag("span", format.number(share.refusals), class_="warning" if share.refusals else ""),
             f"{share.cu_mask.bit_count()}{' shared' * share.shares_cus} ({format_cu_list(share.cu_mask)})",
-            tag("span", format.labels(found.labels), class_="dim"),
+            tag("span", format.labels(slice_.labels), class_="dim"),
         )
-        for found in snapshot.slices
-        for share in found.gpus
+        for slice_ in snapshot.slices
+        for share in slice_.gpus
     )
     return _table("Slices", headings, rows)
 
@@ -206,14 +206,14 @@ def _process_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     indexes, every = snapshot.gpu_indexes(), list(format.process_rows(snapshot))
     rows: list[Sequence[str]] = [
         (
-            _named(found, marks) if found or snapshot.is_escape(use) else format.UNKNOWN,
+            _named(slice_, marks) if slice_ or snapshot.is_escape(use) else format.UNKNOWN,
             format.number(process.pid),
             process.name or format.UNKNOWN,
             process.user or format.UNKNOWN,
             format.number(indexes.get(use.gpu)),
             format.size(use.used_bytes),
         )
-        for found, process, use in every[:_SHOWN_PROCESSES]
+        for slice_, process, use in every[:_SHOWN_PROCESSES]
     ]
     if len(every) > len(rows):
         rows.append([f"and {len(every) - len(rows)} more"])
@@ -224,11 +224,11 @@ def _refusal_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     indexes = snapshot.gpu_indexes()
     rows = (
         (
-            _named(found, marks),
+            _named(slice_, marks),
             format.clock(refusal.at, with_date=True),
             format.number(indexes.get(refusal.gpu)),
             *map(format.size, (refusal.request_bytes, refusal.used_bytes, refusal.limit_bytes)),
         )
-        for found, refusal in snapshot.latest_refusals(_SHOWN_REFUSALS)
+        for slice_, refusal in snapshot.latest_refusals(_SHOWN_REFUSALS)
     )
     return _table("Refusals", ("Slice", "Time", "GPU", "Asked for", "In use", "Limit"), rows)

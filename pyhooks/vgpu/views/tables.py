@@ -1,4 +1,4 @@
-"""The tables of `vgpu ps` and `vgpu top`. Where a terminal is narrow, the lesser columns go."""
+"""The tables of `vgpu ps` and `vgpu top`. A narrow terminal loses the less important columns."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ _LONGEST_TEXT = 63
 class Column(NamedTuple):
     heading: str
     is_text: bool = False
-    """Text is set to the left, and may be cut short. Figures never are."""
-    spare: int = 0
-    """Columns with a higher number go first, and those with 0 never."""
+    """Text is aligned left, and may be cut short. Figures are never cut."""
+    drop_rank: int = 0
+    """In a narrow terminal, the highest is dropped first. A column with 0 is always shown."""
 
 
 class Row(NamedTuple):
@@ -53,8 +53,8 @@ def _narrow(widths: dict[int, int], columns: Sequence[Column], width: int) -> No
         rooms = (min(room, longest_text) if columns[at].is_text else room for at, room in widths.items())
         return sum(rooms) + len(_GAP) * (len(widths) - 1) - width
 
-    for place in sorted(widths, key=lambda place: -columns[place].spare):
-        if columns[place].spare and excess(_SHORTEST_TEXT) > 0:
+    for place in sorted(widths, key=lambda place: -columns[place].drop_rank):
+        if columns[place].drop_rank and excess(_SHORTEST_TEXT) > 0:
             del widths[place]
     longest_text = next((room for room in range(max(width, _LONGEST_TEXT), 4, -1) if excess(room) <= 0), 4)
     widths.update({at: min(room, longest_text) for at, room in widths.items() if columns[at].is_text})
@@ -71,9 +71,9 @@ def gpu_table(snapshot: Snapshot, width: int | None) -> list[Text]:
         Column("GPU"),
         Column("MODEL", is_text=True),
         *map(Column, ("MEMORY", "BOOKED", "USED", "OUTSIDE", "CUS")),
-        Column("BUSY", spare=1),
-        Column("TEMP", spare=2),
-        Column("POWER", spare=3),
+        Column("BUSY", drop_rank=1),
+        Column("TEMP", drop_rank=2),
+        Column("POWER", drop_rank=3),
     ]
     rows = (
         Row(
@@ -93,48 +93,48 @@ def gpu_table(snapshot: Snapshot, width: int | None) -> list[Text]:
 
 
 def slice_table(
-    snapshot: Snapshot, width: int | None, looks: Mapping[str, tuple[str, str]] | None = None
+    snapshot: Snapshot, width: int | None, symbols: Mapping[str, tuple[str, str]] | None = None
 ) -> list[Text]:
-    """`looks` gives each slice a symbol and a style."""
+    """`symbols` has each slice's letter and style."""
     columns = [
         Column("SLICE", is_text=True),
-        Column("OWNER", is_text=True, spare=1),
+        Column("OWNER", is_text=True, drop_rank=1),
         *map(Column, ("GPU", "USED", "LIMIT", "PEAK", "REFUSED", "CUS")),
-        Column("PROCS", spare=2),
-        Column("OCCUPIED", spare=5),
-        Column("RUNTIME", spare=6),
-        Column("MANAGED", spare=7),
-        Column("SPILLED", spare=3),
-        Column("LABELS", is_text=True, spare=4),
+        Column("PROCS", drop_rank=2),
+        Column("OCCUPIED", drop_rank=5),
+        Column("RUNTIME", drop_rank=6),
+        Column("MANAGED", drop_rank=7),
+        Column("SPILLED", drop_rank=3),
+        Column("LABELS", is_text=True, drop_rank=4),
     ]
     indexes = snapshot.gpu_indexes()
 
-    def row(found: Slice, share: SliceGpu) -> Row:
-        symbol, style = looks[found.name] if looks else ("", "")
-        name = f"{symbol} {found.name}".lstrip() + (f" (in {found.parent})" if found.parent else "")
+    def row(slice_: Slice, share: SliceGpu) -> Row:
+        symbol, style = symbols[slice_.name] if symbols else ("", "")
+        name = f"{symbol} {slice_.name}".lstrip() + (f" (in {slice_.parent})" if slice_.parent else "")
         cells = [
             name,
-            found.owner or UNKNOWN,
+            slice_.owner or UNKNOWN,
             number(indexes.get(share.gpu)),
             size(share.used_bytes),
             format.limit(share),
             size(share.peak_bytes),
             number(share.refusals),
             format.cus(share),
-            number(found.process_count),
+            number(slice_.process_count),
             number(share.occupied_cus),
             size(share.runtime_bytes),
             size(share.managed_bytes),
             size(share.spilled_bytes),
-            format.labels(found.labels),
+            format.labels(slice_.labels),
         ]
         return Row(cells, style)
 
-    return table(columns, (row(found, share) for found in snapshot.slices for share in found.gpus), width)
+    return table(columns, (row(slice_, share) for slice_ in snapshot.slices for share in slice_.gpus), width)
 
 
 def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
-    """Those outside any slice, then the largest."""
+    """Processes outside any slice come first, then the rest by size."""
     columns = [
         Column("PID"),
         Column("USER", is_text=True),
@@ -151,13 +151,13 @@ def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
                 number(process.pid),
                 process.user or UNKNOWN,
                 process.name or UNKNOWN,
-                found.name if found else "(no slice)" if snapshot.is_escape(use) else UNKNOWN,
+                slice_.name if slice_ else "(no slice)" if snapshot.is_escape(use) else UNKNOWN,
                 number(indexes.get(use.gpu)),
                 size(use.used_bytes),
             ],
-            ALARM if not found and snapshot.is_escape(use) else "",
+            ALARM if not slice_ and snapshot.is_escape(use) else "",
         )
-        for found, process, use in every
+        for slice_, process, use in every
     )
     return table(columns, rows, width)
 
@@ -166,7 +166,7 @@ def refusal_table(snapshot: Snapshot, width: int | None, count: int) -> list[Tex
     columns = [
         Column("REFUSED AT"),
         Column("SLICE", is_text=True),
-        Column("PID", spare=1),
+        Column("PID", drop_rank=1),
         *map(Column, ("GPU", "ASKED FOR", "IN USE", "LIMIT")),
     ]
     indexes = snapshot.gpu_indexes()
@@ -174,13 +174,13 @@ def refusal_table(snapshot: Snapshot, width: int | None, count: int) -> list[Tex
         Row(
             [
                 format.clock(refusal.at, with_date=snapshot.taken_at - refusal.at > format.DAY_SECONDS),
-                found.name,
+                slice_.name,
                 number(refusal.pid),
                 number(indexes.get(refusal.gpu)),
                 *map(size, (refusal.request_bytes, refusal.used_bytes, refusal.limit_bytes)),
             ]
         )
-        for found, refusal in snapshot.latest_refusals(count)
+        for slice_, refusal in snapshot.latest_refusals(count)
     )
     return table(columns, rows, width)
 
@@ -189,9 +189,9 @@ def history_table(accounts: Iterable[Account], width: int | None) -> list[Text]:
     columns = [
         Column("SLICE", is_text=True),
         Column("OWNER", is_text=True),
-        Column("ENDED", spare=1),
+        Column("ENDED", drop_rank=1),
         *map(Column, ("DURATION", "GIB-HOURS", "CU-HOURS", "PEAK", "REFUSED")),
-        Column("LABELS", is_text=True, spare=2),
+        Column("LABELS", is_text=True, drop_rank=2),
     ]
     rows = (
         Row(

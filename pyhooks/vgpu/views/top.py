@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
@@ -26,22 +27,29 @@ _Tenants = Sequence[tuple[Slice, SliceGpu]]
 
 def draw(snapshot: Snapshot, width: int, height: int) -> list[Text]:
     """The lines to scroll through. CU maps shrink to one line when the full ones would not fit."""
-    looks = {
+    symbols = {
         name: (mark.symbol, _COLOURS[mark.number % len(_COLOURS)])
         for name, mark in format.marks(snapshot).items()
     }
     rest = [Text(plain(f"{name}: {message}"), ALARM) for name, message in format.warnings(snapshot)]
     for lines in (
-        tables.slice_table(snapshot, width, looks),
+        tables.slice_table(snapshot, width, symbols),
         tables.refusal_table(snapshot, width, _SHOWN_REFUSALS),
         tables.process_table(snapshot, width),
     ):
         rest += [Text(), *lines] if len(lines) > 1 else []
     for is_compact in (False, True):
-        gpus = [line for gpu in snapshot.gpus for line in _draw_gpu(snapshot, gpu, looks, width, is_compact)]
+        gpus = [
+            line for gpu in snapshot.gpus for line in _draw_gpu(snapshot, gpu, symbols, width, is_compact)
+        ]
         if len(gpus) + len(rest) <= height:
             break
     return gpus + rest
+
+
+def draw_failure(problem: str, width: int) -> list[Text]:
+    """Replaces all figures while the machine cannot be read, because old ones would pass for current."""
+    return [Text(line, ALARM) for line in textwrap.wrap(f"{plain(problem)}; trying again", width)]
 
 
 def title(snapshot: Snapshot, width: int) -> Text:
@@ -56,7 +64,7 @@ def footer(can_scroll: bool) -> Text:
 
 
 def _draw_gpu(
-    snapshot: Snapshot, gpu: GpuState, looks: Mapping[str, _Cell], width: int, is_compact: bool
+    snapshot: Snapshot, gpu: GpuState, symbols: Mapping[str, _Cell], width: int, is_compact: bool
 ) -> Iterator[Text]:
     sensors = ((gpu.busy_percent, "% busy"), (gpu.temperature_celsius, "C"), (gpu.power_watts, "W"))
     facts = [number(value, unit) for value, unit in sensors if value is not None]
@@ -67,11 +75,11 @@ def _draw_gpu(
     )
     tenants = snapshot.tenants(gpu)
     room = max(width - _LABEL_WIDTH - _FIGURE_WIDTH, 10)
-    memory = _memory_cells(gpu, tenants, looks, room)
+    memory = _memory_cells(gpu, tenants, symbols, room)
     yield Text.assemble("  mem [", *memory, f"] {size(gpu.used_bytes)} / {size(gpu.memory_bytes)}")
 
     cells = [
-        looks[holder.name] if isinstance(holder, Slice) else (holder, "" if holder == SHARED else "dim")
+        symbols[holder.name] if isinstance(holder, Slice) else (holder, "" if holder == SHARED else "dim")
         for holder in format.cu_holders(gpu, tenants)
     ]
     if is_compact:
@@ -85,11 +93,11 @@ def _draw_gpu(
         yield Text.assemble("      [", *row, "]")
 
 
-def _memory_cells(gpu: GpuState, tenants: _Tenants, looks: Mapping[str, _Cell], room: int) -> list[_Cell]:
+def _memory_cells(gpu: GpuState, tenants: _Tenants, symbols: Mapping[str, _Cell], room: int) -> list[_Cell]:
     stretches = [(gpu.outside_bytes or 0, ("!", ALARM))]
-    for found, share in sorted(tenants, key=lambda tenant: looks[tenant[0].name][0]):
-        used_bytes, look = share.used_bytes or 0, looks[found.name]
-        stretches += [(used_bytes, look), (max((share.limit_bytes or 0) - used_bytes, 0), ("-", look[1]))]
+    for slice_, share in sorted(tenants, key=lambda tenant: symbols[tenant[0].name][0]):
+        used_bytes, symbol = share.used_bytes or 0, symbols[slice_.name]
+        stretches += [(used_bytes, symbol), (max((share.limit_bytes or 0) - used_bytes, 0), ("-", symbol[1]))]
     whole_bytes = max(gpu.memory_bytes or 1, sum(size_bytes for size_bytes, _ in stretches))
     cells: list[_Cell] = []
     end_bytes = 0
