@@ -1,6 +1,5 @@
 """Help, usage errors and shell completion."""
 
-import io
 import os
 import re
 import shlex
@@ -54,23 +53,44 @@ def test_a_closed_pipe_is_no_error_to_report(bench):
         ("vgpu-run --slice ", ["web"]),
         ("vgpu remove w", ["web"]),
         ("vgpu sim fe", ["fetch"]),
-        ("vgpu-run --memory ", []),
+        ("vgpu-run --simulate=mi32", ["mi325x"]),
+        ("vgpu plan tr", ["train.py"]),
+        ("vgpu-run -- mktem", ["mktemp"]),
+        ("vgpu-run -- python tr", ["train.py"]),
         ("vgpu-run -- python --co", []),
     ],
 )
-def test_completions(bench, capsys, monkeypatch, line, expected):
+def test_completions(bench, line, expected):
     if "web" in expected:
         bench.vgpu("create", "web", "--memory", "1G")
-    monkeypatch.setattr(os, "environ", bench.command_environment)
-    monkeypatch.setattr("sys.stdin", io.StringIO(line.replace(" ", "\n") + "\n"))
-    assert main.main(["completion", "bash", "--complete"]) == 0
-    assert capsys.readouterr().out.split() == expected
+    assert complete_in_bash(bench, line) == expected
+
+
+def complete_in_bash(bench, line):
+    script = """eval "$(vgpu completion bash)"; cd "$(mktemp -d -p "$HOME")"; touch train.py
+        COMP_LINE=$0; COMP_POINT=${#0}; read -r _ call <<< "$(complete -p "${0%% *}" | grep -o -- '-F .*')"
+        $call; echo "${COMPREPLY[@]}" """
+    launcher = Launcher(bench, bench.command_environment)
+    return launcher.run("bash", "-c", script, line, HOME=bench.folder).stdout.split()
+
+
+def test_completion_follows_a_simulate_before_the_command(bench):
+    bench.vgpu("--simulate", "mi210", "create", "web", "--memory", "1G")
+    assert complete_in_bash(bench, "vgpu --simulate mi210 remove w") == ["web"]
+    assert complete_in_bash(bench, "vgpu --simulate nonsense remove w") == []
+
+
+def test_a_script_saved_from_the_first_release_still_completes(bench):
+    for words, expected in (("vgpu\nre\n", "resize\nremove"), ("vgpu-run\n--priority\n\n", "high\nlow")):
+        command = [VGPU, "completion", "bash", "--complete"]
+        assert (
+            subprocess.check_output(command, input=words, env=bench.command_environment, text=True)
+            == expected
+        )
 
 
 SHELL_TRIALS = {
-    "bash": """eval "$(vgpu completion bash)"; COMP_WORDS=(vgpu-run --co); COMP_CWORD=1
-        _vgpu_complete vgpu-run --co vgpu-run; echo "${COMPREPLY[@]}" """,
-    "fish": "vgpu completion fish | source; complete -C 'vgpu-run --co'",
+    "fish": "vgpu completion fish | source; complete -C 'vgpu-run --co' | cut -f1",
     "zsh": """zmodload zsh/zpty; zpty shell zsh -f
         zpty -w shell 'autoload compinit; compinit -uD; eval "$(vgpu completion zsh)"'
         zpty -w shell $'vgpu-run --co\\t\\C-aprint -r got$((1+1)) '
@@ -79,9 +99,8 @@ SHELL_TRIALS = {
 }
 
 
-@pytest.mark.parametrize(
-    "shell", ["bash", *(pytest.param(shell, marks=pytest.mark.slow) for shell in ("zsh", "fish"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("shell", SHELL_TRIALS)
 def test_real_shells_complete(bench, shell):
     launcher = Launcher(bench, bench.command_environment)
     done = launcher.run(need_program(shell), "-c", SHELL_TRIALS[shell], HOME=bench.folder)

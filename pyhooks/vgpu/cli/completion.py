@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
+import functools
 import itertools
 import os
+import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
 
-from vgpu.errors import VgpuError
+import argcomplete
+from argcomplete.completers import FilesCompleter
+
+from vgpu.cli import main
+from vgpu.cli.frame import Parser, add_simulate_argument
+from vgpu.cli.run import make_parser
+from vgpu.hardware import catalogue
+from vgpu.host import open_host
 
 EXAMPLES = """
   eval "$(vgpu completion bash)"     # in ~/.bashrc
@@ -17,98 +25,54 @@ EXAMPLES = """
   vgpu completion fish | source      # in ~/.config/fish/config.fish
 """
 
-# The scripts know no flags: they send the words so far, one a line, to `--complete`, which reads the
-# real parsers. Where the answer is empty, the shell completes file names.
-_SCRIPTS = {
-    "bash": """\
-_vgpu_complete() {
-    mapfile -t COMPREPLY < <(
-        printf '%s\\n' "${COMP_WORDS[@]:0:COMP_CWORD+1}" | vgpu completion bash --complete 2>/dev/null
-    )
-    if [[ ${#COMPREPLY[@]} -eq 0 && $3 == -- ]]; then
-        mapfile -t COMPREPLY < <(compgen -c -- "$2")
-    fi
-}
-complete -o default -F _vgpu_complete vgpu vgpu-run""",
-    "zsh": """\
-_vgpu_complete() {
-    local -a found
-    found=(${(f)"$(print -rl -- "${(@)words[1,CURRENT]}" | vgpu completion zsh --complete 2>/dev/null)"})
-    if (( $#found )); then compadd -a found
-    elif [[ $words[CURRENT-1] == -- ]]; then _command_names -e
-    else _files
-    fi
-}
-compdef _vgpu_complete vgpu vgpu-run""",
-    "fish": """\
-function __vgpu_complete
-    set -l current (commandline -ct)
-    printf '%s\\n' (commandline -opc) "$current" | vgpu completion fish --complete 2>/dev/null
-end
-complete -c vgpu -a '(__vgpu_complete)'
-complete -c vgpu-run -a '(__vgpu_complete)'""",
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shell", choices=sorted(_SCRIPTS))
+    parser.add_argument("shell", choices=("bash", "fish", "zsh"))
+    # Scripts that were saved from release 0.1 call this, with the words so far on stdin.
     parser.add_argument("--complete", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.complete:
-        print(_SCRIPTS[arguments.shell])
-    elif len(words := sys.stdin.read().splitlines()) > 1:
-        *before, current = words
-        with contextlib.suppress(VgpuError):
-            for word in _candidates(before, current):
-                if word.startswith(current):
-                    print(word)
+    if arguments.complete:
+        line = " ".join(word and shlex.quote(word) for word in sys.stdin.read().splitlines())
+        os.environ.update(_ARGCOMPLETE="1", _ARGCOMPLETE_IFS="\n", COMP_LINE=line, COMP_POINT=str(len(line)))
+        complete(sys.stdout)
+    # `vgpu` answers for both, so that vgpu-run never loads argcomplete, and a Tab cannot start a workload.
+    print(argcomplete.shellcode(["vgpu", "vgpu-run"], shell=arguments.shell, argcomplete_script="vgpu"))
     return 0
 
 
-def _candidates(before: Sequence[str], current: str) -> Iterable[str]:
-    from vgpu.cli import main, run
-
-    program, *words = before
-    if "--" in words:
-        return []
+def complete(output: TextIO | None = None) -> None:
+    """Answers the shell's question, which is in the environment, and exits."""
+    program, *words = os.environ.get("COMP_LINE", "").split() or [""]
     if program.endswith("vgpu-run"):
-        parser: argparse.ArgumentParser = run.make_parser()
-    elif name := next((word for word in words if word in main.COMMANDS), None):
-        parser = main.command_parser(name)
+        parser = make_parser()
     else:
-        return _models() if words[-1:] == ["--simulate"] else [*main.COMMANDS, "--help", "--simulate"]
+        parser = Parser("vgpu")
+        add_simulate_argument(parser)
+        commands = parser.add_subparsers()
+        for name, summary in main.COMMANDS.items():
+            # Importing every command would be slow.
+            parents = [main.command_parser(name)] if name in words else []
+            commands.add_parser(name, help=summary, parents=parents, add_help=False)
+    argcomplete.autocomplete(
+        parser,
+        always_complete_options=False,
+        output_stream=output,
+        append_space=False if output else None,
+        default_completer=functools.partial(_values, words),  # type: ignore[arg-type]
+    )
 
-    for action in parser._actions:
-        if isinstance(action.choices, dict):
-            parser = next((action.choices[word] for word in words if word in action.choices), parser)
-    flags = {flag: action for action in parser._actions for flag in action.option_strings}
-    previous = flags.get(words[-1]) if words else None
-    if previous is not None and previous.nargs is None:
-        return _values(previous, words)
-    if current.startswith("-"):
-        return [flag for flag, action in flags.items() if action.help != argparse.SUPPRESS]
-    return [
-        word for action in parser._actions if not action.option_strings for word in _values(action, words)
-    ]
 
-
-def _values(action: argparse.Action, words: Sequence[str]) -> Iterable[str]:
-    from vgpu.host import open_host
-
+def _values(words: list[str], prefix: str, action: argparse.Action, parsed_args: Any, **_: Any) -> list[str]:
+    # A subcommand's `parsed_args` lacks the options before it.
+    simulate = parsed_args.simulate or dict(itertools.pairwise(words)).get("--simulate")
     if action.dest == "simulate":
-        return _models()
-    if action.dest not in ("slice", "gpu"):
-        return action.choices or []
-    flags = dict(itertools.pairwise(words))
-    host = open_host(flags.get("--simulate"), os.environ)
+        return [model.key for model in catalogue.models()]
     if action.dest == "gpu":
-        return [gpu.id for gpu in host.gpus()]
-    return sorted({entry.name for entry in host.registry.live_entries()})
-
-
-def _models() -> list[str]:
-    from vgpu.hardware import catalogue
-
-    return [model.key for model in catalogue.models()]
+        return [gpu.id for gpu in open_host(simulate).gpus()]
+    if action.dest == "slice":
+        return sorted({entry.name for entry in open_host(simulate).registry.live_entries()})
+    if action.dest == "command" and parsed_args.command == ["--"] and "/" not in prefix:
+        return [name for folder in os.get_exec_path() if os.path.isdir(folder) for name in os.listdir(folder)]
+    return FilesCompleter()(prefix)

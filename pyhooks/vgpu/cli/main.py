@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -70,6 +71,8 @@ def _unknown(name: str) -> UsageError:
 
 
 def _dispatch(argv: Sequence[str]) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        command_module("completion").complete()
     parser = _top_parser()
     top = parser.parse_args(argv)
     if top.version:
