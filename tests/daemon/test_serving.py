@@ -150,6 +150,9 @@ def test_a_registry_that_cannot_be_read_is_reported_until_it_can(bench):
     registry.touch()
     with running(bench, launcher=become(ALICE) if os.geteuid() == 0 else ()) as vgpud:
         assert [fetch(vgpud.port, path)[0] for path in ("/metrics", "/healthz")] == [503, 503]
+        with socket.create_connection(("127.0.0.1", vgpud.port)) as browser:
+            browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            assert b"\r\nRefresh: 5\r\n" in browser.recv(4096)
         registry.unlink()
         assert vgpud.values("vgpu_gpu_info") == [1]
         wait_for(lambda: fetch(vgpud.port, "/healthz")[0] == 200)

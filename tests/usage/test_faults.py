@@ -19,6 +19,7 @@ from support.bench import Launcher
 from support.client import GIB, MIB
 from usage.scenes import give_occupancy, holder
 from vgpu.errors import VgpuError
+from vgpu.host import open_host
 from vgpu.usage.observer import Observer
 
 CALLS = [
@@ -86,6 +87,16 @@ def test_a_fault_at_any_read_is_reported_or_harmless_and_the_next_snapshot_is_ri
         assert facts(observer.take()) == truth, failed_call
         assert psutil.Process().num_fds() <= descriptor_count, failed_call
     assert call_number > 30
+
+
+def test_a_sensor_that_does_not_answer_is_only_left_out(bench):
+    sysroot = host_of(bench).usage_root()
+    observer = Observer(open_host(None, {"VGPU_SYSROOT": str(sysroot), "VGPU_STATE_DIR": str(bench.state)}))
+    sensor = sysroot / f"sys/class/drm/renderD{bench.gpus[0].render_minor}/device/gpu_busy_percent"
+    sensor.unlink()
+    sensor.symlink_to("/proc/self/mem")  # reading address 0 gives EIO
+    (gpu,) = observer.take().gpus
+    assert (gpu.busy_percent, gpu.temperature_celsius) == (None, 40)
 
 
 def test_ps_that_is_short_of_descriptors_prints_everything_or_one_line(bench):

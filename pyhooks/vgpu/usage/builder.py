@@ -39,6 +39,8 @@ class Builder:
         self._held_bytes: defaultdict[int, dict[object, int]] = defaultdict(dict)
         self._users: defaultdict[int, set[int]] = defaultdict(set)
         self._bare_slices: dict[tuple[int, int], str] = {}
+        self._unenforced_in: dict[int, str] = {}
+        self._unenforced_bytes: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._unmatched: set[str] = set()
         """Slices with a slot that we could not match with any of KFD's processes."""
 
@@ -69,34 +71,23 @@ class Builder:
     def snapshot(self, with_processes: bool, resets: Mapping[str, int] | None) -> Snapshot:
         sources = list(self.sources.values())
         names = _unique_names(sources)
-        outside_pids = [
-            pid for pid in sorted(self.kfd.inodes.keys() - self.sliced_pids) if self.driver_bytes(pid)
-        ]
-        containers = {
-            pid: names[slice_id] for pid in outside_pids if (slice_id := self._container_slice(pid))
-        }
-        slices = tuple(
-            self._with_unenforced(
-                self._slice(source, with_processes)._replace(
-                    name=names[source.id], parent=self._parent(source, names)
-                ),
-                containers,
-            )
-            for source in sources
-        )
+        outside_pids = sorted(filter(self.driver_bytes, self.kfd.inodes.keys() - self.sliced_pids))
+        for pid in outside_pids:
+            if slice_id := self._container_slice(pid):
+                self._unenforced_in[pid] = names[slice_id]
+                self._unenforced_bytes[slice_id].update(self.driver_bytes(pid))
+        slices = [self._slice(source, names, with_processes) for source in sources]
         shares = defaultdict(list)
         for source, slice_ in zip(sources, slices, strict=True):
             for share in slice_.gpus if slice_.parent is None else ():
                 shares[share.gpu].append((source, share))
         gpus = tuple(self._gpu(gpu, shares[gpu.id], outside_pids, resets) for gpu in self.gpus.values())
-        lists_outsiders = with_processes and self.kfd.is_listed
+        outsiders = self._outsiders(outside_pids, gpus)
         return Snapshot(
             taken_at=time.time(),
             gpus=gpus,
             slices=tuple(sorted(slices, key=lambda slice_: slice_.name)),
-            outside_processes=tuple(self._outsiders(outside_pids, gpus, containers))
-            if lists_outsiders
-            else None,
+            outside_processes=tuple(outsiders) if with_processes and self.kfd.is_listed else None,
             errors=tuple(Problem(names[source.id], *source.problem) for source in sources if source.problem),
         )
 
@@ -108,16 +99,6 @@ class Builder:
                 return slice_id
         return None
 
-    def _with_unenforced(self, slice_: Slice, containers: Mapping[int, str]) -> Slice:
-        pids = [pid for pid, slice_id in containers.items() if slice_id == slice_.name]
-        if not pids:
-            return slice_
-        held: Counter[str] = Counter()
-        for pid in pids:
-            held.update({self._names[gpu_id]: size for gpu_id, size in self.driver_bytes(pid).items()})
-        shares = (share._replace(unenforced_bytes=held.get(share.gpu)) for share in slice_.gpus)
-        return slice_._replace(gpus=tuple(shares))
-
     def _parent(self, source: Source, names: Mapping[str, str]) -> str | None:
         """None also if we cannot see the parent, so that the slice counts as an outermost one."""
         parent = source.outline.parent
@@ -126,10 +107,10 @@ class Builder:
             parent = next(filter(None, map(self._bare_slices.get, members)), None)
         return names.get(parent) if parent and parent != source.id else None
 
-    def _slice(self, source: Source, with_processes: bool) -> Slice:
-        usage = source.usage
-        if usage is None:
-            return source.outline
+    def _slice(self, source: Source, names: Mapping[str, str], with_processes: bool) -> Slice:
+        outline = source.outline._replace(name=names[source.id], parent=self._parent(source, names))
+        if (usage := source.usage) is None:
+            return outline
         occupied: Counter[int] = Counter()
         listed = []
         for slot in usage.processes:
@@ -141,14 +122,16 @@ class Builder:
                     occupied[gpu_id] += cus
             if with_processes:
                 listed.append(self._process(slot, pid, samples))
-        return source.outline._replace(
-            gpus=tuple(self._with_use(share, usage, occupied) for share in source.outline.gpus),
+        return outline._replace(
+            gpus=tuple(self._with_use(share, source.id, usage, occupied) for share in outline.gpus),
             process_count=len(usage.processes),
             processes=tuple(listed) if with_processes else None,
             recent_refusals=self._refusals(usage) if with_processes else None,
         )
 
-    def _with_use(self, share: SliceGpu, usage: Usage, occupied: Mapping[int, int]) -> SliceGpu:
+    def _with_use(
+        self, share: SliceGpu, slice_id: str, usage: Usage, occupied: Mapping[int, int]
+    ) -> SliceGpu:
         gpu = self.gpus.get(share.gpu)
         if gpu is None or gpu.gpu_id is None:
             return share
@@ -162,6 +145,7 @@ class Builder:
             peak_bytes=ledger.peak_bytes,
             refusals=ledger.refusal_count,
             occupied_cus=occupied.get(gpu.gpu_id),
+            unenforced_bytes=self._unenforced_bytes[slice_id].get(gpu.gpu_id),
             spilled_bytes=ledger.use.spilled_bytes,
             peak_spilled_bytes=ledger.peak_spilled_bytes,
         )
@@ -201,9 +185,7 @@ class Builder:
             if refusal.gpu_id in self._names and (at := untrusted.moment(refusal.at_ns / 1e9))
         )
 
-    def _outsiders(
-        self, outside_pids: Sequence[int], gpus: Sequence[GpuState], containers: Mapping[int, str]
-    ) -> Iterator[Process]:
+    def _outsiders(self, outside_pids: Sequence[int], gpus: Sequence[GpuState]) -> Iterator[Process]:
         """Leaves out GPUs whose whole use is in slices: a process there belongs to an unmatched slot."""
         accounted = {gpu.id for gpu in gpus if gpu.outside_bytes == 0}
         for pid in outside_pids:
@@ -213,7 +195,8 @@ class Builder:
                 if self._names[gpu_id] not in accounted
             )
             if uses:
-                yield Process(pid, None, *processes.describe(pid), uses, unenforced_in=containers.get(pid))
+                name, user = processes.describe(pid)
+                yield Process(pid, None, name, user, uses, unenforced_in=self._unenforced_in.get(pid))
 
     def _gpu(
         self,

@@ -55,8 +55,5 @@ def _marks(bookings: Sequence[Booking]) -> Iterator[tuple[str, str]]:
 def _rows(cells: list[tuple[str, str]], xcds: int) -> list[tuple[str, list[tuple[str, str]]]]:
     if xcds > 1:
         return [(f"XCD {xcd}", cells[xcd::xcds]) for xcd in range(xcds)]
-    starts = range(0, len(cells), _ROW_CUS)
-    return [
-        (f"CU {start}-{min(start + _ROW_CUS, len(cells)) - 1}", cells[start : start + _ROW_CUS])
-        for start in starts
-    ]
+    rows = ((start, cells[start : start + _ROW_CUS]) for start in range(0, len(cells), _ROW_CUS))
+    return [(f"CU {start}-{start + len(row) - 1}", row) for start, row in rows]

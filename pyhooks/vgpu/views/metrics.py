@@ -123,15 +123,17 @@ def _workloads(snapshot: Snapshot) -> Iterator[tuple[Slice, dict[str, str]]]:
         yield slice_, {"namespace": namespace, "pod": pod, "container": container}
 
 
+def _memory_figures(prefix: str, state: GpuState | SliceGpu) -> _Figures:
+    """Each field in bytes, named as its series. Only the names in _HELP are exported."""
+    return {prefix + field: value for field, value in state._asdict().items() if field.endswith("_bytes")}
+
+
 def _gpu_groups(gpu: GpuState) -> Iterator[_Group]:
     details = {"index": str(gpu.index), "model": gpu.model or "", "pci_address": gpu.pci_address or ""}
     yield {"gpu": gpu.id, **details}, {"vgpu_gpu_info": 1}
     figures = {
+        **_memory_figures("vgpu_gpu_memory_", gpu),
         "vgpu_gpu_memory_bytes": gpu.memory_bytes,
-        "vgpu_gpu_memory_booked_bytes": gpu.booked_bytes,
-        "vgpu_gpu_memory_used_bytes": gpu.used_bytes,
-        "vgpu_gpu_memory_slices_bytes": gpu.slices_bytes,
-        "vgpu_gpu_memory_outside_bytes": gpu.outside_bytes,
         "vgpu_gpu_cus": gpu.cus,
         "vgpu_gpu_booked_cus": gpu.booked_cus,
         "vgpu_gpu_busy_ratio": None if gpu.busy_percent is None else gpu.busy_percent / 100,
@@ -146,24 +148,14 @@ def _slice_groups(slice_: Slice, workload: Mapping[str, str]) -> Iterator[_Group
     labels = {"slice": slice_.name, **workload}
     details = {"owner": slice_.owner or "", "kind": slice_.kind or "", "parent": slice_.parent or ""}
     yield {**labels, **details}, {"vgpu_slice_info": 1}
-    yield (
-        labels,
-        {"vgpu_slice_start_time_seconds": slice_.created_at, "vgpu_slice_processes": slice_.process_count},
-    )
+    started_at, process_count = slice_.created_at, slice_.process_count
+    yield labels, {"vgpu_slice_start_time_seconds": started_at, "vgpu_slice_processes": process_count}
     for key, value in slice_.labels.items():
         if key not in _WORKLOAD_LABELS:
             yield {"slice": slice_.name, "key": key, "value": value}, {"vgpu_slice_label_info": 1}
     for share in slice_.gpus:
         figures = {
-            "vgpu_slice_memory_limit_bytes": share.limit_bytes,
-            "vgpu_slice_memory_used_bytes": share.used_bytes,
-            "vgpu_slice_memory_application_bytes": share.application_bytes,
-            "vgpu_slice_memory_runtime_bytes": share.runtime_bytes,
-            "vgpu_slice_memory_managed_bytes": share.managed_bytes,
-            "vgpu_slice_memory_overdraft_bytes": share.overdraft_bytes,
-            "vgpu_slice_memory_peak_bytes": share.peak_bytes,
-            "vgpu_slice_memory_unenforced_bytes": share.unenforced_bytes,
-            "vgpu_slice_memory_spilled_bytes": share.spilled_bytes,
+            **_memory_figures("vgpu_slice_memory_", share),
             "vgpu_slice_refusals_total": share.refusals,
             "vgpu_slice_cus": share.cu_mask.bit_count(),
             "vgpu_slice_occupied_cus": share.occupied_cus,

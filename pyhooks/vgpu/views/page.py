@@ -84,22 +84,16 @@ def _card(snapshot: Snapshot, gpu: GpuState, marks: Mapping[str, Mark], points: 
     facts += [format_count(gpu.resets, "reset")] if gpu.resets else []
     outside = f", {format.size(gpu.outside_bytes)} outside any slice" if gpu.outside_bytes else ""
     memory = f"{format.size(gpu.used_bytes)} used, {format.size(gpu.booked_bytes)} booked"
+    cus = f"{gpu.booked_cus} of {gpu.cus} booked" + ", a row for each XCD" * (gpu.xcds > 1)
+    legend = (tag("span", tag("i", class_=f"key {name}"), name) for name in ("used", "booked", "busy"))
     return tag(
         "section",
         tag("h2", f"GPU {gpu.index}: {gpu.model or gpu.id}", tag("small", " · ".join(facts)), title=gpu.id),
         tag("h3", tag("b", "Memory"), f"{memory} of {format.size(gpu.memory_bytes)}{outside}"),
         tag("div", _memory_bar(gpu, tenants, marks), class_="bar"),
-        tag(
-            "h3",
-            tag("b", "CUs"),
-            f"{gpu.booked_cus} of {gpu.cus} booked" + ", a row for each XCD" * (gpu.xcds > 1),
-        ),
+        tag("h3", tag("b", "CUs"), cus),
         _cu_map(gpu, tenants, marks),
-        tag(
-            "h3",
-            tag("b", "Last hour"),
-            (tag("span", tag("i", class_=f"key {name}"), name) for name in ("used", "booked", "busy")),
-        ),
+        tag("h3", tag("b", "Last hour"), legend),
         _chart(gpu, list(points), snapshot.taken_at),
         tag("div", (tag("span", text) for text in ("60 min ago", "30 min ago", "now")), class_="axis dim"),
         class_="gpu",

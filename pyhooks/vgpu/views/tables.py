@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from vgpu.base.text import plain
 from vgpu.usage.accounts import Account
-from vgpu.usage.snapshot import Slice, SliceGpu, Snapshot
+from vgpu.usage.snapshot import Slice, Snapshot
 from vgpu.views import format
 from vgpu.views.format import UNKNOWN, number, size
 
@@ -29,22 +30,18 @@ class Column(NamedTuple):
     """In a narrow terminal, the highest is dropped first. A column with 0 is always shown."""
 
 
-class Row(NamedTuple):
-    cells: Sequence[str]
-    style: str = ""
-
-
-def table(columns: Sequence[Column], rows: Iterable[Row], width: int | None) -> list[Text]:
+def table(
+    columns: Sequence[Column], rows: Iterable[Sequence[str]], width: int | None, styles: Iterable[str] = ()
+) -> list[Text]:
     """A line for each row. rich's own table takes seconds for thousands of them."""
-    rows = [Row([column.heading for column in columns], "bold"), *rows]
-    cells = [[plain(cell) for cell in row.cells] for row in rows]
+    cells = [[column.heading for column in columns], *([plain(cell) for cell in row] for row in rows)]
     widths = {place: max(cell_len(row[place]) for row in cells) for place in range(len(columns))}
     if width is not None:
         _narrow(widths, columns, width)
     lines = []
-    for row, texts in zip(rows, cells, strict=True):
+    for texts, style in zip_longest(cells, ["bold", *styles], fillvalue=""):
         fitted = (_fit(texts[place], room, columns[place].is_text) for place, room in widths.items())
-        lines.append(Text(_GAP.join(fitted).rstrip(), row.style, no_wrap=True))
+        lines.append(Text(_GAP.join(fitted).rstrip(), style, no_wrap=True))
     return lines
 
 
@@ -76,17 +73,15 @@ def gpu_table(snapshot: Snapshot, width: int | None) -> list[Text]:
         Column("POWER", drop_rank=3),
     ]
     rows = (
-        Row(
-            [
-                str(gpu.index),
-                format.short_model(gpu),
-                *map(size, (gpu.memory_bytes, gpu.booked_bytes, gpu.used_bytes, gpu.outside_bytes)),
-                f"{gpu.booked_cus}/{gpu.cus}",
-                number(gpu.busy_percent, "%"),
-                number(gpu.temperature_celsius, "C"),
-                number(gpu.power_watts, "W"),
-            ]
-        )
+        [
+            str(gpu.index),
+            format.short_model(gpu),
+            *map(size, (gpu.memory_bytes, gpu.booked_bytes, gpu.used_bytes, gpu.outside_bytes)),
+            f"{gpu.booked_cus}/{gpu.cus}",
+            number(gpu.busy_percent, "%"),
+            number(gpu.temperature_celsius, "C"),
+            number(gpu.power_watts, "W"),
+        ]
         for gpu in snapshot.gpus
     )
     return table(columns, rows, width)
@@ -108,12 +103,10 @@ def slice_table(
         Column("LABELS", is_text=True, drop_rank=4),
     ]
     indexes = snapshot.gpu_indexes()
-
-    def row(slice_: Slice, share: SliceGpu) -> Row:
-        symbol, style = symbols[slice_.name] if symbols else ("", "")
-        name = f"{symbol} {slice_.name}".lstrip() + (f" (in {slice_.parent})" if slice_.parent else "")
-        cells = [
-            name,
+    shares = [(slice_, share) for slice_ in snapshot.slices for share in slice_.gpus]
+    rows = (
+        [
+            (f"{symbols[slice_.name][0]} " if symbols else "") + _name(slice_),
             slice_.owner or UNKNOWN,
             number(indexes.get(share.gpu)),
             size(share.used_bytes),
@@ -121,16 +114,17 @@ def slice_table(
             size(share.peak_bytes),
             number(share.refusals),
             format.cus(share),
-            number(slice_.process_count),
-            number(share.occupied_cus),
-            size(share.runtime_bytes),
-            size(share.managed_bytes),
-            size(share.spilled_bytes),
+            *map(number, (slice_.process_count, share.occupied_cus)),
+            *map(size, (share.runtime_bytes, share.managed_bytes, share.spilled_bytes)),
             format.labels(slice_.labels),
         ]
-        return Row(cells, style)
+        for slice_, share in shares
+    )
+    return table(columns, rows, width, (symbols[slice_.name][1] for slice_, _ in shares if symbols))
 
-    return table(columns, (row(slice_, share) for slice_ in snapshot.slices for share in slice_.gpus), width)
+
+def _name(slice_: Slice | Account) -> str:
+    return f"{slice_.name} (in {slice_.parent})" if slice_.parent else slice_.name
 
 
 def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
@@ -146,20 +140,18 @@ def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
     indexes = snapshot.gpu_indexes()
     every = sorted(format.process_rows(snapshot), key=lambda row: (row[0] is not None, -row[2].used_bytes))
     rows = (
-        Row(
-            [
-                number(process.pid),
-                process.user or UNKNOWN,
-                process.name or UNKNOWN,
-                slice_.name if slice_ else "(no slice)" if snapshot.is_escape(use) else UNKNOWN,
-                number(indexes.get(use.gpu)),
-                size(use.used_bytes),
-            ],
-            ALARM if not slice_ and snapshot.is_escape(use) else "",
-        )
+        [
+            number(process.pid),
+            process.user or UNKNOWN,
+            process.name or UNKNOWN,
+            slice_.name if slice_ else "(no slice)" if snapshot.is_escape(use) else UNKNOWN,
+            number(indexes.get(use.gpu)),
+            size(use.used_bytes),
+        ]
         for slice_, process, use in every
     )
-    return table(columns, rows, width)
+    styles = (ALARM if not slice_ and snapshot.is_escape(use) else "" for slice_, _, use in every)
+    return table(columns, rows, width, styles)
 
 
 def refusal_table(snapshot: Snapshot, width: int | None, count: int) -> list[Text]:
@@ -171,15 +163,13 @@ def refusal_table(snapshot: Snapshot, width: int | None, count: int) -> list[Tex
     ]
     indexes = snapshot.gpu_indexes()
     rows = (
-        Row(
-            [
-                format.clock(refusal.at, with_date=snapshot.taken_at - refusal.at > format.DAY_SECONDS),
-                slice_.name,
-                number(refusal.pid),
-                number(indexes.get(refusal.gpu)),
-                *map(size, (refusal.request_bytes, refusal.used_bytes, refusal.limit_bytes)),
-            ]
-        )
+        [
+            format.clock(refusal.at, with_date=snapshot.taken_at - refusal.at > format.DAY_SECONDS),
+            slice_.name,
+            number(refusal.pid),
+            number(indexes.get(refusal.gpu)),
+            *map(size, (refusal.request_bytes, refusal.used_bytes, refusal.limit_bytes)),
+        ]
         for slice_, refusal in snapshot.latest_refusals(count)
     )
     return table(columns, rows, width)
@@ -194,19 +184,17 @@ def history_table(accounts: Iterable[Account], width: int | None) -> list[Text]:
         Column("LABELS", is_text=True, drop_rank=2),
     ]
     rows = (
-        Row(
-            [
-                account.name + (f" (in {account.parent})" if account.parent else ""),
-                account.owner,
-                format.clock(account.ended_at, with_date=True),
-                ("" if account.is_end_exact else ">") + format.duration(account.duration_seconds),
-                f"{account.gib_hours:.3f}",
-                f"{account.cu_hours:.3f}",
-                size(account.peak_bytes),
-                number(account.refusals),
-                format.labels(account.labels),
-            ]
-        )
+        [
+            _name(account),
+            account.owner,
+            format.clock(account.ended_at, with_date=True),
+            ("" if account.is_end_exact else ">") + format.duration(account.duration_seconds),
+            f"{account.gib_hours:.3f}",
+            f"{account.cu_hours:.3f}",
+            size(account.peak_bytes),
+            number(account.refusals),
+            format.labels(account.labels),
+        ]
         for account in accounts
     )
     return table(columns, rows, width)

@@ -53,9 +53,8 @@ def draw_failure(problem: str, width: int) -> list[Text]:
 
 
 def title(snapshot: Snapshot, width: int) -> Text:
-    left = (
-        f" vgpu top  {format_count(len(snapshot.gpus), 'GPU')}, {format_count(len(snapshot.slices), 'slice')}"
-    )
+    counts = f"{format_count(len(snapshot.gpus), 'GPU')}, {format_count(len(snapshot.slices), 'slice')}"
+    left = f" vgpu top  {counts}"
     return Text(left + f"{format.clock(snapshot.taken_at)} ".rjust(width - len(left)), "reverse")
 
 
