@@ -7,14 +7,16 @@ import itertools
 import json
 import os
 import resource
+import socket
 import sys
+import time
 
 import psutil
 import pytest
 
 from cli.commands import assert_refused, host_of
 from daemon.running import fetch, running
-from support import wait_for
+from support import DEADLINE_SECONDS, wait_for
 from support.bench import Launcher
 from support.client import GIB, MIB
 from usage.scenes import give_occupancy, holder
@@ -121,12 +123,22 @@ def test_vgpud_that_is_short_of_descriptors_says_so_and_recovers(bench):
         process = psutil.Process(vgpud.process.pid)
         whole, usual = vgpud.json("/api/v1/slices"), process.rlimit(resource.RLIMIT_NOFILE)
         wait_for(lambda: len(process.net_connections()) == 1, "vgpud to close the connection")
+
+        def ask_slowly(path):
+            """A client that took the last descriptor must not be dropped while nobody else waits."""
+            with socket.create_connection(("127.0.0.1", vgpud.port), DEADLINE_SECONDS) as connection:
+                time.sleep(0.05)
+                connection.sendall(f"GET {path} HTTP/1.1\r\n\r\n".encode())
+                head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+            return int(head.split()[1]), body
+
+        idle_count = process.num_fds()
         for spare in itertools.count(1):
-            process.rlimit(resource.RLIMIT_NOFILE, (process.num_fds() + spare, usual[1]))
-            status, body = fetch(vgpud.port, "/api/v1/slices")
+            process.rlimit(resource.RLIMIT_NOFILE, (idle_count + spare, usual[1]))
+            status, body = ask_slowly("/api/v1/slices")
             if status == 200:
                 break
             assert (status, b"Too many open files" in body) == (503, True)
-            assert fetch(vgpud.port, "/healthz")[0] == 503
+            assert ask_slowly("/healthz")[0] == 503
         assert (spare > 1, json.loads(body)[0]["gpus"]) == (True, whole[0]["gpus"])
         assert (fetch(vgpud.port, "/healthz")[0], "Too many open files" in vgpud.log) == (200, True)

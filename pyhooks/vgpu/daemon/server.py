@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import select
 import socket
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -90,8 +91,10 @@ class Server:
         while True:
             try:
                 connection, _ = await loop.sock_accept(listener)
-            except OSError:  # the client has left, or descriptors have run out
-                await self._make_room()
+            except OSError:
+                # With no descriptor left, accept fails even if nobody is waiting. Then drop nobody.
+                is_waiting = select.select([listener], [], [], 0)[0]
+                await (self._make_room() if is_waiting else asyncio.sleep(_PAUSE_SECONDS))
                 continue
             while len(self._clients) >= MOST_CLIENTS:
                 await self._make_room()
