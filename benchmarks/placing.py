@@ -12,9 +12,10 @@ from comparison import Row, alone
 from placement.machines import Machine
 from stage import Options
 from vgpu.host import open_host
+from vgpu.placement.allocation import Booking
 from vgpu.placement.place import place
 from vgpu.request.parse import parse_request
-from vgpu.slices import book as admission
+from vgpu.slices import book
 
 _SLICES_PER_GPU = 10
 
@@ -26,8 +27,8 @@ def crowded_machine(options: Options) -> Iterator[Row]:
         for gpu in machine.gpus:
             booked = []
             for number in range(_SLICES_PER_GPU):
-                (grant,) = place(request, [gpu], booked, machine.policy)
-                booked.append(grant.booking(f"{gpu.index}-{number}", None, None))
+                (allocation,) = place(request, [gpu], booked, machine.policy)
+                booked.append(Booking(f"{gpu.index}-{number}", allocation, None, None))
             machine.bookings += booked
         spent_ms = []
         for _ in range(options.rounds):
@@ -40,17 +41,17 @@ def crowded_machine(options: Options) -> Iterator[Row]:
 
 def crowded_registry(options: Options) -> Iterator[Row]:
     """All that booking takes: the lock, reading every slice's folder, placing, and writing a new one."""
-    request, description = parse_request(memory="1G", cus=8), admission.Description()
+    request, description = parse_request(memory="1G", cus=8), book.Description()
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, ExitStack() as leases:
         host = open_host("mi300x:64", {"VGPU_STATE_DIR": folder, "VGPU_ADMIN_FILE": os.devnull})
         booked_count = 0
         for count in (64, 640):
             for _ in range(count - booked_count):
-                leases.callback(admission.book(host, request, description).release, False)
+                leases.callback(book.book(host, request, description).release, False)
             booked_count, spent_ms = count, []
             for _ in range(options.rounds):
                 start_ns = time.perf_counter_ns()
-                lease = admission.book(host, request, description)
+                lease = book.book(host, request, description)
                 spent_ms.append((time.perf_counter_ns() - start_ns) / 1e6)
                 lease.release(False)
             yield alone(f"Booking among {count}, with the registry's files", "ms", spent_ms, None)

@@ -26,12 +26,13 @@ from pathlib import Path
 
 import psutil
 
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.base.units import GIB, MIB
-from vgpu.host import Host, open_host
+from vgpu.host import open_host
+from vgpu.placement.allocation import Allocation
 from vgpu.registry import folder as entry
 from vgpu.registry import record
-from vgpu.slices import book as admission
+from vgpu.slices.host import Host
 
 PROCESSES_PER_SLICE = 10
 PROCESS_BYTES = 64 * MIB
@@ -117,21 +118,21 @@ def _machine(slice_count: int) -> Iterator[dict[str, str]]:
 
 def _add_slice(host: Host, number: int, pipe: int) -> list[int]:
     gpu = host.gpus()[number % len(host.gpus())]
-    share = record.RecordGpu(gpu.id, gpu.gpu_id or 0, GIB, 0xFF << number % 38 * 8, False, GIB)
+    share = Allocation(gpu, GIB, 0xFF << number % 38 * 8, exclusive=True)
     labels = {
         "namespace": f"team-{number % 7}",
         "pod": f"server-{number}",
         "container": "main",
         "tier": "web",
     }
-    content = record.Record(f"slice-{number}", record.STANDING, "", time.time(), (share,), labels)
-    slice_id = entry.new_id(content.name)
-    admission.write_folder(host, slice_id, content, os.geteuid())
-    with host.registry.opened(slice_id) as folder, folders.closing(entry.open_ledger(folder)) as handle:
+    content = record.Record(f"slice-{number}", record.POD, "", time.time(), (share,), labels)
+    with host.transaction() as change:
+        slice_id = change.add(content)
+    with host.registry.opened(slice_id) as folder, files.closing(entry.open_ledger(folder)) as handle:
         path = f"/proc/self/fd/{handle}"
         pids = [_start_holder(path, slot, pipe) for slot in range(PROCESSES_PER_SLICE)]
-        with folders.closing(os.open(path, os.O_WRONLY)) as ledger:
-            _fill_ledger(ledger, share.gpu_id, pids)
+        with files.closing(os.open(path, os.O_WRONLY)) as ledger:
+            _fill_ledger(ledger, gpu.gpu_id, pids)
     for pid in pids:
         process = Path(host.sysroot, f"sys/class/kfd/kfd/proc/{pid}")
         (process / f"stats_{gpu.gpu_id}").mkdir(parents=True)
@@ -141,7 +142,7 @@ def _add_slice(host: Host, number: int, pipe: int) -> list[int]:
 
 
 def _start_holder(ledger_path: str, slot: int, pipe: int) -> int:
-    with folders.closing(os.open(ledger_path, os.O_RDWR)) as ledger:
+    with files.closing(os.open(ledger_path, os.O_RDWR)) as ledger:
         fcntl.fcntl(ledger, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 1 + slot, 1, 0))
         actions = [(os.POSIX_SPAWN_DUP2, pipe, 0), (os.POSIX_SPAWN_DUP2, ledger, 3)]
         return os.posix_spawn("/bin/sh", ["sh", "-c", "read line"], {}, file_actions=actions)

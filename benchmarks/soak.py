@@ -78,8 +78,8 @@ class Soak:
     def finish(self) -> None:
         for tenant in self._tenants:
             tenant.end()
-        with self._host.registry.locked() as live:
-            assert not live, f"{len(live)} slices are still booked"
+        with self._host.transaction() as change:
+            assert not change.live, f"{len(change.live)} slices are still booked"
         checks.check_nothing_is_left(self._machine.books(), self._host.registry.folder)
 
     def _workers(self) -> list[Worker]:

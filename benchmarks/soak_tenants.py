@@ -12,7 +12,7 @@ import vgpu_shim
 from support import hip, wait_for
 from support.bench import SCRIPTS, Bench, Launcher
 from support.client import GIB, HIP, MIB, Churned, Client, Route
-from vgpu.host import Host
+from vgpu.slices.host import Host
 
 SLICES_PER_GPU = 5
 LIMITS_BYTES = (GIB // 2, GIB, 2 * GIB, 6 * GIB)  # the last has room for a queue's save area

@@ -13,14 +13,14 @@ import vgpu_shim
 from vgpu.base.units import cus_of
 from vgpu.errors import NoRoomError as NoRoomError
 from vgpu.errors import VgpuError
-from vgpu.host import Host, open_host
-from vgpu.placement.place import GpuGrant
+from vgpu.host import open_host
+from vgpu.placement.allocation import Allocation
 from vgpu.placement.room import find_room
 from vgpu.preflight.command import check_command, find_command
 from vgpu.preflight.shim import check_shim
 from vgpu.request.parse import parse_memory, parse_request
-from vgpu.slices import book as admission
-from vgpu.slices import standing
+from vgpu.slices import book, standing
+from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.slices.update import resize as resize_slice
 
@@ -86,17 +86,14 @@ class Slice:
     def gpus(self) -> list[SliceGpu]:
         """In the order that the slice's programs number them, with the limits as they are now."""
         self._lease.refresh()
-        return _public(self._lease.grants)
+        return _public(self._lease.record.allocations)
 
     def environment(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
         """`base`, by default os.environ, changed so that a program started with it is in the slice."""
         self._check_open()
         check_shim(vgpu_shim.shim_path())
         self._was_used = True
-        environment = dict(os.environ if base is None else base)
-        if outer := self._host.environ.get("LD_AUDIT"):
-            environment.setdefault("LD_AUDIT", outer)
-        return self._lease.environment(self._host.environment(environment))
+        return self._lease.environment(self._host.environment(os.environ if base is None else base))
 
     def run(
         self, command: _Word | Sequence[_Word], *, allow_unenforced: bool = False, **options: Any
@@ -118,7 +115,7 @@ class Slice:
     def usage(self) -> list[Usage]:
         """One for each of `gpus`."""
         self._check_open()
-        figures = self._lease.usage_by_grant()
+        figures = self._lease.usage_by_gpu()
         if figures is None:
             raise VgpuError(f"the ledger of slice {self.name!r} is damaged or gone")
         return [Usage(gpu.use.used_bytes, gpu.peak_bytes, gpu.refusal_count) for gpu in figures]
@@ -156,7 +153,7 @@ class Slice:
 def devices(*, simulate: str | None = None) -> list[Device]:
     """The machine's GPUs, in ROCr's order."""
     host = open_host(simulate)
-    policy, bookings = host.policy(), host.holdings()
+    policy, bookings = host.policy(), host.bookings()
     found = []
     for gpu in host.gpus():
         room = find_room(gpu, bookings, policy)
@@ -182,15 +179,16 @@ def reserve(
     labels: Mapping[str, str] | None = None,
     wait: bool | float = False,
     simulate: str | None = None,
+    report_cus: Literal["slice", "card"] | None = None,
 ) -> Slice:
     """Book a slice, as vgpu-run does. `wait` is True, or the most seconds to queue for room."""
     request = parse_request(
         memory=memory, cores=cores, cus=cus, cu_mask=cu_mask, gpus=gpus, gpu=gpu, limits=limits,
         policy=policy, align=align,
     )  # fmt: skip
-    description = admission.describe(name, labels or {}, priority, "python")
+    description = book.describe(name, labels or {}, priority, "python", report_cus)
     host = open_host(simulate)
-    return Slice(host, admission.book(host, request, description, _seconds(wait)))
+    return Slice(host, book.book(host, request, description, _seconds(wait)))
 
 
 def create(
@@ -209,6 +207,7 @@ def create(
     labels: Mapping[str, str] | None = None,
     user: str | int | None = None,
     simulate: str | None = None,
+    report_cus: Literal["slice", "card"] | None = None,
 ) -> list[SliceGpu]:
     """Make a standing slice, which lasts until `remove`."""
     request = parse_request(
@@ -216,10 +215,10 @@ def create(
         policy=policy, align=align,
     )  # fmt: skip
     offer = standing.create(
-        open_host(simulate), request, admission.describe(name, labels or {}, priority), user
+        open_host(simulate), request, book.describe(name, labels or {}, priority, report_cus=report_cus), user
     )
     _warn(offer.warnings, stacklevel=3)
-    return _public(offer.grants)
+    return _public(offer.record.allocations)
 
 
 def join(name: str, *, wait: bool | float = False, simulate: str | None = None) -> Slice:
@@ -240,12 +239,16 @@ def remove(name: str, *, simulate: str | None = None) -> None:
     remove_with_spec(open_host(simulate), name)
 
 
-def _public(grants: Iterable[GpuGrant]) -> list[SliceGpu]:
+def _public(allocations: Iterable[Allocation]) -> list[SliceGpu]:
     return [
         SliceGpu(
-            grant.gpu.index, grant.gpu.id, grant.memory_bytes, cus_of(grant.cu_mask), not grant.exclusive
+            allocation.gpu.index,
+            allocation.gpu.id,
+            allocation.memory_bytes,
+            cus_of(allocation.cu_mask),
+            not allocation.exclusive,
         )
-        for grant in grants
+        for allocation in allocations
     ]
 
 

@@ -88,6 +88,11 @@ class EnvironmentGrant(NamedTuple):
     gpus: tuple[GpuGrant, ...]
 
 
+def ledger_bytes(gpu_count: int) -> int:
+    """The space that a ledger needs to serve every process that a slice of so many GPUs can have."""
+    return int(lib.vgpu_column_offset(gpu_count))
+
+
 def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
     """Dead processes count for nothing. Raises RegionError or OSError, whatever the file holds.
 

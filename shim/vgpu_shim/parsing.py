@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ._core import ffi, lib
 from .errors import ParseError, from_c, quoted, to_c
@@ -32,6 +32,26 @@ def parse_size(text: str) -> int | None:
     hint = ffi.new("char[128]")
     lib.vgpu_size_hint(to_c(text), hint, len(hint))
     raise ParseError(f"{quoted(text)} {from_c(lib.vgpu_size_problem(result))}", from_c(hint))
+
+
+def parse_switch(text: str) -> bool | None:
+    """None for a blank string."""
+    is_on = ffi.new("bool *")
+    if not text.strip():
+        return None
+    if not lib.vgpu_parse_switch(to_c(text), is_on):
+        raise ParseError(f"{quoted(text)} is neither on nor off", "write true or false")
+    return bool(is_on[0])
+
+
+def parse_task_priority(text: str) -> Literal["high", "low"] | None:
+    """The value of AMD_TASK_PRIORITY. None for a blank string."""
+    priority = ffi.new("uint32_t *")
+    if not text.strip():
+        return None
+    if not lib.vgpu_parse_priority(to_c(text), priority):
+        raise ParseError(f"{quoted(text)} is not a priority", "write 0 for high or 1 for low")
+    return "high" if priority[0] == lib.VGPU_PRIORITY_HIGH else "low"
 
 
 def reserve_bytes(limit_bytes: int) -> int:

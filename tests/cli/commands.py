@@ -11,7 +11,8 @@ import psutil
 from support import DEADLINE_SECONDS, need_program, need_root
 from support.bench import SCRIPTS, Bench, Launcher
 from support.client import Client
-from vgpu.host import Host, open_host
+from vgpu.host import open_host
+from vgpu.slices.host import Host
 
 VGPU, VGPU_RUN = SCRIPTS / "vgpu", SCRIPTS / "vgpu-run"
 ALICE, BOB = 61001, 61002

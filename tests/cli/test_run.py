@@ -5,7 +5,7 @@ import pytest
 from cli.commands import assert_refused, booked, dry_run, variable_of
 from placement.machines import Machine, make_gpu
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
-from vgpu.cli.slice_options import describe_grant
+from vgpu.cli.slice_options import describe_allocation
 
 
 @pytest.mark.core
@@ -84,7 +84,7 @@ def test_a_bad_request_exits_125_with_the_value_and_the_fix(bench, options, word
 def test_a_grant_on_a_chip_with_no_known_model_or_architecture_says_so():
     machine = Machine()
     machine.gpus = [make_gpu(model=None, gfx=None)]
-    assert describe_grant(machine.book()[0]).startswith("GPU 0 (unknown): ")
+    assert describe_allocation(machine.book()[0]).startswith("GPU 0 (unknown): ")
 
 
 def test_a_command_is_required(bench):

@@ -9,8 +9,7 @@ from kubernetes_plugin.hami_model import container
 from support import wait_for
 from vgpu.errors import VgpuError
 from vgpu.request.parse import parse_request
-from vgpu.slices import book as admission
-from vgpu.slices import standing
+from vgpu.slices import book, standing
 
 QUARTER, HALF = "amd.com/gpu-quarter", "amd.com/gpu-half"
 SIZES = "resources: {gpu-quarter: {cores: 25, memory: 4G}, gpu-half: {cores: 50, memory: 8G}}\n"
@@ -116,6 +115,6 @@ def test_a_slice_made_on_the_node_displaces_slots(stage):
     request = parse_request(
         gpu=0, cores=25, memory=f"{stage.host.policy().bookable_bytes(stage.gpus[0]) - (9 << 30)}"
     )
-    standing.create(stage.host, request, admission.Description("local"))
+    standing.create(stage.host, request, book.Description("local"))
     ids = list(stage.kubelet.devices[QUARTER])
     wait_for(lambda: stage.kubelet.healthy(QUARTER) == [*ids[1:3], *ids[4:]])

@@ -3,6 +3,7 @@
 from vgpu.base.units import format_cu_list
 from vgpu.hardware.catalogue import find_model, models, queue_slots
 from vgpu.hardware.topology import Gpu
+from vgpu.placement.allocation import Booking
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
 from vgpu.request.parse import parse_request
@@ -49,17 +50,17 @@ class Machine:
         self.bookings = []
 
     def book(self, name="job", *, uid=None, bounds=None, turn=None, **request):
-        grants = place(
+        allocations = place(
             parse_request(**request), self.gpus, self.bookings, self.policy, uid=uid, bounds=bounds, turn=turn
         )
-        self.bookings += [grant.booking(name, uid, turn) for grant in grants]
-        return grants
+        self.bookings += [Booking(name, allocation, uid, turn) for allocation in allocations]
+        return allocations
 
     def cus(self, name="job", **request):
-        return ";".join(format_cu_list(grant.cu_mask) for grant in self.book(name, **request))
+        return ";".join(format_cu_list(allocation.cu_mask) for allocation in self.book(name, **request))
 
     def indices(self, name="job", **request):
-        return [grant.gpu.index for grant in self.book(name, **request)]
+        return [allocation.gpu.index for allocation in self.book(name, **request)]
 
     def release(self, *names):
         self.bookings = [booking for booking in self.bookings if booking.slice_name not in names]

@@ -50,7 +50,7 @@ def workload(kind, template, **spec):
 
 def cu_lists(outcomes):
     return [
-        format_cu_list(outcome.grants[0].cu_mask) if outcome.grants else outcome.status
+        format_cu_list(outcome.allocations[0].cu_mask) if outcome.allocations else outcome.status
         for outcome in outcomes
     ]
 
@@ -78,7 +78,7 @@ def test_every_form_of_a_manifest_gives_one_plan(plan, form):
         "Deployment/chat#2/server",
         "Job/tune/train",
     ]
-    assert [outcome.grants[0].memory_bytes // GIB for outcome in outcomes] == [16, 16, 32]
+    assert [outcome.allocations[0].memory_bytes // GIB for outcome in outcomes] == [16, 16, 32]
     assert cu_lists(outcomes) == ["0-75", "76-151", "152-227"]
 
 
@@ -130,7 +130,7 @@ def test_init_containers_overlap_their_pod_but_sidecars_do_not(plan):
 )
 def test_hamis_annotations_steer_a_pod(plan, annotations, index):
     pods = [pod(container("a", 10)), pod(container("b", 10), annotations=annotations)]
-    assert plan(pods, "mi300x", "mi300x", "w7900")[1].grants[0].gpu.index == index
+    assert plan(pods, "mi300x", "mi300x", "w7900")[1].allocations[0].gpu.index == index
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@ import pytest
 from placement.machines import Machine, make_gpu
 from vgpu.base.units import GIB, MIB, Share, mask_of
 from vgpu.errors import NoRoomError
-from vgpu.placement.place import Bound, Turn, resize_memory
+from vgpu.placement.allocation import Booking, Turn
+from vgpu.placement.place import resize_memory
 from vgpu.placement.policy import Policy, UserCaps
-from vgpu.slices.environment import exported_variables, placement_warnings, without_grant_variables
+from vgpu.placement.room import Bound
+from vgpu.slices.book import new_record, placement_warnings
+from vgpu.slices.environment import slice_variables, without_grant_variables
 
 
 def refusal(machine, **request):
@@ -74,11 +77,11 @@ def test_an_aligned_slice_starts_on_the_first_xcd():
 
 def test_what_is_left_out_has_a_default():
     bookable_bytes = 191 * GIB
-    assert Machine().book()[0][1:] == (bookable_bytes, (1 << 304) - 1, True)
+    assert Machine().book()[0][1:4] == (bookable_bytes, (1 << 304) - 1, True)
     assert Machine().book(cores=25)[0].memory_bytes == bookable_bytes // 4
     assert Machine().book(cus=152)[0].memory_bytes == bookable_bytes // 2
     assert Machine().book(cu_mask="0:0-37")[0].memory_bytes == bookable_bytes // 8
-    assert Machine().book(memory="50%")[0][1:] == (bookable_bytes // 2, (1 << 304) - 1, False)
+    assert Machine().book(memory="50%")[0][1:4] == (bookable_bytes // 2, (1 << 304) - 1, False)
 
 
 @pytest.mark.parametrize(("total_mib", "held_mib"), [(196608, 1024), (24576, 768), (8192, 512), (512, 64)])
@@ -187,10 +190,17 @@ def test_unknown_memory_is_not_guessed():
     assert "does not give its size" in refusal(machine, cores=25).problem
 
 
+def exported_variables(allocations, base):
+    return slice_variables(new_record("job", "run", 0, allocations, Policy()), Policy(), base)
+
+
 def test_a_lowered_limit_frees_nothing_until_the_program_does():
     machine = Machine()
     machine.book("shrunk", memory="1G")
-    machine.bookings[0] = machine.bookings[0]._replace(used_bytes=190 * GIB)
+    machine.bookings[0] = Booking(
+        "shrunk", machine.bookings[0].allocation._replace(still_used_bytes=190 * GIB)
+    )
+
     assert "shrunk (190 GiB still in use)" in refusal(machine, memory="2G").problem
 
 
@@ -200,7 +210,10 @@ def test_resizing_grows_into_free_memory_and_always_shrinks():
     machine.book("other", memory="100G")
 
     def resize(memory):
-        return list(resize_memory(memory, "mine", machine.gpus, machine.bookings, machine.policy).values())
+        return [
+            one.memory_bytes
+            for one in resize_memory(memory, machine.bookings[:1], machine.bookings[1:], machine.policy)
+        ]
 
     assert resize(80 * GIB) == [80 * GIB]
     assert resize(Share(25)) == [191 * GIB // 4]
@@ -227,7 +240,7 @@ def test_jobs_under_a_memory_cap_get_it_and_share_the_cus():
     machine = Machine()
     bounds = {machine.gpus[0].id: Bound("dmem.max", 64 * GIB)}
     for _ in range(2):
-        assert machine.book(bounds=bounds)[0][1:] == (64 * GIB, (1 << 304) - 1, False)
+        assert machine.book(bounds=bounds)[0][1:4] == (64 * GIB, (1 << 304) - 1, False)
     assert refusal(machine, memory="64G", bounds=bounds).waiting_helps
     assert not refusal(machine, memory="65G", bounds=bounds).waiting_helps
     # Three such caps make the whole card. The last job gives up what is held back, and is not refused.
@@ -294,9 +307,9 @@ def test_a_whole_gpu_needs_no_mask_and_inherits_none():
 
 @pytest.mark.parametrize(("percent", "queues"), [(1, "1"), (10, "1"), (15, "2"), (20, "3"), (25, None)])
 def test_small_slices_get_fewer_queues_unless_the_user_chose(percent, queues):
-    grants = Machine().book(cores=percent)
-    assert exported_variables(grants, {}).get("GPU_MAX_HW_QUEUES") == queues
-    assert "GPU_MAX_HW_QUEUES" not in exported_variables(grants, {"GPU_MAX_HW_QUEUES": "8"})
+    allocations = Machine().book(cores=percent)
+    assert exported_variables(allocations, {}).get("GPU_MAX_HW_QUEUES") == queues
+    assert "GPU_MAX_HW_QUEUES" not in exported_variables(allocations, {"GPU_MAX_HW_QUEUES": "8"})
 
 
 @pytest.mark.parametrize(
@@ -314,6 +327,11 @@ def test_the_first_tenant_too_many_is_warned(model, mode, slots):
 
 
 def test_an_inherited_hip_index_that_hides_the_slice_is_warned_of():
-    grants = Machine().book()
-    assert placement_warnings(grants, [], {"HIP_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "3"}) == []
-    assert "CUDA_VISIBLE_DEVICES=3 hides" in placement_warnings(grants, [], {"CUDA_VISIBLE_DEVICES": "3"})[0]
+    allocations = Machine().book()
+    assert (
+        placement_warnings(allocations, [], {"HIP_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "3"}) == []
+    )
+    assert (
+        "CUDA_VISIBLE_DEVICES=3 hides"
+        in placement_warnings(allocations, [], {"CUDA_VISIBLE_DEVICES": "3"})[0]
+    )

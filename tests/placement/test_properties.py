@@ -1,4 +1,4 @@
-"""Whatever is booked and released, in any order: grants are disjoint, valid and never overbooked."""
+"""Whatever is booked and released, in any order: allocations are disjoint, valid and never overbooked."""
 
 import itertools
 import random
@@ -12,9 +12,9 @@ from placement.machines import SHAPES, Machine, make_gpu
 from vgpu.base.units import cus_of, mask_of
 from vgpu.errors import NoRoomError
 from vgpu.hardware.geometry import valid_count
+from vgpu.placement.allocation import Turn
 from vgpu.placement.cus import choose_cus
-from vgpu.placement.place import Turn
-from vgpu.slices.environment import exported_variables
+from vgpu.slices.environment import grant_variables
 from vgpu_shim import Geometry, cu_set_problem, parse_cu_mask, parse_size
 
 
@@ -42,20 +42,20 @@ def run_together(one, other):
 
 def assert_sound(machine):
     for gpu in machine.gpus:
-        here = [booking for booking in machine.bookings if booking.gpu == gpu.id]
+        here = [booking for booking in machine.bookings if booking.allocation.gpu.id == gpu.id]
         for one, other in itertools.combinations(here, 2):
-            if run_together(one, other) and (one.exclusive or other.exclusive):
-                assert not one.cu_mask & other.cu_mask
+            if run_together(one, other) and (one.allocation.exclusive or other.allocation.exclusive):
+                assert not one.allocation.cu_mask & other.allocation.cu_mask
         for names in itertools.product(["init", "app"], repeat=2):
             running = [None, Turn("a", names[0]), Turn("b", names[1])]
-            booked_bytes = sum(booking.memory_bytes for booking in here if booking.turn in running)
+            booked_bytes = sum(booking.allocation.memory_bytes for booking in here if booking.turn in running)
             assert booked_bytes <= machine.policy.bookable_bytes(gpu) < gpu.memory_bytes
 
 
-def assert_valid_as_exported(grants):
-    variables = exported_variables(grants, {})
+def assert_valid_as_exported(allocations):
+    variables = grant_variables(allocations)
     masks = parse_cu_mask(variables["HSA_CU_MASK"]) if "HSA_CU_MASK" in variables else {}
-    for position, (gpu, memory_bytes, cu_mask, _) in enumerate(grants):
+    for position, (gpu, memory_bytes, cu_mask, *_) in enumerate(allocations):
         cus = masks.get(position, frozenset(range(gpu.cus)))
         assert cus == cus_of(cu_mask)
         assert max(cus) < gpu.cus
@@ -77,12 +77,12 @@ def test_any_sequence_of_bookings_and_releases(model, mode):
             continue
         turn = Turn(rng.choice("ab"), rng.choice(["init", "app"])) if rng.random() < 0.3 else None
         try:
-            grants = machine.book(str(step), turn=turn, **random_request(rng, machine.gpus[0]))
+            allocations = machine.book(str(step), turn=turn, **random_request(rng, machine.gpus[0]))
         except NoRoomError:
             continue
         placed += 1
-        assert len({grant.gpu.id for grant in grants}) == len(grants)
-        assert_valid_as_exported(grants)
+        assert len({allocation.gpu.id for allocation in allocations}) == len(allocations)
+        assert_valid_as_exported(allocations)
         assert_sound(machine)
     assert placed > 40
 

@@ -10,13 +10,23 @@ from hypothesis import strategies as st
 
 from cli.commands import assert_refused, booked, folder_of, host_of, kill_supervisor
 from support.client import GIB
+from vgpu.hardware.topology import Gpu
+from vgpu.placement.allocation import Allocation
 from vgpu.registry import record
 from vgpu.request.parse import parse_request
-from vgpu.slices import book as admission
+from vgpu.slices import book
 
 SAMPLE = record.Record(
-    "job", record.RUN, "alice", 1.5, (record.RecordGpu("GPU-1", 7, GIB, 0xFF, False, GIB),), {"a": "\x1b"}
+    "job",
+    record.RUN,
+    "alice",
+    1.5,
+    (Allocation(Gpu.absent("GPU-1")._replace(gpu_id=7), GIB, 0xFF, True),),
+    {"a": "\x1b"},
 )
+
+
+STORED = json.loads(SAMPLE.encode())
 
 
 def edited(**changes):
@@ -43,7 +53,7 @@ DAMAGE = {
 
 
 def next_grant(bench):
-    return admission.preview(host_of(bench), parse_request(cores=25), admission.Description()).grants[0]
+    return book.preview(host_of(bench), parse_request(cores=25), book.Description()).record.allocations[0]
 
 
 def test_whatever_happens_to_a_record_the_grant_says_what_is_booked(bench):
@@ -54,7 +64,7 @@ def test_whatever_happens_to_a_record_the_grant_says_what_is_booked(bench):
     for name, damage in DAMAGE.items():
         damage(path)
         assert next_grant(bench) == expected, name
-        assert [booking.held_bytes for booking in host_of(bench).holdings()] == [3 * GIB], name
+        assert [booking.allocation.held_bytes for booking in host_of(bench).bookings()] == [3 * GIB], name
         with contextlib.suppress(FileNotFoundError):
             (path.rmdir if path.is_dir() else path.unlink)()
         path.write_bytes(content)
@@ -107,14 +117,14 @@ def test_strays_in_the_registry_are_ignored(bench):
 
 
 def test_a_record_survives_its_encoding():
-    assert record.decode(SAMPLE.encode()) == SAMPLE
+    assert record.decode(SAMPLE.encode(), ()) == SAMPLE
 
 
 def test_the_released_format_stays_readable():
     released = b"""{"version": 1, "name": "job", "kind": "run", "owner": "alice", "created_at": 1.5,
         "labels": {"a": "\\u001b"}, "gpus": [{"id": "GPU-1", "gpu_id": 7, "memory_bytes": 1073741824,
         "cu_mask": "0xff", "shared": false, "booked_bytes": 1073741824}]}"""
-    assert record.decode(released) == SAMPLE
+    assert record.decode(released, ()) == SAMPLE
 
 
 VALUES = st.recursive(
@@ -125,13 +135,13 @@ VALUES = st.recursive(
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
-@given(st.sampled_from(record.Record._fields + record.RecordGpu._fields), VALUES)
+@given(st.sampled_from([*STORED, *STORED["gpus"][0]]), VALUES)
 def test_any_value_in_any_field_is_read_or_refused(field, value):
     fields = json.loads(SAMPLE.encode())
     (fields if field in fields else fields["gpus"][0])[field] = value
     with contextlib.suppress(record.RecordError):
-        decoded = record.decode(json.dumps(fields).encode())
-        assert record.decode(decoded.encode()).gpus == decoded.gpus
+        decoded = record.decode(json.dumps(fields).encode(), ())
+        assert record.decode(decoded.encode(), ()).allocations == decoded.allocations
 
 
 @pytest.mark.parametrize("name", ["", "-a", "../x", "a:b", "a@b", "a b", "é", "x" * 64, "a\n"])

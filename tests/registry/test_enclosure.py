@@ -20,10 +20,10 @@ def test_nested_slices_divide_the_outer_one(make_bench):
     bench = make_bench("mi300x:2")
     bench.run_client("--gpu", "1", "--cores", "25", "--memory", "1G")
     outer = bench.run_client("--name", "outer", "--gpu", "1", "--cores", "50", "--memory", "8G")
-    before = host_of(bench).holdings()
+    before = host_of(bench).bookings()
     inner = [bench.run_client("--name", name, "--cores", "50", **inside(outer)) for name in ("a", "b")]
     assert [variable_of(client, "HSA_CU_MASK") for client in inner] == ["0:76-151", "0:152-227"]
-    assert host_of(bench).holdings() == before
+    assert host_of(bench).bookings() == before
     assert_refused(bench.vgpu_run("--cores", "10", "true", **inside(outer)), "held by a")
     assert_refused(bench.vgpu_run("--memory", "9G", "true", **inside(outer)), "slice 'outer' allows 8 GiB")
     assert_refused(bench.vgpu("resize", "a", "--memory", "5G"), "held by b", status=1)
@@ -137,7 +137,8 @@ def test_the_backstop_sits_a_little_above_the_limit_and_follows_it(bench, cgroup
     def margin_bytes(limit_bytes):
         name, amount = (child / "dmem.max").read_text().split()
         assert name == region(bench)
-        return int(amount) - limit_bytes
+        page_table_bytes = (limit_bytes + vgpu_shim.OVERDRAFT_BYTES) // 512
+        return int(amount) - limit_bytes - page_table_bytes
 
     assert int((child / "cgroup.procs").read_text()) == client.process.pid
     assert (cgroup / "cgroup.subtree_control").read_text() == "+dmem\n"

@@ -106,6 +106,7 @@ def test_a_standing_slice_survives_the_loss_of_the_registry(bench):
 
 def test_joining_mends_a_link_that_an_upgrade_broke(bench):
     bench.vgpu("create", "web", "--memory", "1G")
+    assert bench.vgpu_run("--slice", "web", "true").returncode == 0
     (link,) = folder_of(bench, "web").glob("**/vgpu-slice.s*")
     link.unlink()
     link.symlink_to("/uninstalled/libvgpu.so")

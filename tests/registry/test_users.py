@@ -52,7 +52,7 @@ def held_bytes_as_seen_by(bench, uid):
     if (pid := os.fork()) == 0:
         try:
             os.setuid(uid)
-            os.write(writer, str(sum(booking.held_bytes for booking in host.holdings())).encode())
+            os.write(writer, str(sum(booking.allocation.held_bytes for booking in host.bookings())).encode())
         finally:
             os._exit(0)
     os.close(writer)

@@ -11,7 +11,7 @@ import pytest
 from cli.commands import VGPU_RUN, assert_refused, booked, host_of
 from support import DEADLINE_SECONDS, unshare, wait_for
 from support.bench import Launcher
-from vgpu.slices.lease import with_static_tls
+from vgpu.slices.environment import with_static_tls
 
 
 def start(bench, *command, **options):

@@ -10,7 +10,7 @@ from cli.commands import folder_of, host_of
 from support import unshare
 from support.bench import Bench, Launcher
 from support.client import MIB, Client, Route
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.registry.folder import open_to_containers
 from vgpu.request.parse import parse_request
 from vgpu.slices import standing
@@ -42,7 +42,7 @@ def holder(
 
 def in_container(bench: Bench, name: str) -> list[str]:
     """A launcher that mounts the slice as an engine would, and does nothing to load the shim."""
-    with folders.closing(folders.open_folder(folder_of(bench, name))) as folder:
+    with files.closing(files.open_folder(folder_of(bench, name))) as folder:
         view = folder_of(bench, name) / open_to_containers(folder)
     script = f'mount --bind "{view}" "$(mktemp -d -p "{bench.folder}")" && exec "$0"'
     return [*unshare("--mount", "--pid", "--fork", "--kill-child"), "sh", "-c", script]

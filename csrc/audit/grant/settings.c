@@ -1,5 +1,6 @@
 #include "settings.h"
 
+#include "words.h"
 #include "command.h"
 #include "log.h"
 #include "size.h"
@@ -50,41 +51,22 @@ bool settings_parse_mask(const char *value, uint32_t gpu_index, struct vgpu_mask
     return !result;
 }
 
-static bool parse_number(const char *value, uint64_t *number)
-{
-    const char *cursor = vgpu_skip_spaces(value);
-    return vgpu_take_number(&cursor, 10, number) && !*vgpu_skip_spaces(cursor);
-}
-
 bool settings_priority(const struct environment *environment, uint32_t *priority, struct vgpu_text *problem)
 {
     const char *value = get_nonblank(environment, "AMD_TASK_PRIORITY");
-    uint64_t number = 0;
-    if (value && !parse_number(value, &number)) {
-        vgpu_text_format(problem, "AMD_TASK_PRIORITY='%q' is not a priority (write 0 for high or 1 for low)", value);
-        return false;
-    }
-    *priority = !value ? VGPU_PRIORITY_UNCHANGED : number ? VGPU_PRIORITY_LOW : VGPU_PRIORITY_HIGH;
-    return true;
-}
-
-static bool is_word(const char *value, const char *word)
-{
-    for (value = vgpu_skip_spaces(value); *word; value++, word++)
-        if (vgpu_lower(*value) != *word)
-            return false;
-    return !*vgpu_skip_spaces(value);
+    *priority = VGPU_PRIORITY_UNCHANGED;
+    if (!value || vgpu_parse_priority(value, priority))
+        return true;
+    vgpu_text_format(problem, "AMD_TASK_PRIORITY='%q' is not a priority (write 0 for high or 1 for low)", value);
+    return false;
 }
 
 bool settings_switch(const struct environment *environment, const char *name, bool *is_on, struct vgpu_text *problem)
 {
-    static const char off_then_on[][6] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
     const char *value = get_nonblank(environment, name);
-    for (size_t i = 0; i < COUNT_OF(off_then_on); i++) {
-        *is_on = i % 2;
-        if (!value || is_word(value, off_then_on[i]))
-            return true;
-    }
+    *is_on = false;
+    if (!value || vgpu_parse_switch(value, is_on))
+        return true;
     vgpu_text_format(problem, "%s='%q' is neither on nor off (write true or false)", name, value);
     return false;
 }
@@ -94,12 +76,12 @@ static bool parse_cu_report(const struct environment *environment, const char *n
                             struct vgpu_text *problem)
 {
     const char *value = get_nonblank(environment, name);
-    if (value && !is_word(value, "slice") && !is_word(value, "card")) {
+    if (value && !vgpu_is_word(value, "slice") && !vgpu_is_word(value, "card")) {
         vgpu_text_format(problem, "%s='%q' names no CU count (write slice or card)", name, value);
         return false;
     }
     if (value)
-        *report = is_word(value, "card") ? REPORT_CARD : REPORT_SLICE;
+        *report = vgpu_is_word(value, "card") ? REPORT_CARD : REPORT_SLICE;
     return true;
 }
 
@@ -107,7 +89,7 @@ static bool parse_cu_report(const struct environment *environment, const char *n
 static bool is_on(const struct environment *environment, const char *name)
 {
     const char *value = get_nonblank(environment, name);
-    return value && (is_word(value, "1") || is_word(value, "true"));
+    return value && (vgpu_is_word(value, "1") || vgpu_is_word(value, "true"));
 }
 
 bool settings_cu_reports(const struct environment *environment, struct cu_settings *settings, struct vgpu_text *problem)
@@ -134,7 +116,7 @@ void settings_apply_log_level(const struct environment *environment)
 {
     const char *value = get_nonblank(environment, "LIBHIP_LOG_LEVEL");
     uint64_t level;
-    if (value && parse_number(value, &level))
+    if (value && vgpu_parse_number(value, &level))
         log_threshold = level < LOG_ERROR ? LOG_ERROR : (enum log_level)min_u64(level, LOG_DEBUG);
 }
 

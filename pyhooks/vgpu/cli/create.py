@@ -14,9 +14,9 @@ from vgpu.cli import slice_options
 from vgpu.cli.frame import UsageError, add_json_argument, print_json, say
 from vgpu.containers.standing import default_cdi_folder, open_standing
 from vgpu.errors import VgpuError
-from vgpu.host import Host, open_host
-from vgpu.slices import book as admission
+from vgpu.host import open_host
 from vgpu.slices import standing
+from vgpu.slices.host import Host
 
 EXAMPLES = """
   vgpu create web --memory 16G --cores 25
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     request = slice_options.request_from(arguments)
-    description = admission.describe(arguments.name, arguments.label or [], arguments.priority)
+    description = slice_options.description_from(arguments)
     if arguments.cdi_dir is not None and (arguments.user is not None or not arguments.cdi_dir):
         raise UsageError(
             "--cdi-dir needs a folder, and a slice of your own", "name one, and leave out --user"
@@ -52,8 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(slice_options.offer_json(offer))
     else:
-        for grant in offer.grants:
-            print(f"{offer.record.name}: {slice_options.describe_grant(grant)}")
+        for allocation in offer.record.allocations:
+            print(f"{offer.record.name}: {slice_options.describe_allocation(allocation)}")
     return 0
 
 

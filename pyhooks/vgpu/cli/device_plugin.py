@@ -73,7 +73,7 @@ def _show(layouts: Layouts, node_name: str, simulate: str | None) -> None:
     for gpu in host.require_gpus():
         slots = [] if policy.excludes(gpu) else layouts.divide(node_name, gpu, policy)
         for slot in slots:
-            print(f"{slot.resource}: {slice_options.describe_grant(slot.grant)}")
+            print(f"{slot.resource}: {slice_options.describe_allocation(slot.allocation)}")
         if not slots:
             print(f"GPU {gpu.index} is not offered")
 

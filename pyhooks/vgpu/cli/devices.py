@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.record is not None:
         _save(record(host.sysroot), arguments.record)
     gpus, policy = host.gpus(), host.policy()
-    bookings = host.holdings() if gpus else []
+    bookings = host.bookings() if gpus else []
     rooms = [find_room(gpu, bookings, policy) for gpu in gpus]
     if arguments.json:
         print_json([_describe(room, policy) for room in rooms])

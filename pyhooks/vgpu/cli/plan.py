@@ -18,10 +18,9 @@ from vgpu.hardware.geometry import aligned_count
 from vgpu.host import open_host
 from vgpu.kubernetes.plan.manifests import read_manifest
 from vgpu.kubernetes.plan.plan import Outcome, make_plan
-from vgpu.placement.place import GpuGrant
-from vgpu.placement.room import find_room
+from vgpu.placement.allocation import Allocation, Booking
+from vgpu.placement.room import crowding_warning, find_room
 from vgpu.request.parse import ALIGNMENTS, POLICIES
-from vgpu.slices.environment import crowding_warning
 from vgpu.views.cu_map import describe_holding, draw_gpu
 
 EXAMPLES = """
@@ -49,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not gpus:
         raise VgpuError("there is no AMD GPU to plan for", "name a machine, such as --simulate mi300x:8")
     workloads = [workload for manifest in manifests for workload in manifest.workloads]
-    plan = make_plan(workloads, gpus, host.holdings(), policy)
+    plan = make_plan(workloads, gpus, host.bookings(), policy)
     rooms = [room for gpu in gpus if (room := find_room(gpu, plan.bookings, policy)).rivals]
     notes = [note for manifest in manifests for note in manifest.notes]
     notes += filter(None, (crowding_warning(room.gpu, room.rivals) for room in rooms))
@@ -63,12 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
             terminal.print(Text("\n").join([Text(), *draw_gpu(room)]), soft_wrap=True)
     for note in notes:
         say("vgpu", note)
-    return 0 if all(outcome.grants for outcome in plan.outcomes) else 1
+    return 0 if all(outcome.allocations for outcome in plan.outcomes) else 1
 
 
-def _spare_cus(grant: GpuGrant) -> int:
+def _spare_cus(allocation: Allocation) -> int:
     """The CUs that `--align stripe` would leave for others."""
-    return grant.cus - aligned_count(grant.gpu, grant.cus) if grant.exclusive else 0
+    return allocation.cus - aligned_count(allocation.gpu, allocation.cus) if allocation.exclusive else 0
 
 
 def _request_notes(outcome: Outcome) -> Sequence[str]:
@@ -85,7 +84,10 @@ def _describe(outcome: Outcome) -> dict[str, object]:
         "status": outcome.status,
         "problem": outcome.problem,
         "notes": _request_notes(outcome),
-        "gpus": [grant.to_json() | {"cus_freed_by_align": _spare_cus(grant)} for grant in outcome.grants],
+        "gpus": [
+            allocation.to_json() | {"cus_freed_by_align": _spare_cus(allocation)}
+            for allocation in outcome.allocations
+        ],
     }
 
 
@@ -96,15 +98,15 @@ def _report(outcomes: Sequence[Outcome]) -> Iterator[Text]:
     for outcome in outcomes:
         role = "" if outcome.container.role == "app" else f" ({outcome.container.role})"
         yield Text(plain(outcome.name) + role, "bold")
-        if not outcome.grants:
+        if not outcome.allocations:
             yield Text.assemble("  ", (f"{_VERDICTS[outcome.status]}: ", "red"), plain(outcome.problem))
-        for grant in outcome.grants:
-            line = f"  GPU {grant.gpu.index}: {describe_holding(grant.booking(outcome.name))}"
+        for allocation in outcome.allocations:
+            line = f"  GPU {allocation.gpu.index}: {describe_holding(Booking(outcome.name, allocation))}"
             yield Text(
-                line + (f"; --align stripe would free {spare}" if (spare := _spare_cus(grant)) else "")
+                line + (f"; --align stripe would free {spare}" if (spare := _spare_cus(allocation)) else "")
             )
         for note in _request_notes(outcome):
             yield Text(f"  note: {note}")
-    placed = sum(bool(outcome.grants) for outcome in outcomes)
+    placed = sum(bool(outcome.allocations) for outcome in outcomes)
     total = sum(len(outcome.replicas) for outcome in outcomes)
     yield Text(f"\nPlaced {placed} of {format_count(total, 'container')}.")

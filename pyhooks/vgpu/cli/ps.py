@@ -14,7 +14,8 @@ from rich.text import Text
 
 from vgpu.base.units import format_count
 from vgpu.cli.frame import UsageError, add_json_argument, console, print_json, say
-from vgpu.host import Host, open_host
+from vgpu.host import open_host
+from vgpu.slices.host import Host
 from vgpu.usage.accounts import read_accounts
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import as_json
@@ -64,7 +65,7 @@ def _show_present(host: Host, arguments: argparse.Namespace) -> None:
 def _show_history(host: Host, arguments: argparse.Namespace) -> None:
     if any(not (e.is_held or e.is_standing) and e.grant_inode for e in host.registry.all_entries()):
         # A slice that crashed gets its record when it is cleared, which taking the lock does.
-        with host.registry.locked():
+        with host.transaction():
             pass
     accounts = read_accounts(host.registry.state)
     if arguments.json:

@@ -27,10 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     memory = parse_memory(arguments.memory)
     host = open_host(arguments.simulate)
-    indices = {gpu.id: gpu.index for gpu in host.gpus()}
-    for share in resize(host, arguments.slice, memory):
-        line = f"{arguments.slice}: GPU {indices[share.id]}: {format_size(share.memory_bytes)}"
-        if share.booked_bytes > share.memory_bytes:
-            line += f" ({format_size(share.booked_bytes)} is in use, and stays booked until it is freed)"
+    for allocation in resize(host, arguments.slice, memory):
+        line = f"{arguments.slice}: GPU {allocation.gpu.index}: {format_size(allocation.memory_bytes)}"
+        if allocation.held_bytes > allocation.memory_bytes:
+            line += f" ({format_size(allocation.held_bytes)} is in use, and stays booked until it is freed)"
         print(plain(line))
     return 0

@@ -20,11 +20,13 @@ from vgpu.base.units import format_count, format_size
 from vgpu.cli import slice_options
 from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, print_json, print_version, say
 from vgpu.errors import NoRoomError, VgpuError
-from vgpu.host import Host, open_host
+from vgpu.host import open_host
 from vgpu.preflight.command import CommandError, UnenforceableError, check_command, find_command
 from vgpu.preflight.shim import check_shim
-from vgpu.slices import book as admission
-from vgpu.slices.lease import Lease, slice_variables
+from vgpu.slices import book
+from vgpu.slices.environment import slice_variables
+from vgpu.slices.host import Host
+from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Outcome, die_of_interrupt, inherited_environment, obey_sigterm_as_init
 from vgpu.supervisor.supervise import supervise
 
@@ -94,7 +96,7 @@ def _run(arguments: argparse.Namespace) -> int:
     wait_seconds = arguments.wait
     _check_combination(arguments, command)
     request = slice_options.request_from(arguments)
-    description = admission.describe(arguments.name, arguments.label or [], arguments.priority, *command[:1])
+    description = slice_options.description_from(arguments, *command[:1])
     inherited = inherited_environment()
     host = open_host(arguments.simulate, inherited)
     host.require_gpus()
@@ -103,15 +105,15 @@ def _run(arguments: argparse.Namespace) -> int:
 
     if arguments.dry_run:
         if arguments.slice is None:
-            return _print_offer(admission.preview(host, request, description), inherited, arguments.json)
-        return _print_offer(standing.preview_join(host, arguments.slice), inherited, arguments.json)
+            return _print_offer(host, book.preview(host, request, description), arguments.json)
+        return _print_offer(host, standing.preview_join(host, arguments.slice), arguments.json)
 
     path = find_command(command[0], inherited)
     start = _container_starter(host, path, command, inherited, arguments.allow_unenforced)
     start = start or _program_starter(host, path, command, inherited, arguments.allow_unenforced)
     try:
         if arguments.slice is None:
-            lease = admission.book(host, request, description, wait_seconds, _announce_wait)
+            lease = book.book(host, request, description, wait_seconds, _announce_wait)
         else:
             lease = standing.join(host, arguments.slice, wait_seconds, _announce_wait)
     except NoRoomError as error:
@@ -135,7 +137,7 @@ def _program_starter(
     with_shim = _check_enforcement(path, command, inherited, allow)
     base = host.environment(inherited)
     return lambda lease, kill: supervise(
-        host, lease, path, command, lease.environment(base, with_shim), kill_escapes=kill, report=_warn
+        lease, path, command, lease.environment(base, with_shim), kill_escapes=kill, report=_warn
     )
 
 
@@ -206,14 +208,14 @@ def _refuse_unless(allow: bool, error: UnenforceableError) -> None:
     _warn(f"{error.problem}; running it unenforced")
 
 
-def _print_offer(offer: admission.Offer, inherited: Mapping[str, str], as_json: bool) -> int:
+def _print_offer(host: Host, offer: book.Offer, as_json: bool) -> int:
     for warning in offer.warnings:
         _warn(warning)
-    variables = slice_variables(offer.record, offer.grants, inherited)
+    variables = slice_variables(offer.record, host.policy(), host.environ)
     if as_json:
         print_json({**slice_options.offer_json(offer), "variables": variables})
     else:
-        print(*map(slice_options.describe_grant, offer.grants), sep="\n")
+        print(*map(slice_options.describe_allocation, offer.record.allocations), sep="\n")
         print(*(f"{name}={value}" for name, value in variables.items()), sep="\n")
     return 0
 
@@ -222,13 +224,13 @@ def _report(lease: Lease, usage: Sequence[vgpu_shim.GpuUsage] | None) -> None:
     if usage is None:
         _warn("there is no report, because the slice's ledger is damaged or gone")
         return
-    for grant, used in zip(lease.grants, usage, strict=True):
-        line = (
-            f"GPU {grant.gpu.index}: peak {format_size(used.peak_bytes)} of {format_size(grant.memory_bytes)}"
-        )
-        line += f", {format_count(used.refusal_count, 'refusal')}"
+    for allocation, used in zip(lease.record.allocations, usage, strict=True):
+        line = f"GPU {allocation.gpu.index}: peak {format_size(used.peak_bytes)}"
+        line += f" of {format_size(allocation.memory_bytes)}, {format_count(used.refusal_count, 'refusal')}"
         if used.peak_overdraft_bytes:
             line += f", the runtime overdrew by {format_size(used.peak_overdraft_bytes)}"
+        if used.peak_spilled_bytes:
+            line += f", {format_size(used.peak_spilled_bytes)} of the runtime's in host memory"
         say(_PROGRAM, line)
 
 

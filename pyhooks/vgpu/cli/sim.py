@@ -18,13 +18,14 @@ from collections.abc import Sequence
 
 from vgpu.base.units import format_cu_list, format_size, mask_of
 from vgpu.cli.frame import UsageError, add_json_argument, console, plain, print_json, say
-from vgpu.host import Host, open_host
+from vgpu.host import open_host
 from vgpu.simulator import Machine
 from vgpu.simulator.books import Books, Queue
 from vgpu.simulator.errors import NoRuntimeError
 from vgpu.simulator.fetch import DEFAULT_CHANNEL, PACKAGE, fetch_runtime
 from vgpu.simulator.runtime import find_runtime
 from vgpu.simulator.spec import presets
+from vgpu.slices.host import Host
 
 EXAMPLES = """
   vgpu sim fetch

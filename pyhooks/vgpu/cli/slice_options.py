@@ -6,9 +6,9 @@ import argparse
 from typing import Any
 
 from vgpu.base.units import format_cu_list, format_size
-from vgpu.placement.place import GpuGrant
+from vgpu.placement.allocation import Allocation
 from vgpu.request.parse import ALIGNMENTS, POLICIES, Request, parse_request
-from vgpu.slices.book import Offer
+from vgpu.slices.book import REPORTED_CUS, Description, Offer, describe
 
 _REQUEST_FLAGS = ("gpus", "gpu", "memory", "cores", "cus", "cu_mask", "limit", "policy", "align")
 
@@ -27,6 +27,9 @@ def add_slice_arguments(parser: argparse.ArgumentParser) -> None:
     add("--policy", choices=POLICIES, help="fill one GPU first (the default), or use the emptiest")
     add("--align", choices=ALIGNMENTS, help="stripe rounds the CUs down to whole shader engines")
     add("--priority", choices=("high", "low"), help="the priority of its queues")
+    add(
+        "--report-cus", choices=REPORTED_CUS, help="whose CU count programs are told (default: as each needs)"
+    )
     add("--label", metavar="KEY=VALUE", action="append", help="a note kept with the slice")
 
 
@@ -35,17 +38,24 @@ def request_from(arguments: argparse.Namespace) -> Request:
     return parse_request(limits=flags.pop("limit") or (), **flags)
 
 
+def description_from(arguments: argparse.Namespace, command: str = "slice") -> Description:
+    return describe(arguments.name, arguments.label or [], arguments.priority, command, arguments.report_cus)
+
+
 def given_slice_flags(arguments: argparse.Namespace) -> list[str]:
-    names = (*_REQUEST_FLAGS, "priority", "label", "name")
+    names = (*_REQUEST_FLAGS, "priority", "report_cus", "label", "name")
     return [f"--{name.replace('_', '-')}" for name in names if getattr(arguments, name) is not None]
 
 
-def describe_grant(grant: GpuGrant) -> str:
-    gpu = grant.gpu
-    numbers = format_cu_list(grant.cu_mask) + ("" if grant.exclusive else ", shared")
-    amounts = f"{format_size(grant.memory_bytes)}, {grant.cus} of {gpu.cus} CUs ({numbers})"
+def describe_allocation(allocation: Allocation) -> str:
+    gpu = allocation.gpu
+    numbers = format_cu_list(allocation.cu_mask) + ("" if allocation.exclusive else ", shared")
+    amounts = f"{format_size(allocation.memory_bytes)}, {allocation.cus} of {gpu.cus} CUs ({numbers})"
     return f"GPU {gpu.index} ({gpu.title}): {amounts}"
 
 
 def offer_json(offer: Offer) -> dict[str, Any]:
-    return {"name": offer.record.name, "gpus": [grant.to_json() for grant in offer.grants]}
+    return {
+        "name": offer.record.name,
+        "gpus": [allocation.to_json() for allocation in offer.record.allocations],
+    }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import vgpu
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.containers.edits import Edits, Mount
 from vgpu.containers.install import HOOK_NAME
 from vgpu.errors import VgpuError
@@ -61,16 +61,9 @@ def write_spec(folder: Path, name: str, edits: Edits, libraries: Path) -> None:
         raise VgpuError(f"{name!r} cannot name a CDI device", "end it with a letter or digit")
     content = json.dumps(_make_spec(name, edits, libraries), indent=2).encode() + b"\n"
     try:
-        folders.ensure_folder(folder, 0o755)
-        with folders.closing(folders.open_folder(folder)) as opened:
-            # Engines read only *.json and *.yaml, so they skip the draft.
-            draft = f".{os.urandom(4).hex()}.new"
-            with open(
-                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=opened), "wb"
-            ) as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(content)
-            os.rename(draft, _file_name(name), src_dir_fd=opened, dst_dir_fd=opened)
+        files.ensure_folder(folder, 0o755)
+        with files.closing(files.open_folder(folder)) as opened:
+            files.replace_file(_file_name(name), opened, content, uid=os.geteuid())
     except OSError as error:
         raise VgpuError(
             f"cannot write a CDI spec in {folder}: {error.strerror}", "choose another folder"
@@ -79,9 +72,9 @@ def write_spec(folder: Path, name: str, edits: Edits, libraries: Path) -> None:
 
 def remove_spec(folder: Path, name: str, slice_id: str, uid: int) -> None:
     """A user's record names the folder and root may be the caller, so check the file's owner and slice."""
-    with contextlib.suppress(OSError), folders.closing(folders.open_folder(folder)) as opened:
+    with contextlib.suppress(OSError), files.closing(files.open_folder(folder)) as opened:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with folders.closing(os.open(_file_name(name), flags, dir_fd=opened)) as spec:
+        with files.closing(os.open(_file_name(name), flags, dir_fd=opened)) as spec:
             if os.fstat(spec).st_uid == uid and os.fsencode(slice_id) in os.read(spec, _MAX_SPEC_BYTES):
                 os.unlink(_file_name(name), dir_fd=opened)
 

@@ -13,14 +13,11 @@ import vgpu_shim
 from vgpu.containers import install, layout, selinux
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
-from vgpu.host import Host
-from vgpu.placement.place import GpuGrant
-from vgpu.registry import folder as entries
+from vgpu.registry import folder as slice_folder
 from vgpu.registry.locations import state_errors
 from vgpu.registry.record import Record
-from vgpu.slices.lease import slice_variables
-
-VISIBLE_VARIABLE = "ROCR_VISIBLE_DEVICES"
+from vgpu.slices.environment import VISIBLE, slice_variables
+from vgpu.slices.host import Host
 
 
 class Mount(NamedTuple):
@@ -43,9 +40,7 @@ class Edits(NamedTuple):
     """The groups that a user needs to open the device nodes."""
 
 
-def container_edits(
-    host: Host, slice_id: str, record: Record, grants: Sequence[GpuGrant], libraries: Path | None = None
-) -> Edits:
+def container_edits(host: Host, slice_id: str, record: Record, libraries: Path | None = None) -> Edits:
     """Prepares a booked slice's files for mounting. `libraries` comes from `install.install_libraries`.
 
     It takes no lock, and calling it again is harmless. The paths stay valid until the slice ends.
@@ -57,13 +52,13 @@ def container_edits(
         )
     libraries = libraries or install.install_libraries(install.default_parent(host))
     with state_errors(host.registry.folder), host.registry.opened(slice_id) as folder:
-        slice_files = host.registry.folder / slice_id / entries.open_to_containers(folder)
+        slice_files = host.registry.folder / slice_id / slice_folder.open_to_containers(folder)
     # Older copies too: existing containers mount them, and a relabel of the disk may have reset them.
     selinux.share_with_containers(*install.own_libraries(libraries.parent), slice_files)
-    gpus = [grant.gpu for grant in grants]
+    gpus = [allocation.gpu for allocation in record.allocations]
     variables = {
-        **slice_variables(record, grants, {}),
-        VISIBLE_VARIABLE: _visible_devices(gpus),
+        **slice_variables(record, host.policy(), {}),
+        VISIBLE: _visible_devices(gpus),
         "LD_AUDIT": f"{layout.LIBRARIES}/{vgpu_shim.LINK_NAME}",
     }
     # The libraries have their own mount, so that the shim is still there to refuse the GPU after the slice.

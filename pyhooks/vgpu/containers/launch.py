@@ -9,13 +9,14 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.containers import install
 from vgpu.containers.client import ClientCommand, engine_arguments
-from vgpu.containers.edits import VISIBLE_VARIABLE, container_edits
+from vgpu.containers.edits import container_edits
 from vgpu.containers.engine import Engine
 from vgpu.containers.standing import remember_containers
-from vgpu.host import Host
+from vgpu.slices.environment import VISIBLE
+from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Child, Outcome
 from vgpu.supervisor.escapes import Watch
@@ -48,7 +49,7 @@ def launch(
         container = engine.find_labelled(label)
         if container and (pid := engine.running_pid(container)) is not None:
             _hold_in_background(lease, engine, container, pid)
-        return outcome, lease.usage_by_grant()
+        return outcome, lease.usage_by_gpu()
     finally:
         # A container has the shim in its own mount, so the slice's link to the shim need not stay.
         lease.release(processes_may_remain=False)
@@ -57,11 +58,11 @@ def launch(
 def _slice_arguments(host: Host, lease: Lease, command: ClientCommand, images_preloads: bytes) -> list[str]:
     libraries = install.install_libraries(install.default_parent(host), images_preloads)
     remember_containers(host, lease)
-    edits = container_edits(host, lease.id, lease.record, lease.grants, libraries)
+    edits = container_edits(host, lease.id, lease.record, libraries)
     volumes = [value.partition(":")[0].rstrip("/") for value in command.values("-v", "--volume")]
     if {"", "true"} & set(command.values("--privileged")) or {"/dev", "/dev/dri"} & set(volumes):
         # The container sees every GPU, so our indices would be wrong. Left unset, the shim sets it.
-        del edits.variables[VISIBLE_VARIABLE]
+        del edits.variables[VISIBLE]
     is_rootless = not command.is_docker and os.geteuid() != 0 and not _runs_as_root(command)
     given_groups = command.values("--group-add")
     if "keep-groups" in given_groups or (is_rootless and given_groups):
@@ -93,7 +94,7 @@ def _hold_in_background(lease: Lease, engine: Engine, container: str, pid: int) 
     reader, writer = os.pipe()
     if os.fork() == 0:
         try:
-            own_lease = Lease(lease.registry, lease.id, lease.record, lease.grants)
+            own_lease = lease.held_again()
             lease.release(processes_may_remain=False)
             _detach()
             os.close(writer)
@@ -116,7 +117,7 @@ def _detach() -> None:
 
 def _wait_for_end(engine: Engine, container: str, pid: int | None) -> None:
     while pid is not None:
-        with contextlib.suppress(OSError), folders.closing(os.pidfd_open(pid)) as process:
+        with contextlib.suppress(OSError), files.closing(os.pidfd_open(pid)) as process:
             select.select([process], [], [])
         time.sleep(_RESTART_SECONDS)
         pid = engine.running_pid(container)

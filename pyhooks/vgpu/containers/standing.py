@@ -7,9 +7,9 @@ from pathlib import Path
 
 from vgpu.containers import cdi, install
 from vgpu.containers.edits import Edits, container_edits
-from vgpu.host import Host
-from vgpu.slices import book as admission
+from vgpu.registry.entry import find_entry
 from vgpu.slices import standing
+from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 
 
@@ -31,32 +31,32 @@ def open_standing(
     try:
         parent = install.default_parent(host)
         libraries = install.install_libraries(parent)
-        edits = container_edits(host, lease.id, lease.record, lease.grants, libraries)
+        edits = container_edits(host, lease.id, lease.record, libraries)
         if folder := cdi_folder or lease.record.cdi_dir:
             cdi.write_spec(Path(folder), name, edits, libraries)
         remember_containers(host, lease, cdi_folder)
         if not images_preloads:
             return edits
         libraries = install.install_libraries(parent, images_preloads)
-        return container_edits(host, lease.id, lease.record, lease.grants, libraries)
+        return container_edits(host, lease.id, lease.record, libraries)
     finally:
         lease.release(processes_may_remain=False)
 
 
 def remember_containers(host: Host, lease: Lease, cdi_folder: Path | None = None) -> None:
     """Containers keep their variables and mounts, so from now on the slice must keep its own."""
-    with host.registry.locked() as live:
-        for entry in live:
+    with host.transaction() as change:
+        for entry in change.live:
             if entry.id == lease.id and entry.is_standing and entry.record is not None:
                 cdi_dir = str(cdi_folder) if cdi_folder else entry.record.cdi_dir
                 content = entry.record._replace(has_containers=True, cdi_dir=cdi_dir)
                 if content != entry.record:
-                    standing.save(host, entry, content)
+                    change.update(entry, content)
 
 
 def remove(host: Host, name: str) -> bool:
     """As `slices.standing.remove`, with the slice's CDI spec."""
-    entry = admission.find_entry(host.registry.live_entries(), name)
+    entry = find_entry(host.registry.live_entries(), name)
     is_gone = standing.remove(host, name)
     if entry.record is not None and entry.record.cdi_dir is not None:
         cdi.remove_spec(Path(entry.record.cdi_dir), name, entry.id, entry.uid)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import vgpu_shim
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.base.units import format_count, format_size
 from vgpu.base.users import find_uid, user_name
 from vgpu.containers import install, selinux
@@ -21,7 +21,6 @@ from vgpu.diagnosis.probe import probe
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware import dmem
 from vgpu.hardware.topology import count_hidden_gpus
-from vgpu.host import Host
 from vgpu.preflight.shim import check_shim
 from vgpu.registry import record
 from vgpu.registry.locations import (
@@ -32,7 +31,8 @@ from vgpu.registry.locations import (
     state_errors,
 )
 from vgpu.request.parse import parse_request
-from vgpu.slices import book as admission
+from vgpu.slices import book
+from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 
 _OLDEST_GLIBC = (2, 17)
@@ -149,7 +149,7 @@ def _shim(host: Host) -> Result:
 def _state_folder(host: Host) -> Result:
     registry = host.registry.folder
     check_audit_path(registry, registry / vgpu_shim.LINK_NAME)
-    with state_errors(registry), folders.closing(host.registry.state.open_registry()) as folder:
+    with state_errors(registry), files.closing(host.registry.state.open_registry()) as folder:
         status, draft = os.fstat(folder), f".trial.{os.urandom(4).hex()}"
         os.mkdir(draft, dir_fd=folder)
         os.rmdir(draft, dir_fd=folder)
@@ -249,8 +249,8 @@ def _trial(host: Host) -> Result:
 
 
 def _book_trial(host: Host) -> Lease:
-    description = admission.Description(command="doctor")
+    description = book.Description(command="doctor")
     try:
-        return admission.book(host, parse_request(memory=_TRIAL_MEMORY, cores=1), description)
+        return book.book(host, parse_request(memory=_TRIAL_MEMORY, cores=1), description)
     except NoRoomError:
-        return admission.book(host, parse_request(memory=_TRIAL_MEMORY), description)
+        return book.book(host, parse_request(memory=_TRIAL_MEMORY), description)

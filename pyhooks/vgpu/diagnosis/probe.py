@@ -19,7 +19,8 @@ from vgpu.diagnosis.hip import SMALLEST_BLOCK_BYTES, Hip
 from vgpu.errors import VgpuError
 from vgpu.hardware.readings import card_used_bytes
 from vgpu.hardware.topology import Gpu
-from vgpu.host import Host, open_host
+from vgpu.host import open_host
+from vgpu.slices.host import Host
 
 Verdict = Literal["live", "absent", "unproven"]
 

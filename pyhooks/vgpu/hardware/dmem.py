@@ -7,12 +7,14 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from vgpu_shim import OVERDRAFT_BYTES
+from vgpu.base import files
+from vgpu.hardware.topology import Gpu
 
 _MOUNT = "sys/fs/cgroup"
 _PREFIX = "vgpu-"
-# Above the shim's overdraft and the driver's page tables, so that the shim refuses first.
-_MARGIN_BYTES = OVERDRAFT_BYTES + (256 << 20)
+# The driver's page tables are charged too: a fixed part, and at worst 8 bytes for each page of 4 KiB.
+_PAGE_TABLE_BYTES = 256 << 20
+_BYTES_PER_TABLE_BYTE = 512
 
 
 def is_supported(sysroot: Path) -> bool:
@@ -46,6 +48,16 @@ def find_obstacle(sysroot: Path, pci_addresses: Iterable[str]) -> str | None:
     return None
 
 
+def caps_by_card(limits_bytes: Iterable[tuple[Gpu, int]]) -> dict[str, int]:
+    """dmem has one region for a PCI device, whatever its partitions. It does not cover an APU's memory."""
+    caps: dict[str, int] = {}
+    for gpu, limit_bytes in limits_bytes:
+        if gpu.pci_address and not gpu.is_apu:
+            cap_bytes = caps.get(gpu.pci_address, _PAGE_TABLE_BYTES)
+            caps[gpu.pci_address] = cap_bytes + limit_bytes + limit_bytes // _BYTES_PER_TABLE_BYTE
+    return caps
+
+
 class Backstop:
     """A child cgroup that this process moves into, so that the command is born there."""
 
@@ -75,8 +87,11 @@ class Backstop:
         return True
 
     def leave(self) -> None:
+        """While a child of the command is left, the cap stays. The slice's end then removes it."""
         parent = self._folder.parent
         with contextlib.suppress(OSError):
+            if set(_read(self._folder / "cgroup.procs").split()) - {str(os.getpid())}:
+                return
             if self._enabled_here:
                 _write(parent / "cgroup.subtree_control", "-dmem")
             if self._folder.exists():
@@ -87,18 +102,34 @@ class Backstop:
 def move_backstop(
     sysroot: Path, cgroup: str, slice_id: str, owner_uid: int, limits_bytes: Mapping[str, int]
 ) -> None:
-    """Follow a resize. `cgroup` comes from a record, so it must prove to be this slice's own."""
+    """Follow a resize."""
+    if folder := _find_backstop(sysroot, cgroup, slice_id, owner_uid):
+        _write(folder / "dmem.max", *_backstop_lines(sysroot, limits_bytes))
+
+
+def remove_backstop(sysroot: Path, cgroup: str, slice_id: str, owner_uid: int) -> None:
+    """For a slice that outlived its supervisor. The kernel refuses while a process is still there."""
+    with contextlib.suppress(OSError):
+        if folder := _find_backstop(sysroot, cgroup, slice_id, owner_uid):
+            folder.rmdir()
+            # A cgroup that hands a controller down can take no process. The root is the exception.
+            is_root = (folder.parent / "dmem.capacity").exists()
+            if not is_root and not any(path.is_dir() for path in folder.parent.iterdir()):
+                _write(folder.parent / "cgroup.subtree_control", "-dmem")
+
+
+def _find_backstop(sysroot: Path, cgroup: str, slice_id: str, owner_uid: int) -> Path | None:
+    """`cgroup` comes from a record, so it must prove to be this slice's own."""
     mount = Path(os.path.realpath(sysroot / _MOUNT))
     folder = Path(os.path.realpath(mount / cgroup.replace("\0", "")))
     is_ours = folder.name == f"{_PREFIX}{slice_id}" and mount in folder.parents
-    if is_ours and folder.is_dir() and folder.stat().st_uid == owner_uid:
-        _write(folder / "dmem.max", *_backstop_lines(sysroot, limits_bytes))
+    return folder if is_ours and folder.is_dir() and folder.stat().st_uid == owner_uid else None
 
 
 def _backstop_lines(sysroot: Path, limits_bytes: Mapping[str, int]) -> list[str]:
     regions = _read_regions(sysroot / _MOUNT / "dmem.capacity")
     return [
-        f"drm/{address}/vram {limit_bytes + _MARGIN_BYTES}"
+        f"drm/{address}/vram {limit_bytes}"
         for address, limit_bytes in limits_bytes.items()
         if address in regions
     ]
@@ -123,10 +154,9 @@ def _read_regions(path: Path) -> dict[str, int]:
 
 
 def _read(path: Path) -> str:
-    try:
+    with files.unless_absent(or_denied=True):
         return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+    return ""
 
 
 def _write(path: Path, *lines: str) -> None:

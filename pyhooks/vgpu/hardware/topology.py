@@ -41,6 +41,12 @@ class Gpu(NamedTuple):
     hive_id: int | None  # 0 outside any xGMI hive
     queue_slots: int  # compute queues that it serves without taking turns
 
+    @staticmethod
+    def absent(name: str) -> "Gpu":
+        """Stands for a GPU that a stored slice names and that this process does not see."""
+        unknown = Gpu._make([None] * len(Gpu._fields))
+        return unknown._replace(index=-1, id=name, cus=0, is_apu=False)
+
     @property
     def all_cus_mask(self) -> int:
         return (1 << self.cus) - 1

@@ -92,7 +92,7 @@ class HamiMode:
         booked = when_there_is_room(attempt)
         answer = pod_slices.answer(self._node.host, *booked[container])
         rest = protocol.format_assignments(pod, {other: assigned[other] for other in later})
-        masks = ((grant.gpu.id, grant.cu_mask) for each in booked.values() for grant in each.grants)
+        masks = ((one.gpu.id, one.cu_mask) for each in booked.values() for one in each.record.allocations)
         changes = {protocol.TO_ALLOCATE: rest, protocol.CUS: protocol.format_cu_masks(masks)}
         if not later:
             changes |= {PHASE: protocol.SUCCESS, protocol.ALLOCATED: _true_booking(pod, booked)}
@@ -124,7 +124,9 @@ class HamiMode:
         contents = [content for _, content in pod_slices.of_pods(self._node.host.registry.live_entries())]
         for pod in pods:
             own = [content for content in contents if content.labels.get(pod_slices.POD_UID) == pod.uid]
-            text = protocol.format_cu_masks((gpu.id, gpu.cu_mask) for each in own for gpu in each.gpus)
+            text = protocol.format_cu_masks(
+                (one.gpu.id, one.cu_mask) for each in own for one in each.allocations
+            )
             if own and _phase(pod) == protocol.SUCCESS and pod.annotations.get(protocol.CUS) != text:
                 self._node.cluster.annotate(pod, {protocol.CUS: text})
 
@@ -180,8 +182,8 @@ def _true_booking(pod: Pod, booked: Mapping[Container, Booked]) -> str:
     """The scheduler keeps its books by this, so it must show a count that the hardware's minimum raised."""
     corrected = {
         container: [
-            assignment._replace(id=grant.gpu.id, cus=max(assignment.cus, grant.cus))
-            for assignment, grant in zip(assignments, booked[container].grants, strict=True)
+            assignment._replace(id=one.gpu.id, cus=max(assignment.cus, one.cus))
+            for assignment, one in zip(assignments, booked[container].record.allocations, strict=True)
         ]
         for container, assignments in protocol.assignments_by_container(pod).items()
     }

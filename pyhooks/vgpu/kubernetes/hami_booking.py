@@ -12,7 +12,9 @@ from vgpu.kubernetes import pod_slices, protocol
 from vgpu.kubernetes.node import Node
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
 from vgpu.kubernetes.protocol import AnnotationError, Assignment
-from vgpu.placement.place import Booking, GpuGrant, place
+from vgpu.placement.allocation import Allocation, Booking
+from vgpu.placement.place import place
+from vgpu.registry.entry import bookings_of
 from vgpu.registry.record import Record
 from vgpu.request.parse import Request
 from vgpu.request.resources import RESOURCES, read_resources
@@ -22,7 +24,6 @@ from vgpu.request.values import show
 class Booked(NamedTuple):
     slice_id: str
     record: Record
-    grants: list[GpuGrant]
 
 
 def book_pod(node: Node, pod: Pod) -> dict[Container, Booked]:
@@ -32,41 +33,34 @@ def book_pod(node: Node, pod: Pod) -> dict[Container, Booked]:
         for container, assignments in protocol.assignments_by_container(pod).items()
     }
     host = node.host
-    with host.registry.locked() as live:
+    with host.transaction() as change:
         found = {
-            content.labels.get(pod_slices.CONTAINER): Booked(entry.id, content, _grants(node, content))
-            for entry, content in pod_slices.of_pods(live)
+            content.labels.get(pod_slices.CONTAINER): Booked(entry.id, content)
+            for entry, content in pod_slices.of_pods(change.live)
             if content.labels.get(pod_slices.POD_UID) == pod.uid
         }
-        bookings = host.registry.bookings(live, host.gpus())
+        bookings = bookings_of(change.live)
         bookings += node.legacy.bookings if node.legacy else []
         placed = {}
         # Init containers go last, to reuse the CUs of the containers that follow them.
         for container in sorted(requests, key=lambda container: container.role == "init"):
             if container.name not in found:
                 placed[container] = _place(node, pod, container, requests[container], bookings)
-        contents = [
-            pod_slices.owned_by(pod_slices.new_record(f"{pod.name}.{owner.name}", grants, {}), pod, owner)
-            for owner, grants in placed.items()
-        ]
-        slice_ids = pod_slices.write_all(host, contents)
-    for container, slice_id, content in zip(placed, slice_ids, contents, strict=True):
-        found[container.name] = Booked(slice_id, content, placed[container])
+        for owner, allocations in placed.items():
+            content = pod_slices.new_record(f"{pod.name}.{owner.name}", allocations, host.policy())
+            content = pod_slices.owned_by(content, pod, owner)
+            found[owner.name] = Booked(change.add(content), content)
     return {container: found[container.name] for container in requests}
 
 
 def _place(
     node: Node, pod: Pod, container: Container, requests: Sequence[Request], bookings: list[Booking]
-) -> list[GpuGrant]:
+) -> list[Allocation]:
     """Adds the result to `bookings`."""
     host, turn = node.host, pod.turn_of(container)
-    grants = [place(request, host.gpus(), bookings, host.policy(), turn=turn)[0] for request in requests]
-    bookings += [grant.booking(f"{pod}/{container.name}", turn=turn) for grant in grants]
-    return grants
-
-
-def _grants(node: Node, content: Record) -> list[GpuGrant]:
-    return [GpuGrant(node.gpus[share.id], share.memory_bytes, share.cu_mask, True) for share in content.gpus]
+    allocations = [place(request, host.gpus(), bookings, host.policy(), turn=turn)[0] for request in requests]
+    bookings += [Booking(f"{pod}/{container.name}", allocation, turn=turn) for allocation in allocations]
+    return allocations
 
 
 def _requests(node: Node, container: Container, assignments: Sequence[Assignment]) -> list[Request]:

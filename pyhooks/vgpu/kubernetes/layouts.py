@@ -13,7 +13,8 @@ from vgpu.hardware.catalogue import find_model
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes.documents import read_documents
 from vgpu.placement.admin_file import parse_gpu_names
-from vgpu.placement.place import GpuGrant, place
+from vgpu.placement.allocation import Allocation, Booking
+from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
 from vgpu.request.parse import Request, RequestError, parse_request
 from vgpu.request.values import bad_value, parse_count, show
@@ -50,7 +51,7 @@ class Slot(NamedTuple):
 
     id: str
     resource: str
-    grant: GpuGrant
+    allocation: Allocation
 
 
 class Layouts(NamedTuple):
@@ -65,17 +66,17 @@ class Layouts(NamedTuple):
         slots: list[Slot] = []
         # Slices that share CUs take all that are left, so they come last.
         for resource in sorted(wanted, key=lambda name: not (self.sizes[name].cores or self.sizes[name].cus)):
-            bookings = [slot.grant.booking(slot.resource) for slot in slots]
+            bookings = [Booking(slot.resource, slot.allocation) for slot in slots]
             try:
-                grant = place(self.sizes[resource], [gpu], bookings, policy)[0]
+                allocation = place(self.sizes[resource], [gpu], bookings, policy)[0]
             except NoRoomError as error:
                 raise LayoutError(
                     f"{self.file}: {resource} does not fit its layout: {error.problem}",
                     "use fewer or smaller slices",
                 ) from error
             # A changed layout gets new ids, since running pods keep the old ones.
-            shape = zlib.crc32(f"{resource} {grant.memory_bytes} {grant.cu_mask}".encode())
-            slots.append(Slot(f"{gpu.id}#{len(slots)}-{shape:08x}", resource, grant))
+            shape = zlib.crc32(f"{resource} {allocation.memory_bytes} {allocation.cu_mask}".encode())
+            slots.append(Slot(f"{gpu.id}#{len(slots)}-{shape:08x}", resource, allocation))
         return slots
 
 

@@ -13,11 +13,11 @@ from typing import TypeVar
 from vgpu.errors import NoRoomError
 from vgpu.hardware.topology import Gpu
 from vgpu.hardware.uevents import GpuEvent
-from vgpu.host import Host
 from vgpu.kubernetes import checkpoint, pod_slices, protocol, takeover
 from vgpu.kubernetes.api import Cluster
 from vgpu.kubernetes.pods import Pod
 from vgpu.kubernetes.revival import Reviver
+from vgpu.slices.host import Host
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")

@@ -7,21 +7,17 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
-from vgpu.base import files as folders
-from vgpu.base.users import user_name
 from vgpu.containers.edits import container_edits
-from vgpu.host import Host
 from vgpu.kubernetes.checkpoint import Delivery
 from vgpu.kubernetes.endpoint import Answer
 from vgpu.kubernetes.pods import Container, Pod
-from vgpu.placement.place import GpuGrant
-from vgpu.placement.room import Room
-from vgpu.registry import folder as entries
+from vgpu.placement.allocation import Allocation
+from vgpu.placement.policy import Policy
 from vgpu.registry import record
-from vgpu.registry.folder import Entry
+from vgpu.registry.entry import Entry
 from vgpu.registry.record import Record
-from vgpu.slices import book as admission
-from vgpu.slices import standing
+from vgpu.slices import book
+from vgpu.slices.host import Host
 
 _log = logging.getLogger(__name__)
 
@@ -43,16 +39,9 @@ def of_pods(live: Sequence[Entry]) -> list[tuple[Entry, Record]]:
     ]
 
 
-def new_record(stem: str, grants: Sequence[GpuGrant], labels: Mapping[str, str]) -> Record:
-    return Record(
-        name=f"{record.name_like(stem)[:_LONGEST_STEM]}-{os.urandom(2).hex()}",
-        kind=record.POD,
-        owner=user_name(os.geteuid()),
-        created_at=time.time(),
-        gpus=tuple(map(admission.share_of, grants)),
-        labels=labels,
-        variables=admission.grant_variables(grants),
-    )
+def new_record(stem: str, allocations: Sequence[Allocation], policy: Policy) -> Record:
+    name = f"{record.name_like(stem)[:_LONGEST_STEM]}-{os.urandom(2).hex()}"
+    return book.new_record(name, record.POD, os.geteuid(), allocations, policy)
 
 
 def owned_by(content: Record, pod: Pod, container: Container) -> Record:
@@ -66,27 +55,10 @@ def owner_of(content: Record) -> tuple[str | None, str | None]:
     return content.labels.get(POD_UID), content.labels.get(CONTAINER)
 
 
-def has_cus_for(room: Room, grant: GpuGrant) -> bool:
-    return not grant.cu_mask & (room.exclusive_cu_mask | (room.shared_cu_mask if grant.exclusive else 0))
-
-
-def write_all(host: Host, contents: Sequence[Record]) -> list[str]:
-    """All or none, under the registry's lock. Returns their ids."""
-    slice_ids = [entries.new_id(content.name) for content in contents]
-    try:
-        for slice_id, content in zip(slice_ids, contents, strict=True):
-            admission.write_folder(host, slice_id, content, os.geteuid())
-    except BaseException:
-        for slice_id in slice_ids:
-            folders.remove_tree(str(host.registry.folder / slice_id))
-        raise
-    return slice_ids
-
-
-def answer(host: Host, slice_id: str, content: Record, grants: Sequence[GpuGrant]) -> Answer:
-    edits = container_edits(host, slice_id, content, grants)
+def answer(host: Host, slice_id: str, content: Record) -> Answer:
+    edits = container_edits(host, slice_id, content)
     # Ray refuses to start where only ROCR_VISIBLE_DEVICES is set.
-    visible = ",".join(map(str, range(len(grants))))
+    visible = ",".join(map(str, range(len(content.allocations))))
     return Answer(
         edits._replace(variables={**edits.variables, "HIP_VISIBLE_DEVICES": visible}),
         {ID_ANNOTATION: slice_id, RECORD_ANNOTATION: content.encode().decode().strip()},
@@ -96,20 +68,17 @@ def answer(host: Host, slice_id: str, content: Record, grants: Sequence[GpuGrant
 def settle(host: Host, pods: Sequence[Pod], deliveries: Sequence[Delivery] | None) -> list[Record]:
     """Name the slices whose container is now known, and end those that are over. Returns the others."""
     by_uid = {pod.uid: pod for pod in pods}
-    kept, has_ended_any = [], False
-    with host.registry.locked() as live:
-        for entry, before in of_pods(live):
+    kept = []
+    with host.transaction() as change:
+        for entry, before in of_pods(change.live):
             after = _settled(entry, before, by_uid, deliveries)
-            if after != before:
-                standing.save(host, entry, after)
+            if (named := after._replace(kind=record.POD)) != before:
+                change.update(entry, named)
             if after.kind == record.POD:
                 kept.append(after)
             else:
-                has_ended_any = True
+                change.end(entry)
                 _log.info("released %s", after.name)
-    if has_ended_any:
-        with host.registry.locked():
-            pass  # which clears them, unless a process still holds one
     return kept
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from vgpu.placement.place import Turn
+from vgpu.placement.allocation import Turn
 from vgpu.request.resources import parse_quantity
 
 GPU_RESOURCE = "amd.com/gpu"

@@ -10,24 +10,18 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from vgpu.base import files as folders
 from vgpu.containers import install, selinux
 from vgpu.errors import VgpuError
-from vgpu.hardware.topology import find_gpu
-from vgpu.host import Host
 from vgpu.kubernetes import pod_slices
 from vgpu.kubernetes.checkpoint import Delivery
 from vgpu.kubernetes.pods import Pod
-from vgpu.placement.place import GpuGrant
-from vgpu.placement.room import find_room
-from vgpu.registry import folder as entries
+from vgpu.placement.place import on_present_gpus, verify
+from vgpu.registry import folder as slice_folder
 from vgpu.registry import record
-from vgpu.registry.folder import Entry
+from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.record import Record
-from vgpu.registry.store import turn_of
-from vgpu.slices import book as admission
+from vgpu.slices.host import Host
 
 _log = logging.getLogger(__name__)
 
@@ -70,46 +64,25 @@ def _needed(pods: Sequence[Pod], deliveries: Sequence[Delivery]) -> Iterator[tup
             continue
         try:
             slice_id = delivery.annotations[pod_slices.ID_ANNOTATION]
-            content = record.decode(delivery.annotations[pod_slices.RECORD_ANNOTATION].encode())
+            content = record.decode(delivery.annotations[pod_slices.RECORD_ANNOTATION].encode(), ())
         except (KeyError, record.RecordError):
             continue  # another plugin's answer
-        if content.gpus and pod_slices.owner_of(content) in ((None, None), (pod.uid, container.name)):
+        if content.allocations and pod_slices.owner_of(content) in ((None, None), (pod.uid, container.name)):
             yield slice_id, pod_slices.owned_by(content._replace(created_at=time.time()), pod, container)
 
 
 def _write_again(host: Host, slice_id: str, content: Record) -> bool:
     """False while a process keeps the old one alive."""
-    with host.registry.locked() as live:
-        if any(entry.id == slice_id for entry in live):
+    with host.transaction() as change:
+        if any(entry.id == slice_id for entry in change.live):
             return False
-        grants = _regain(host, Entry(slice_id, os.geteuid(), content), live)
-        # A reboot may change the driver's gpu_id.
-        content = content._replace(gpus=tuple(map(admission.share_of, grants)))
-        path = str(host.registry.folder / slice_id)
-        # A runtime that was asked to mount it meanwhile has made empty folders in its place.
-        folders.remove_tree(path)
-        try:
-            admission.write_folder(host, slice_id, content, os.geteuid())
-            with host.registry.opened(slice_id) as folder:
-                slice_files = Path(path, entries.open_to_containers(folder))
-            selinux.share_with_containers(*install.own_libraries(install.default_parent(host)), slice_files)
-        except BaseException:
-            folders.remove_tree(path)
-            raise
+        # Only the same CUs will do, since the container's variables name them.
+        allocations = on_present_gpus(content.allocations, host.gpus(), content.name)
+        verify(
+            allocations, bookings_of(change.live), host.policy(), Entry(slice_id, os.geteuid(), content).turn
+        )
+        change.add(content._replace(allocations=tuple(allocations)), slice_id=slice_id)
+        with host.registry.opened(slice_id) as folder:
+            slice_files = host.registry.folder / slice_id / slice_folder.open_to_containers(folder)
+        selinux.share_with_containers(*install.own_libraries(install.default_parent(host)), slice_files)
     return True
-
-
-def _regain(host: Host, entry: Entry, live: Sequence[Entry]) -> list[GpuGrant]:
-    """Only the same CUs will do, since the container's variables name them."""
-    bookings = host.registry.bookings(live, host.gpus())
-    grants = []
-    for share in entry.shares(()):
-        gpu = find_gpu(host.gpus(), share.id)
-        if gpu is None:
-            raise VgpuError(f"{share.id} is not here")
-        grant = GpuGrant(gpu, share.memory_bytes, share.cu_mask, not share.shared)
-        room = find_room(gpu, bookings, host.policy(), turn=turn_of(entry))
-        if grant.memory_bytes > room.free_bytes or not pod_slices.has_cus_for(room, grant):
-            raise VgpuError(f"others have taken its room on {gpu.id}", "create the pod again")
-        grants.append(grant)
-    return grants

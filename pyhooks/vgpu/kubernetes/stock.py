@@ -13,9 +13,9 @@ from vgpu.kubernetes import pod_slices
 from vgpu.kubernetes.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.layouts import LayoutError, Layouts, Slot
 from vgpu.kubernetes.node import Node, when_there_is_room
-from vgpu.placement.place import Booking, GpuGrant
+from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.room import find_room
-from vgpu.registry.folder import Entry
+from vgpu.registry.entry import Entry, bookings_of
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class StockMode:
         others = self._outside_bookings(self._node.host.registry.live_entries())
         devices = defaultdict(list)
         for slot in self._slots.values():
-            gpu = slot.grant.gpu
+            gpu = slot.allocation.gpu
             is_healthy = self._node.trouble(gpu) is None and self._is_clear(slot, others)
             devices[slot.resource].append(Device(slot.id, is_healthy, gpu.numa_node))
         for endpoint in self.endpoints:
@@ -51,11 +51,11 @@ class StockMode:
     def choose(self, available: Sequence[str], required: Sequence[str], count: int) -> list[str]:
         """From as few GPUs as can be, since slots of one GPU merge. The fullest that will do goes first."""
         chosen, wanted = list(required), count - len(required)
-        used_gpus = {self._slots[name].grant.gpu.id for name in required if name in self._slots}
+        used_gpus = {self._slots[name].allocation.gpu.id for name in required if name in self._slots}
         free = defaultdict(list)
         for name, slot in self._slots.items():
             if name in available and name not in required:
-                free[slot.grant.gpu.id].append(name)
+                free[slot.allocation.gpu.id].append(name)
 
         def preference(gpu: str) -> tuple[bool, int, int]:
             return gpu not in used_gpus, max(0, wanted - len(free[gpu])), len(free[gpu])
@@ -69,7 +69,7 @@ class StockMode:
         for name in device_ids:
             if name not in self._slots:
                 raise VgpuError(f"{name} is no slot of the present layouts", "create the pod again")
-            gpu = self._slots[name].grant.gpu
+            gpu = self._slots[name].allocation.gpu
             if trouble := self._node.trouble(gpu):
                 raise VgpuError(f"{gpu.id} {trouble}", "create the pod again")
         slots = [slot for name, slot in self._slots.items() if name in device_ids]
@@ -79,27 +79,29 @@ class StockMode:
 
     def _book(self, slots: Sequence[Slot]) -> Answer:
         host, names = self._node.host, [slot.id for slot in slots]
-        grants = self._merge(slots)
-        content = pod_slices.new_record(
-            slots[0].resource.partition("/")[2], grants, {_SLOTS: " ".join(names)}
-        )
-        with host.registry.locked() as live:
+        allocations = self._merge(slots)
+        content = pod_slices.new_record(slots[0].resource.partition("/")[2], allocations, host.policy())
+        content = content._replace(labels={_SLOTS: " ".join(names)})
+        with host.transaction() as change:
+            live = change.live
             others = self._outside_bookings(live)
             # An idle slice of the same slot is an init container's, or that of a pod which has just ended.
             lingering = [entry.name for entry in live if entry.is_held and _slots_of(entry) & {*names}]
-            blocked = [slot.grant.gpu.id for slot in slots if not self._is_clear(slot, others)]
-            if holders := lingering + [booking.slice_name for booking in others if booking.gpu in blocked]:
+            blocked = [slot.allocation.gpu.id for slot in slots if not self._is_clear(slot, others)]
+            if holders := lingering + [
+                booking.slice_name for booking in others if booking.allocation.gpu.id in blocked
+            ]:
                 raise NoRoomError(f"{slots[0].resource} is still held by {', '.join(holders)}", None, True)
-            (slice_id,) = pod_slices.write_all(host, [content])
+            slice_id = change.add(content)
         _log.info("made %s of %s", content.name, ", ".join(names))
-        return pod_slices.answer(host, slice_id, content, grants)
+        return pod_slices.answer(host, slice_id, content)
 
-    def _merge(self, slots: Sequence[Slot]) -> list[GpuGrant]:
+    def _merge(self, slots: Sequence[Slot]) -> list[Allocation]:
         by_gpu = defaultdict(list)
         for slot in slots:
-            by_gpu[slot.grant.gpu.id].append(slot.grant)
+            by_gpu[slot.allocation.gpu.id].append(slot.allocation)
         return [
-            GpuGrant(
+            Allocation(
                 self._node.gpus[gpu],
                 sum(part.memory_bytes for part in parts),
                 reduce(or_, (part.cu_mask for part in parts)),
@@ -131,16 +133,16 @@ class StockMode:
         node = self._node
         outside = [entry for entry in live if not set() < _slots_of(entry) <= self._slots.keys()]
         legacy = node.legacy.bookings if node.legacy else []
-        return [*node.host.registry.bookings(outside, node.host.gpus()), *legacy]
+        return [*bookings_of(outside), *legacy]
 
     def _is_clear(self, slot: Slot, others: Sequence[Booking]) -> bool:
         """Others' memory displaces the last of the slots whose CUs are free."""
-        room = find_room(slot.grant.gpu, others, self._node.host.policy())
+        room = find_room(slot.allocation.gpu, others, self._node.host.policy())
         free_bytes = room.free_bytes
         for name, candidate in self._slots.items():
-            grant = candidate.grant
-            if grant.gpu.id == room.gpu.id and pod_slices.has_cus_for(room, grant):
-                free_bytes -= grant.memory_bytes
+            allocation = candidate.allocation
+            if allocation.gpu.id == room.gpu.id and room.has_cus_for(allocation):
+                free_bytes -= allocation.memory_bytes
                 if name == slot.id:
                     return free_bytes >= 0
         return False

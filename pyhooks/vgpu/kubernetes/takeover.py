@@ -12,7 +12,7 @@ from vgpu.kubernetes import protocol
 from vgpu.kubernetes.checkpoint import Delivery
 from vgpu.kubernetes.pods import GPU_RESOURCE, Pod
 from vgpu.kubernetes.protocol import AnnotationError
-from vgpu.placement.place import Booking
+from vgpu.placement.allocation import Allocation, Booking
 
 # AMD SMI spreads a GPU's unique id over these three fields.
 _SMI_UUID = r"([0-9a-f]{2})[0-9a-f]{6}-0000-1000-80([0-9a-f]{2})-([0-9a-f]{12})"
@@ -80,7 +80,7 @@ def survey(
         for name in device_names:
             withheld.update({gpu.id: pod for gpu in names.candidates(name, gpus) or gpus})
     bookings += [
-        Booking(str(withheld[gpu.id]), gpu.id, gpu.memory_bytes or 0, gpu.all_cus_mask, True)
+        Booking(str(withheld[gpu.id]), Allocation(gpu, gpu.memory_bytes or 0, gpu.all_cus_mask, True))
         for gpu in gpus
         if gpu.id in withheld
     ]
@@ -99,11 +99,13 @@ def _read_bookings(
     bookings = [
         Booking(
             slice_name=f"{pod}/{container.name}",
-            gpu=by_name[assignment.id].id,
-            memory_bytes=assignment.memory_mib * MIB,
-            # A container with no recorded mask runs on every CU.
-            cu_mask=masks.get(assignment.id) or by_name[assignment.id].all_cus_mask,
-            exclusive=True,
+            allocation=Allocation(
+                gpu=by_name[assignment.id],
+                memory_bytes=assignment.memory_mib * MIB,
+                # A container with no recorded mask runs on every CU.
+                cu_mask=masks.get(assignment.id) or by_name[assignment.id].all_cus_mask,
+                exclusive=True,
+            ),
             turn=pod.turn_of(container),
         )
         for container, listed in assigned.items()

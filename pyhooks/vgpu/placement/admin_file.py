@@ -17,7 +17,16 @@ from vgpu.request.values import bad_value, parse_count, parse_percent, parse_siz
 ADMIN_FILE = "/etc/vgpu/admin.toml"
 
 _LIMIT_BYTES = 1 << 20
-_KEYS = ("held_back_memory", "shared_cores", "excluded_gpus", "each_user", "users")
+_MOST_LIBRARY_NAME_BYTES = 1023  # the shim's room for them
+_KEYS = (
+    "held_back_memory",
+    "shared_cores",
+    "excluded_gpus",
+    "overtake_seconds",
+    "card_cus_for",
+    "each_user",
+    "users",
+)
 _CAP_KEYS = ("memory", "cores", "slices")
 _PCI_ADDRESS = r"[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _GPU_NAME = rf"0|[1-9][0-9]*|gpu-[0-9a-f]{{16}}(-\w+)*|pci-[0-9a-f.-]+(-\w+)*|[0-9a-f]{{4,8}}:{_PCI_ADDRESS}"
@@ -80,6 +89,10 @@ def _parse(document: dict[str, Any]) -> Policy:
         excluded_gpus=parse_gpu_names(document.get("excluded_gpus", []), "excluded_gpus"),
         default_caps=default_caps,
         caps_by_user=caps,
+        overtake_seconds=parse_count(
+            document.get("overtake_seconds", Policy().overtake_seconds), "overtake_seconds", 300, least=0
+        ),
+        card_cus_for=_parse_library_names(document.get("card_cus_for", [])),
     )
 
 
@@ -99,6 +112,16 @@ def _parse_held_back(value: object) -> int | Share:
     if isinstance(value, str) and value.strip().endswith("%"):
         return Share(parse_percent(value, "held_back_memory", least=0, most=99))
     return parse_size(value, "held_back_memory")
+
+
+def _parse_library_names(value: object) -> tuple[str, ...]:
+    names: list[Any] = value if isinstance(value, list) else [value]
+    for name in names:
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.+-]+", name, re.ASCII):
+            raise bad_value("card_cus_for", name, "it is no part of a file name", 'write ["libmylib"]')
+    if len(",".join(names)) > _MOST_LIBRARY_NAME_BYTES:
+        raise bad_value("card_cus_for", names, "it is too long", f"use {_MOST_LIBRARY_NAME_BYTES} characters")
+    return tuple(names)
 
 
 def parse_gpu_names(value: object, option: str) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""Whether a request fits one GPU: the grant that it would get there, or why it gets none."""
+"""Whether a request fits one GPU: the allocation that it would get there, or why it gets none."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -8,40 +8,14 @@ from vgpu.base.units import MIB, WHOLE, Share, cus_of, format_count, format_cu_l
 from vgpu.base.users import user_name
 from vgpu.hardware.geometry import aligned_count, geometry_of, valid_count
 from vgpu.hardware.topology import Gpu
+from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.cus import choose_cus
 from vgpu.placement.policy import Policy
-from vgpu.placement.room import Booking, Room, Turn
+from vgpu.placement.room import Room
 from vgpu.request.parse import Request
 from vgpu_shim import MIN_LIMIT_BYTES
 
 _HOLDERS_NAMED = 6
-
-
-class GpuGrant(NamedTuple):
-    """A slice's limits on one GPU."""
-
-    gpu: Gpu
-    memory_bytes: int
-    cu_mask: int
-    exclusive: bool  # else its CUs are in the shared pool
-
-    @property
-    def cus(self) -> int:
-        return self.cu_mask.bit_count()
-
-    def to_json(self) -> dict[str, object]:
-        """As every listing shows it."""
-        return {
-            "index": self.gpu.index,
-            "id": self.gpu.id,
-            "memory_bytes": self.memory_bytes,
-            "cus": self.cus,
-            "cu_list": format_cu_list(self.cu_mask),
-            "shared_cus": not self.exclusive,
-        }
-
-    def booking(self, slice_name: str, uid: int | None = None, turn: Turn | None = None) -> Booking:
-        return Booking(slice_name, self.gpu.id, self.memory_bytes, self.cu_mask, self.exclusive, 0, uid, turn)
 
 
 class Shortage(NamedTuple):
@@ -54,12 +28,14 @@ class Shortage(NamedTuple):
     cu_holders: Sequence[Booking] = ()
 
     def __str__(self) -> str:
-        memory = _name_holders(self.memory_holders, lambda booking: booking.held_bytes, _describe_memory)
+        memory = _name_holders(
+            self.memory_holders, lambda booking: booking.allocation.held_bytes, _describe_memory
+        )
         cus = _name_holders(self.cu_holders, _count_cus, _describe_cus)
         return f"{self.wanted} on GPU {self.gpu.index}: {self.reason}{memory}{cus}"
 
 
-def fit(request: Request, position: int, room: Room, policy: Policy) -> GpuGrant | Shortage:
+def fit(request: Request, position: int, room: Room, policy: Policy) -> Allocation | Shortage:
     """Fit the slice's `position`-th GPU into `room`."""
     card_cus = room.card_cu_mask.bit_count()
     share = request.cores or WHOLE
@@ -82,7 +58,20 @@ def fit(request: Request, position: int, room: Room, policy: Policy) -> GpuGrant
     memory_bytes = fit_memory(memory, room)
     if isinstance(memory_bytes, Shortage):
         return memory_bytes
-    return cu_mask if isinstance(cu_mask, Shortage) else GpuGrant(room.gpu, memory_bytes, cu_mask, exclusive)
+    return (
+        cu_mask if isinstance(cu_mask, Shortage) else Allocation(room.gpu, memory_bytes, cu_mask, exclusive)
+    )
+
+
+def find_shortage(allocation: Allocation, room: Room) -> Shortage | None:
+    """Why `room` cannot take exactly this memory and these CUs, if it cannot."""
+    if isinstance(shortage := fit_memory(allocation.memory_bytes, room), Shortage):
+        return shortage
+    if room.has_cus_for(allocation):
+        return None
+    holders = [rival for rival in room.rivals if rival.allocation.cu_mask & allocation.cu_mask]
+    wanted = f"CUs {format_cu_list(allocation.cu_mask)}"
+    return Shortage(room.gpu, wanted, "they are taken", "end a slice that has them", cu_holders=holders)
 
 
 def wanted_bytes(memory: int | Share, room: Room) -> int:
@@ -159,7 +148,7 @@ def _fit_mask(cu_mask: int, room: Room) -> int | Shortage:
     if fault := explain_mask_fault(cu_mask, room.gpu):
         return Shortage(room.gpu, wanted, *fault)
     if cu_mask & ~room.free_cu_mask:
-        holders = [rival for rival in room.rivals if rival.cu_mask & cu_mask]
+        holders = [rival for rival in room.rivals if rival.allocation.cu_mask & cu_mask]
         reason = f"unassigned are {format_cu_list(room.free_cu_mask) or 'none'}"
         return Shortage(room.gpu, wanted, reason, "change --cu-mask, or let --cus choose", cu_holders=holders)
     return cu_mask
@@ -175,7 +164,7 @@ def _fit_pool(room: Room, policy: Policy) -> int | Shortage:
     prefer_mask = room.shared_cu_mask or room.reusable_cu_mask
     if cu_mask := choose_cus(gpu, open_mask, valid_count(gpu, pool_cus), prefer_mask=prefer_mask):
         return cu_mask
-    holders = [rival for rival in room.rivals if rival.exclusive]
+    holders = [rival for rival in room.rivals if rival.allocation.exclusive]
     reason = "an XCD has none left" if open_mask else "none are unassigned"
     return Shortage(gpu, "shared CUs", reason, "choose another GPU", cu_holders=holders)
 
@@ -201,16 +190,16 @@ def _owner(booking: Booking) -> str:
 
 
 def _describe_memory(booking: Booking) -> str:
-    over = " still in use" if booking.used_bytes > booking.memory_bytes else ""
-    return format_size(booking.held_bytes) + over
+    over = " still in use" if booking.allocation.held_bytes > booking.allocation.memory_bytes else ""
+    return format_size(booking.allocation.held_bytes) + over
 
 
 def _count_cus(booking: Booking) -> int:
-    return booking.cu_mask.bit_count()
+    return booking.allocation.cus
 
 
 def _describe_cus(booking: Booking) -> str:
-    return format_count(_count_cus(booking), "CU" if booking.exclusive else "shared CU")
+    return format_count(_count_cus(booking), "CU" if booking.allocation.exclusive else "shared CU")
 
 
 def explain_mask_fault(cu_mask: int, gpu: Gpu) -> tuple[str, str] | None:

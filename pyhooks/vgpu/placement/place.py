@@ -1,4 +1,4 @@
-"""Turn a request into grants. Nothing here reads or writes the registry: the caller holds its lock."""
+"""What booking asks: where does a request go, is this exact room free, and may a slice grow?"""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from vgpu.base.units import Share, format_count
 from vgpu.errors import NoRoomError
 from vgpu.hardware.topology import Gpu, find_gpu
-from vgpu.placement.fit import GpuGrant, Shortage, fit, fit_memory, wanted_bytes
+from vgpu.placement.allocation import Allocation, Booking, Turn
+from vgpu.placement.fit import Shortage, find_shortage, fit, fit_memory, wanted_bytes
 from vgpu.placement.policy import Policy
 from vgpu.placement.quotas import check_caps, check_memory_cap
-from vgpu.placement.room import Booking, Bound, Room, Turn, bookings_by_gpu, find_room
+from vgpu.placement.room import Bound, Room, bookings_by_gpu, find_room
 from vgpu.request.parse import Request
-
-__all__ = ["Booking", "Bound", "GpuGrant", "Turn", "place", "resize_memory"]
 
 _SHORTAGES_SHOWN = 3
 _DISPLAY_ADAPTER_CUS = 16
@@ -37,8 +36,8 @@ def place(
     uid: int | None = None,
     bounds: Mapping[str, Bound] | None = None,
     turn: Turn | None = None,
-) -> list[GpuGrant]:
-    """One grant for each GPU of the new slice, in the slice's order.
+) -> list[Allocation]:
+    """One allocation for each GPU of the new slice, in the slice's order.
 
     `bounds`, by GPU id, lists the only GPUs in reach, in the order that the caller sees them.
     `uid` is the owner, whose caps apply.
@@ -46,51 +45,69 @@ def place(
     bounds_by_id = bounds or {}
     candidates = _candidates(request, gpus, policy, bounds)
 
-    def attempt(existing: Sequence[Booking]) -> list[GpuGrant]:
+    def attempt(existing: Sequence[Booking]) -> list[Allocation]:
         by_gpu = bookings_by_gpu(existing)
         rooms = [find_room(gpu, by_gpu[gpu.id], policy, bounds_by_id.get(gpu.id), turn) for gpu in candidates]
-        grants = _choose(request, rooms, policy)
+        allocations = _choose(request, rooms, policy)
         if uid is not None and not _inside_slice(bounds):
-            new = [grant.booking("", uid, turn) for grant in grants]
-            check_caps(uid, [booking for booking in existing if booking.uid == uid], new, gpus, policy)
-        return grants
+            new = [Booking("", allocation, uid, turn) for allocation in allocations]
+            check_caps(uid, [booking for booking in existing if booking.uid == uid], new, policy)
+        return allocations
 
     try:
         return attempt(bookings)
     except NoRoomError as error:
         refusal = error
     attempt([])  # if even an idle machine refuses it, that is the reason to give
-    raise NoRoomError(refusal.problem, refusal.hint, waiting_helps=True)
+    refusal.waiting_helps = True
+    raise refusal
+
+
+def verify(
+    allocations: Sequence[Allocation], bookings: Sequence[Booking], policy: Policy, turn: Turn | None = None
+) -> None:
+    """Raises NoRoomError unless exactly these allocations fit beside `bookings`."""
+    for allocation in allocations:
+        room = find_room(allocation.gpu, bookings, policy, turn=turn)
+        if shortage := find_shortage(allocation, room):
+            waiting_helps = allocation.memory_bytes <= room.card_bytes
+            raise NoRoomError(f"cannot reserve {shortage}", shortage.fix, waiting_helps)
+
+
+def on_present_gpus(allocations: Sequence[Allocation], gpus: Sequence[Gpu], name: str) -> list[Allocation]:
+    """Stored allocations of the slice `name`, on the GPUs as they are now: a reboot may renumber them."""
+    present = []
+    for allocation in allocations:
+        if (gpu := find_gpu(gpus, allocation.gpu.id)) is None:
+            raise NoRoomError(
+                f"slice {name!r} is on {allocation.gpu.id}, which is not here", "see vgpu devices"
+            )
+        present.append(allocation._replace(gpu=gpu))
+    return present
 
 
 def resize_memory(
     memory: int | Share,
-    slice_name: str,
-    gpus: Sequence[Gpu],
-    bookings: Sequence[Booking],
+    own: Sequence[Booking],
+    others: Sequence[Booking],
     policy: Policy,
     *,
     bounds: Mapping[str, Bound] | None = None,
-) -> dict[str, int]:
-    """A booked slice's new limit in bytes, by GPU id. Lowering always succeeds."""
-    own = [booking for booking in bookings if booking.slice_name == slice_name]
-    others = [booking for booking in bookings if booking.slice_name != slice_name]
-    resized = []
+) -> list[Allocation]:
+    """The allocations of a booked slice, with a new limit. Lowering always succeeds."""
+    resized, grows = [], False
     for booking in own:
-        gpu = find_gpu(gpus, booking.gpu)
-        if gpu is None:
-            raise NoRoomError(
-                f"slice {slice_name!r} is on {booking.gpu}, which is not here", "see vgpu devices"
-            )
-        room = find_room(gpu, others, policy, (bounds or {}).get(gpu.id), booking.turn)
+        old = booking.allocation
+        room = find_room(old.gpu, others, policy, (bounds or {}).get(old.gpu.id), booking.turn)
         memory_bytes = wanted_bytes(memory, room)
-        if memory_bytes > booking.memory_bytes and isinstance(shortage := fit_memory(memory, room), Shortage):
-            raise NoRoomError(f"cannot reserve {shortage}", shortage.fix, memory_bytes <= room.card_bytes)
-        resized.append(booking._replace(memory_bytes=memory_bytes))
-    grows = any(new.memory_bytes > old.memory_bytes for new, old in zip(resized, own, strict=True))
+        if memory_bytes > old.memory_bytes:
+            grows = True
+            if isinstance(shortage := fit_memory(memory, room), Shortage):
+                raise NoRoomError(f"cannot reserve {shortage}", shortage.fix, memory_bytes <= room.card_bytes)
+        resized.append(booking._replace(allocation=old._replace(memory_bytes=memory_bytes)))
     if grows and (uid := own[0].uid) is not None and not _inside_slice(bounds):
         check_memory_cap(uid, [booking for booking in others if booking.uid == uid], resized, policy)
-    return {booking.gpu: booking.memory_bytes for booking in resized}
+    return [booking.allocation for booking in resized]
 
 
 def _inside_slice(bounds: Mapping[str, Bound] | None) -> bool:
@@ -137,17 +154,17 @@ def _candidates(
     return chosen
 
 
-def _choose(request: Request, rooms: list[Room], policy: Policy) -> list[GpuGrant]:
+def _choose(request: Request, rooms: list[Room], policy: Policy) -> list[Allocation]:
     if request.gpu_selectors:
         return [_first_fit(request, position, [room], policy) for position, room in enumerate(rooms)]
     rooms = sorted(rooms, key=lambda room: _preference(room, request.spread))
     if request.gpu_count > 1 and len(set(request.cu_masks)) <= 1:
         return _choose_neighbours(request, rooms, policy)
-    grants: list[GpuGrant] = []
+    allocations: list[Allocation] = []
     for position in range(request.gpu_count):
-        grants.append(_first_fit(request, position, rooms, policy))
-        rooms = [room for room in rooms if room.gpu is not grants[-1].gpu]
-    return grants
+        allocations.append(_first_fit(request, position, rooms, policy))
+        rooms = [room for room in rooms if room.gpu is not allocations[-1].gpu]
+    return allocations
 
 
 def _preference(room: Room, spread: bool) -> tuple[bool, bool, float, int]:
@@ -158,32 +175,32 @@ def _preference(room: Room, spread: bool) -> tuple[bool, bool, float, int]:
     return room.gpu.is_apu, not room.reusable_cu_mask, load if spread else -load, len(room.rivals) * spread
 
 
-def _first_fit(request: Request, position: int, rooms: list[Room], policy: Policy) -> GpuGrant:
+def _first_fit(request: Request, position: int, rooms: list[Room], policy: Policy) -> Allocation:
     shortages = []
     for room in rooms:
         outcome = fit(request, position, room, policy)
-        if isinstance(outcome, GpuGrant):
+        if isinstance(outcome, Allocation):
             return outcome
         shortages.append(outcome)
     raise _refusal("cannot reserve ", shortages, rooms)
 
 
-def _choose_neighbours(request: Request, rooms: list[Room], policy: Policy) -> list[GpuGrant]:
+def _choose_neighbours(request: Request, rooms: list[Room], policy: Policy) -> list[Allocation]:
     count = request.gpu_count
     outcomes = [fit(request, 0, room, policy) for room in rooms]
-    fitting = [outcome for outcome in outcomes if isinstance(outcome, GpuGrant)]
+    fitting = [outcome for outcome in outcomes if isinstance(outcome, Allocation)]
     if len(fitting) < count:
         opening = f"cannot reserve {count} GPUs, as there is room on {len(fitting)}: no "
         raise _refusal(opening, [outcome for outcome in outcomes if isinstance(outcome, Shortage)], rooms)
     chosen = fitting[:count]
     for affinity in _AFFINITIES:
         ranks = defaultdict(list)
-        for rank, grant in enumerate(fitting):
-            ranks[affinity(grant.gpu)].append(rank)
+        for rank, allocation in enumerate(fitting):
+            ranks[affinity(allocation.gpu)].append(rank)
         if groups := [group[:count] for group in ranks.values() if len(group) >= count]:
             chosen = [fitting[rank] for rank in min(groups, key=sum)]
             break
-    return sorted(chosen, key=lambda grant: grant.gpu.index)
+    return sorted(chosen, key=lambda allocation: allocation.gpu.index)
 
 
 def _refusal(opening: str, shortages: list[Shortage], rooms: list[Room]) -> NoRoomError:

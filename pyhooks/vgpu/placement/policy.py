@@ -1,12 +1,13 @@
 """The admin's rules for a machine, and the defaults where there are none."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
 from vgpu.base.units import MIB, Share
 from vgpu.base.users import user_name
 from vgpu.hardware.topology import Gpu
+from vgpu.placement.allocation import Allocation
 from vgpu_shim import OVERDRAFT_BYTES
 
 
@@ -24,18 +25,29 @@ class Policy(NamedTuple):
     excluded_gpus: frozenset[str] = frozenset()  # indices, ids and PCI addresses, in lower case
     default_caps: UserCaps = UserCaps()
     caps_by_user: Mapping[str, UserCaps] = MappingProxyType({})  # by name or uid
+    overtake_seconds: int = 30  # how long later requests may pass one that waits
+    card_cus_for: tuple[str, ...] = ()  # more libraries that are told the card's CU count
 
     def bookable_bytes(self, gpu: Gpu) -> int:
         """A GPU's memory less what is held back for overdrafts and a desktop, in whole MiB."""
         total_bytes = gpu.memory_bytes or 0
         if self.held_back is None:
-            # Overdrafts are rare: leave room for one at its bound, and on a large GPU for two.
+            # The shim has this rule too, for slices made by variables alone: vgpu_held_back_bytes.
             held_bytes = min(max(total_bytes // 32, OVERDRAFT_BYTES), 2 * OVERDRAFT_BYTES, total_bytes // 8)
         else:
             held_bytes = (
                 self.held_back.of(total_bytes) if isinstance(self.held_back, Share) else self.held_back
             )
         return max(0, total_bytes - held_bytes) // MIB * MIB
+
+    def overdraft_bytes(self, allocations: Iterable[Allocation]) -> int:
+        """How far a slice's runtime may go past its limit: its share of the memory that is held back."""
+        shares_bytes = [OVERDRAFT_BYTES]
+        for allocation in allocations:
+            bookable_bytes = self.bookable_bytes(allocation.gpu)
+            held_back_bytes = (allocation.gpu.memory_bytes or 0) - bookable_bytes
+            shares_bytes.append(held_back_bytes * allocation.memory_bytes // (bookable_bytes or 1))
+        return min(shares_bytes)
 
     def excludes(self, gpu: Gpu) -> bool:
         return gpu.is_among(self.excluded_gpus)

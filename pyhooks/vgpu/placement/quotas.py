@@ -1,49 +1,48 @@
 """The admin's caps on what one user's slices may hold together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from vgpu.base.units import format_count, format_size
 from vgpu.base.users import user_name
 from vgpu.errors import NoRoomError
-from vgpu.hardware.topology import Gpu
+from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.policy import Policy
-from vgpu.placement.room import Booking, peak_total
+from vgpu.placement.room import peak_total
 
 
-def check_caps(
-    uid: int, held: list[Booking], new: list[Booking], gpus: Sequence[Gpu], policy: Policy
-) -> None:
+class OverCapError(NoRoomError):
+    """The machine has room, but the user's cap does not."""
+
+
+def check_caps(uid: int, held: list[Booking], new: list[Booking], policy: Policy) -> None:
     caps = policy.caps_for(uid)
     if caps.slices is not None and len({booking.slice_name for booking in held}) >= caps.slices:
         raise _over_cap(uid, "another slice", format_count(caps.slices, "slice"), held, "end one")
     check_memory_cap(uid, held, new, policy)
     if caps.cores_percent is not None:
-        cus = {gpu.id: gpu.cus for gpu in gpus}
         # Hundredths of a percent, rounded down, so that four quarters are never more than a whole.
-        total = _total(
-            [*held, *new], lambda b: b.exclusive * b.cu_mask.bit_count() * 10000 // cus.get(b.gpu, 1 << 30)
-        )
+        total = _total([*held, *new], lambda one: one.exclusive * one.cus * 10000 // (one.gpu.cus or 1 << 30))
         if total > caps.cores_percent * 100:
-            wanted = format_count(sum(booking.cu_mask.bit_count() for booking in new), "CU")
+            wanted = format_count(sum(booking.allocation.cus for booking in new), "CU")
             raise _over_cap(uid, wanted, f"{caps.cores_percent} % of a GPU's CUs", held, "lower --cores")
 
 
 def check_memory_cap(uid: int, held: list[Booking], new: list[Booking], policy: Policy) -> None:
     cap_bytes = policy.caps_for(uid).memory_bytes
-    if cap_bytes is not None and _total([*held, *new], lambda booking: booking.held_bytes) > cap_bytes:
-        wanted = format_size(sum(booking.memory_bytes for booking in new))
+    if cap_bytes is not None and _total([*held, *new], lambda one: one.held_bytes) > cap_bytes:
+        wanted = format_size(sum(booking.allocation.memory_bytes for booking in new))
         raise _over_cap(uid, wanted, format_size(cap_bytes), held, "lower --memory")
 
 
-def _total(bookings: list[Booking], amount: Callable[[Booking], int]) -> int:
-    return peak_total((booking.turn, amount(booking)) for booking in bookings)
+def _total(bookings: list[Booking], amount: Callable[[Allocation], int]) -> int:
+    return peak_total((booking.turn, amount(booking.allocation)) for booking in bookings)
 
 
-def _over_cap(uid: int, wanted: str, cap: str, held: list[Booking], fix: str) -> NoRoomError:
+def _over_cap(uid: int, wanted: str, cap: str, held: list[Booking], fix: str) -> OverCapError:
     problem = f"cannot reserve {wanted}: the admin file allows {user_name(uid)} {cap} in all"
     if held:
         names = ", ".join(dict.fromkeys(booking.slice_name for booking in held))
-        held_size = format_size(_total(held, lambda booking: booking.held_bytes))
-        held_cus = _total(held, lambda booking: booking.exclusive * booking.cu_mask.bit_count())
+        held_size = format_size(_total(held, lambda one: one.held_bytes))
+        held_cus = _total(held, lambda one: one.exclusive * one.cus)
         problem += f", and {held_size} and {format_count(held_cus, 'CU')} are held by {names}"
-    return NoRoomError(problem, fix)
+    return OverCapError(problem, fix)

@@ -6,32 +6,8 @@ from typing import NamedTuple
 
 from vgpu.base.units import MIB
 from vgpu.hardware.topology import Gpu
+from vgpu.placement.allocation import Allocation, Booking, Turn
 from vgpu.placement.policy import Policy
-
-
-class Turn(NamedTuple):
-    """Slices of one group with different turn names never run together, so they may overlap."""
-
-    group: str
-    name: str
-
-
-class Booking(NamedTuple):
-    """One slice's claim on one GPU."""
-
-    slice_name: str
-    gpu: str  # Gpu.id
-    memory_bytes: int
-    cu_mask: int
-    exclusive: bool  # else its CUs are in the shared pool
-    used_bytes: int = 0
-    uid: int | None = None
-    turn: Turn | None = None
-
-    @property
-    def held_bytes(self) -> int:
-        """A lowered limit frees nothing until the program does."""
-        return max(self.memory_bytes, self.used_bytes)
 
 
 class Bound(NamedTuple):
@@ -60,11 +36,15 @@ class Room(NamedTuple):
     def free_cu_mask(self) -> int:
         return self.card_cu_mask & ~self.exclusive_cu_mask & ~self.shared_cu_mask
 
+    def has_cus_for(self, allocation: Allocation) -> bool:
+        taken_mask = self.exclusive_cu_mask | (self.shared_cu_mask if allocation.exclusive else 0)
+        return not allocation.cu_mask & (taken_mask | ~self.card_cu_mask)
+
 
 def bookings_by_gpu(bookings: Iterable[Booking]) -> defaultdict[str, list[Booking]]:
     by_gpu = defaultdict(list)
     for booking in bookings:
-        by_gpu[booking.gpu].append(booking)
+        by_gpu[booking.allocation.gpu.id].append(booking)
     return by_gpu
 
 
@@ -93,24 +73,35 @@ def find_room(
     turn: Turn | None = None,
 ) -> Room:
     """Survey `gpu`. Bookings on other GPUs are ignored."""
-    here = [booking for booking in bookings if booking.gpu == gpu.id]
+    here = [booking for booking in bookings if booking.allocation.gpu.id == gpu.id]
     rivals = rivals_of(turn, here)
     bookable_bytes = card_bytes = policy.bookable_bytes(gpu)
     if bound and bound.memory_bytes is not None:
         bound_bytes = bound.memory_bytes // MIB * MIB
         card_bytes = bound_bytes if bound.is_slice else min(bound_bytes, bookable_bytes)
     capacity_bytes = card_bytes if bound and bound.is_slice else bookable_bytes
-    held_bytes = peak_total((booking.turn, booking.held_bytes) for booking in rivals)
+    held_bytes = peak_total((booking.turn, booking.allocation.held_bytes) for booking in rivals)
     return Room(
         gpu=gpu,
         bound=bound,
         card_bytes=card_bytes,
         card_cu_mask=gpu.all_cus_mask & (bound.cu_mask if bound and bound.cu_mask else -1),
         free_bytes=max(0, min(card_bytes, capacity_bytes - held_bytes)) // MIB * MIB,
-        exclusive_cu_mask=_union(booking for booking in rivals if booking.exclusive),
-        shared_cu_mask=_union(booking for booking in rivals if not booking.exclusive),
+        exclusive_cu_mask=_union(booking for booking in rivals if booking.allocation.exclusive),
+        shared_cu_mask=_union(booking for booking in rivals if not booking.allocation.exclusive),
         reusable_cu_mask=_union(booking for booking in here if _alternates(booking.turn, turn)),
         rivals=rivals,
+    )
+
+
+def crowding_warning(gpu: Gpu, bookings: Sequence[Booking]) -> str | None:
+    """A warning if the bookings of one GPU outnumber the processes that it runs at once."""
+    tenants = peak_total((booking.turn, 1) for booking in bookings)
+    if tenants <= gpu.process_slots:
+        return None
+    return (
+        f"GPU {gpu.index} has {tenants} slices but runs {gpu.process_slots} processes at once,"
+        " so they will take turns whatever their CUs"
     )
 
 
@@ -121,5 +112,5 @@ def _alternates(one: Turn | None, other: Turn | None) -> bool:
 def _union(bookings: Iterable[Booking]) -> int:
     cu_mask = 0
     for booking in bookings:
-        cu_mask |= booking.cu_mask
+        cu_mask |= booking.allocation.cu_mask
     return cu_mask

@@ -11,11 +11,12 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.errors import VgpuError
-from vgpu.registry.folder import Entry
+from vgpu.placement.allocation import Allocation
+from vgpu.registry.entry import Entry
 from vgpu.registry.locations import State
-from vgpu.registry.record import Record, RecordGpu
+from vgpu.registry.record import Record
 from vgpu_shim import Usage
 
 VERSION = 1
@@ -25,17 +26,17 @@ FULL_FILE_BYTES = 1 << 20
 KEPT_FILES = 16
 
 
-def booked_byte_seconds(content: Record, shares: Sequence[RecordGpu], until: float) -> float:
-    """Memory booked over time, where `shares` have held since the last resize."""
+def booked_byte_seconds(content: Record, allocations: Sequence[Allocation], until: float) -> float:
+    """Memory booked over time, where `allocations` have held since the last resize."""
     since = max(content.created_at, content.resized_at or 0)
-    return content.earlier_byte_seconds + sum(share.memory_bytes for share in shares) * max(until - since, 0)
+    return content.earlier_byte_seconds + sum(one.memory_bytes for one in allocations) * max(until - since, 0)
 
 
-def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, is_end_exact: bool) -> None:
-    """A store that is full or read-only costs the record, and nothing else."""
-    content, shares = entry.record, entry.shares(())
-    if content is None or not shares:
-        return
+def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, is_end_exact: bool) -> bool:
+    """False if the store is full or read-only, which costs the record and nothing else."""
+    content = entry.record
+    if content is None or not entry.allocations:
+        return True
     fields = {
         "version": VERSION,
         "id": entry.id,
@@ -45,16 +46,18 @@ def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, i
         "started_at": content.created_at,
         "ended_at": max(ended_at, content.created_at),
         "is_end_exact": is_end_exact,
-        "booked_byte_seconds": booked_byte_seconds(content, shares, ended_at),
-        "gpus": [_gpu_fields(share, usage) for share in shares],
+        "booked_byte_seconds": booked_byte_seconds(content, entry.allocations, ended_at),
+        "gpus": [_gpu_fields(allocation, usage) for allocation in entry.allocations],
     }
     with (
         contextlib.suppress(OSError, VgpuError),
-        folders.closing(folders.open_folder(state.writable_store())) as store,
-        folders.closing(_open_newest(store)) as file,
+        files.closing(files.open_folder(state.writable_store())) as store,
+        files.closing(_open_newest(store)) as file,
     ):
         # The first newline ends whatever a killed writer left unfinished.
-        os.write(file, f"\n{json.dumps(fields, separators=(',', ':'))}\n".encode())
+        line = f"\n{json.dumps(fields, separators=(',', ':'))}\n".encode()
+        return os.write(file, line) == len(line)
+    return False
 
 
 def file_names(names: Iterable[str], prefix: str = FILE_PREFIX) -> list[str]:
@@ -62,13 +65,13 @@ def file_names(names: Iterable[str], prefix: str = FILE_PREFIX) -> list[str]:
     return sorted(name for name in names if name.startswith(prefix) and name.endswith(FILE_SUFFIX))
 
 
-def _gpu_fields(share: RecordGpu, usage: Usage | None) -> dict[str, object]:
-    fields = {"id": share.id, "limit_bytes": share.memory_bytes, "cus": share.cu_mask.bit_count()}
+def _gpu_fields(allocation: Allocation, usage: Usage | None) -> dict[str, object]:
+    fields = {"id": allocation.gpu.id, "limit_bytes": allocation.memory_bytes, "cus": allocation.cus}
     if usage is not None:
-        found = usage.gpus.get(share.gpu_id)
-        fields["peak_bytes"] = found.peak_bytes if found else 0
-        fields["refusals"] = found.refusal_count if found else 0
-    return {**fields, "shared": share.shared}
+        on_gpu = usage.gpus.get(allocation.gpu.gpu_id or 0)
+        fields["peak_bytes"] = on_gpu.peak_bytes if on_gpu else 0
+        fields["refusals"] = on_gpu.refusal_count if on_gpu else 0
+    return {**fields, "shared": not allocation.exclusive}
 
 
 def _open_newest(store: int) -> int:
@@ -76,20 +79,22 @@ def _open_newest(store: int) -> int:
     prefix = f"{FILE_PREFIX}{os.geteuid()}-"
     own = []
     for name in file_names(os.listdir(store), prefix):
-        with contextlib.suppress(OSError, ValueError):
+        with files.unless_absent(), contextlib.suppress(ValueError):
             if os.lstat(name, dir_fd=store).st_uid == os.geteuid():
                 own.append((int(name.split("-")[2]), name))
     serial, name = max(own, default=(0, ""))
     flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
-    with contextlib.suppress(OSError):
+    with files.unless_absent(or_denied=True):
         found = os.lstat(name, dir_fd=store)
         # With a second link it could be any file of ours, put here by someone else.
         if found.st_size < FULL_FILE_BYTES and found.st_nlink == 1:
             return os.open(name, flags, dir_fd=store)
-    for _, old in sorted(own)[: 1 - KEPT_FILES]:
-        with contextlib.suppress(OSError):
-            os.unlink(old, dir_fd=store)
+    # By serial number, not by count: writers that race each start a file with the same number.
+    for old_serial, old in own:
+        if old_serial <= serial + 1 - KEPT_FILES:
+            files.remove_tree(old, store)
     name = f"{prefix}{serial + 1:08}-{os.urandom(4).hex()}{FILE_SUFFIX}"
     file = os.open(name, flags | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=store)
-    os.fchmod(file, 0o644)
+    with files.closing_on_error(file):
+        os.fchmod(file, 0o644)
     return file

@@ -1,12 +1,13 @@
 """Where a machine's state lives."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.errors import VgpuError
 from vgpu_shim import ShimError
 
@@ -19,10 +20,10 @@ _LONGEST_AUDIT_PATH = 254
 
 
 class StateError(VgpuError):
-    def __init__(self, folder: Path, reason: str | None) -> None:
-        super().__init__(
-            f"cannot use the state folder {folder}: {reason}", "fix it, or set VGPU_STATE_DIR to another"
-        )
+    def __init__(
+        self, folder: Path, reason: str | None, fix: str = "fix it, or set VGPU_STATE_DIR to another"
+    ) -> None:
+        super().__init__(f"cannot use the state folder {folder}: {reason}", fix)
 
 
 class State(NamedTuple):
@@ -31,6 +32,8 @@ class State(NamedTuple):
     stores: tuple[Path, ...]
     """Standing slices, kept across reboots. All are read, and the first that allows it is written."""
     is_moved: bool
+    data_folder: Path
+    """For copies of the shim, where the other folders are mounted noexec."""
 
     @property
     def simulations(self) -> Path:
@@ -39,26 +42,26 @@ class State(NamedTuple):
 
     def of_simulated(self, machine_name: str) -> "State":
         registry = self.simulations / f"{machine_name}.slices"
-        return State(registry, (self.stores[-1] / f"simulated-{machine_name}",), self.is_moved)
+        return self._replace(registry=registry, stores=(self.stores[-1] / f"simulated-{machine_name}",))
 
     def prepare_simulations(self) -> None:
         with state_errors(self.registry):
             os.close(self.open_registry())
-            folders.ensure_folder(self.simulations, folders.SHARED_MODE if self.is_moved else 0o755)
-            with folders.closing(folders.open_folder(self.simulations)) as folder:
+            files.ensure_folder(self.simulations, files.SHARED_MODE if self.is_moved else 0o755)
+            with files.closing(files.open_folder(self.simulations)) as folder:
                 found = os.fstat(folder)
         if found.st_uid != os.geteuid() and not self.is_moved:
             raise StateError(self.simulations, "it belongs to another user")
 
     def open_registry(self) -> int:
         """Makes the folder if need be."""
-        folders.ensure_folder(self.registry, folders.SHARED_MODE)
-        folder = folders.open_folder(self.registry)
+        files.ensure_folder(self.registry, files.SHARED_MODE)
+        folder = files.open_folder(self.registry)
         if self.registry == FALLBACK_REGISTRY and os.geteuid() == 0 and os.fstat(folder).st_uid != 0:
             # Its owner could swap root's slice folder for one whose link names other code.
             with contextlib.suppress(OSError):
                 os.fchown(folder, 0, 0)
-                os.fchmod(folder, folders.SHARED_MODE)
+                os.fchmod(folder, files.SHARED_MODE)
         return folder
 
     def writable_store(self) -> Path:
@@ -70,20 +73,19 @@ class State(NamedTuple):
             store = self.stores[-1]
         with state_errors(store):
             if self.is_moved:
-                folders.ensure_folder(store.parent, folders.SHARED_MODE)
-            folders.ensure_folder(store, folders.SHARED_MODE if self.is_moved else 0o755)
+                files.ensure_folder(store.parent, files.SHARED_MODE)
+            files.ensure_folder(store, files.SHARED_MODE if self.is_moved else 0o755)
         return store
 
 
 def find_state(environ: Mapping[str, str]) -> State:
+    data_folder = files.xdg_folder(environ, "XDG_DATA_HOME", ".local/share")
     if moved := environ.get("VGPU_STATE_DIR"):
         folder = Path(os.path.realpath(moved))
-        return State(folder, (folder / "standing",), is_moved=True)
-    home_state = environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(home_state):
-        home_state = os.path.expanduser("~/.local/state")
+        return State(folder, (folder / "standing",), is_moved=True, data_folder=data_folder)
+    home_store = files.xdg_folder(environ, "XDG_STATE_HOME", ".local/state")
     registry = ADMIN_REGISTRY if os.path.isdir(ADMIN_REGISTRY) else FALLBACK_REGISTRY
-    return State(registry, (ADMIN_STORE, Path(home_state, "vgpu")), is_moved=False)
+    return State(registry, (ADMIN_STORE, home_store), is_moved=False, data_folder=data_folder)
 
 
 def check_audit_path(registry: Path, link: Path) -> None:
@@ -99,6 +101,8 @@ def state_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise StateError(folder, error.strerror, "close some files, or raise ulimit -n") from error
         reason = "it is a symbolic link" if os.path.islink(folder) else error.strerror
         raise StateError(folder, reason) from error
     except ShimError as error:

@@ -1,58 +1,186 @@
-"""The queue for room. Whoever has waited longest gets the first try at room that comes free.
+"""The queue of requests that wait for room.
 
-A waiter's ticket is a file named for its arrival, which it touches after each try. Nobody waits for
-a ticket that has gone stale, so a stopped or killed waiter holds up nobody, and a request that does
-not fit does not hold up a smaller one that does.
+A waiter's ticket is a FIFO in the registry, named for its arrival. The waiter sleeps on it, and whoever
+frees room writes it a byte. The waiter reads that byte only after it has tried, and found no room. So an
+unread byte tells those behind it that it has not had its turn yet. A FIFO with no reader is a dead waiter's.
+
+A waiter that has been passed for too long puts a claim beside its ticket: a record of the room that it
+needs, which later requests treat as booked.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
+import itertools
 import os
+import select
+import stat
+import sys
+import termios
 import time
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from vgpu.base import files as folders
+from vgpu.base import files
+from vgpu.hardware.topology import Gpu
+from vgpu.registry import folder as slice_folder
+from vgpu.registry import record
+from vgpu.registry.entry import Entry, read_entry
+from vgpu.registry.locations import State, state_errors
+from vgpu.registry.record import Record
 
-POLL_SECONDS = 0.2
-_STALE_SECONDS = 3
-_ABANDONED_SECONDS = 3600
-_PREFIX = "waiting."
+# A waiter that shows no sign of life for this long is taken to be stopped, and holds up nobody.
+SILENCE_SECONDS = 4.0
+
+_TICKET = "queue."
+_CLAIM = "claim."
+_TURN_POLL_SECONDS = 0.02
+# Woken waiters start one after another, so that the first has a processor to itself.
+_STAGGER_SECONDS = 0.002
+# Nobody announces a killed slice or a new admin file. So the first few waiters check by themselves, and the
+# others seldom, in case those are stopped. By the number of waiters ahead:
+_CHECK_SECONDS = (0.5, 4.0, 15.0, 30.0, 90.0)
+
+
+class _Waiter(NamedTuple):
+    fifo: int
+    unread_bytes: int
+    is_silent: bool
+
+
+def wake_all(registry: Path) -> None:
+    """A failure only delays the waiters, until the first of them checks by itself."""
+    with contextlib.suppress(OSError):
+        _wake(registry, _tickets(registry))
+
+
+def read_claims(registry: Path, gpus: Sequence[Gpu], before: str | None = None) -> list[Entry]:
+    """The room that is kept for waiters, or for those ahead of the ticket `before`."""
+    claims = []
+    with state_errors(registry), files.unless_absent(), files.closing(files.open_folder(registry)) as folder:
+        for name in sorted(name for name in os.listdir(folder) if name.startswith(_CLAIM)):
+            ticket = _TICKET + name.removeprefix(_CLAIM)
+            if before is not None and ticket >= before:
+                break
+            is_awake = any(not waiter.is_silent for waiter in _waiters(registry, [ticket]))
+            if is_awake and (entry := read_entry(name, folder, gpus)) and entry.record:
+                claims.append(entry._replace(id=f"waiting {record.name_like(entry.record.name)}@"))
+    return claims
 
 
 class Ticket:
-    def __init__(self, registry: Path) -> None:
-        self._path = registry / f"{_PREFIX}{time.time_ns():020}.{os.urandom(4).hex()}"
-        self._fitting_since: float | None = None
-        self.found_no_room()
+    def __init__(self, state: State) -> None:
+        os.close(state.open_registry())
+        registry = state.registry
+        self.name = f"{_TICKET}{time.monotonic_ns():020}.{os.urandom(4).hex()}"
+        self.has_claim = False
+        self._registry = registry
+        self._claim = _claim_of(registry, self.name)
+        # Under another name until it has a reader, or it would be cleared as dead.
+        draft = registry / f".{self.name}"
+        os.mkfifo(draft, 0o600)
+        self._fifo = os.open(draft, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
+        with files.closing_on_error(self._fifo):
+            os.fchmod(self._fifo, 0o622)
+            os.rename(draft, registry / self.name)
 
-    def found_no_room(self) -> None:
-        self._fitting_since = None
-        self._touch(time.time())
+    def close(self) -> None:
+        files.remove_tree(str(self._registry / self.name))
+        files.remove_tree(str(self._claim))
+        os.close(self._fifo)
+        # Those behind move up, and so must check more often.
+        with contextlib.suppress(OSError):
+            behind = [name for name in _tickets(self._registry) if name > self.name]
+            _wake(self._registry, behind if self.has_claim else behind[: len(_CHECK_SECONDS)])
 
-    def is_next(self) -> bool:
-        """Call when the request fits. True once every earlier waiter has tried this room and not fitted."""
-        now = time.time()
-        self._fitting_since = self._fitting_since or now
-        # Keeps the ticket fresh, without telling later waiters that the room is theirs.
-        self._touch(None)
-        for name in os.listdir(self._path.parent):
-            if name.startswith(_PREFIX) and name < self._path.name:
-                with contextlib.suppress(OSError):
-                    found = os.lstat(self._path.with_name(name))
-                    if found.st_mtime <= self._fitting_since and now - found.st_ctime < _STALE_SECONDS:
-                        return False
-                    if now - found.st_ctime > _ABANDONED_SECONDS:
-                        os.unlink(self._path.with_name(name))
-        return True
+    def begin_try(self) -> bool:
+        """Returns whether this try answers a waking. Pass that to `sleep` if there is no room."""
+        os.utime(self._fifo)
+        return self._poll(0)
 
-    def discard(self) -> None:
-        folders.remove_tree(str(self._path))
+    def sleep(self, answers_waking: bool, most_seconds: float) -> None:
+        """Until something changes, or it is time to check."""
+        if answers_waking:
+            os.read(self._fifo, 1)
+        ahead = self._ahead()
+        awake = (one for one in _waiters(self._registry, ahead) if not (one.unread_bytes and one.is_silent))
+        check_seconds = _CHECK_SECONDS[len(list(itertools.islice(awake, len(_CHECK_SECONDS) - 1)))]
+        if self._poll(
+            min(most_seconds, check_seconds, SILENCE_SECONDS / 2 if self.has_claim else most_seconds)
+        ):
+            time.sleep(min(len(ahead) * _STAGGER_SECONDS, SILENCE_SECONDS / 4))
 
-    def _touch(self, tried_at: float | None) -> None:
-        """The change time says that the waiter is alive, the modification time when it last failed."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-        with folders.closing(os.open(self._path, flags, 0o600)) as ticket:
-            os.fchmod(ticket, 0o644)
-            if tried_at is not None:
-                os.utime(ticket, (tried_at, tried_at))
+    def wait_for_turn(self, deadline: float) -> None:
+        """Call when the request fits. Returns once every waiter ahead has started, or tried and failed."""
+        ahead = self._ahead()
+        _wake(self._registry, ahead)
+        for name in reversed(ahead):
+            while any(one.unread_bytes and not one.is_silent for one in _waiters(self._registry, [name])):
+                if time.monotonic() >= deadline:
+                    return
+                os.utime(self._fifo)
+                time.sleep(_TURN_POLL_SECONDS)
+
+    def claim(self, content: Record) -> None:
+        """On a full file system the waiter goes without, and tries again later."""
+        with contextlib.suppress(OSError):
+            files.remove_tree(str(self._claim))
+            with files.closing(files.make_folder(self._claim, 0o755)) as folder:
+                slice_folder.write_record(folder, content._replace(kind=record.WAITING))
+            self.has_claim = True
+
+    def drop_claim(self) -> None:
+        if self.has_claim:
+            files.remove_tree(str(self._claim))
+            self.has_claim = False
+            wake_all(self._registry)
+
+    def _ahead(self) -> list[str]:
+        return [name for name in _tickets(self._registry) if name < self.name]
+
+    def _poll(self, seconds: float) -> bool:
+        poller = select.poll()
+        poller.register(self._fifo, select.POLLIN)
+        return bool(poller.poll(max(0.0, seconds) * 1000))
+
+
+def _tickets(registry: Path) -> list[str]:
+    return sorted(name for name in os.listdir(registry) if name.startswith(_TICKET))
+
+
+def _claim_of(registry: Path, ticket: str) -> Path:
+    return registry / (_CLAIM + ticket.removeprefix(_TICKET))
+
+
+def _wake(registry: Path, tickets: Iterable[str]) -> None:
+    for waiter in _waiters(registry, tickets):
+        # One byte may belong to a try that has begun, so two are enough. More would keep a stopped waiter
+        # from falling silent, since a write sets the FIFO's time.
+        if waiter.unread_bytes < 2:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(waiter.fifo, b"!")
+
+
+def _waiters(registry: Path, tickets: Iterable[str]) -> Iterator[_Waiter]:
+    """The living ones, each open until the next is asked for. Dead ones are cleared, if they are ours."""
+    for name in tickets:
+        with files.unless_absent(or_denied=True):
+            try:
+                fifo = os.open(
+                    f"{registry}/{name}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY
+                )
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    files.remove_tree(str(_claim_of(registry, name)))
+                    files.remove_tree(str(registry / name))
+                raise
+            with files.closing(fifo):
+                status = os.fstat(fifo)
+                if stat.S_ISFIFO(status.st_mode) and status.st_nlink == 1:
+                    unread_bytes = int.from_bytes(
+                        fcntl.ioctl(fifo, termios.FIONREAD, bytes(4)), sys.byteorder
+                    )
+                    yield _Waiter(fifo, unread_bytes, abs(time.time() - status.st_mtime) > SILENCE_SECONDS)

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from vgpu.errors import VgpuError
+from vgpu.hardware.topology import Gpu
+from vgpu.placement.allocation import Allocation
 from vgpu_shim import Priority
 
 VERSION = 1
@@ -16,6 +18,7 @@ MOST_BYTES = 256 * 1024
 RUN = "run"  # lives while a process holds its grant
 STANDING = "standing"  # lives until it is removed
 POD = "pod"  # lives until the device plugin sees its pod end
+WAITING = "waiting"  # no slice yet: room that is kept for a request in the queue
 
 LONGEST_NAME = 63
 _MOST_LABELS = 32
@@ -28,25 +31,13 @@ class RecordError(VgpuError):
     """The bytes are not a record."""
 
 
-class RecordGpu(NamedTuple):
-    id: str
-    gpu_id: int
-    memory_bytes: int
-    cu_mask: int
-    shared: bool
-    booked_bytes: int
-    """The most that the slice can hold. After a lowering, it may exceed `memory_bytes`."""
-    cap_bytes: int | None = None
-    """What dmem or Slurm allowed the slice's maker. No resize goes past it."""
-
-
 class Record(NamedTuple):
     name: str
     kind: str
     owner: str
     """For people to read. Rights come from the folder's uid."""
     created_at: float
-    gpus: tuple[RecordGpu, ...]
+    allocations: tuple[Allocation, ...]
     labels: Mapping[str, str] = MappingProxyType({})
     variables: Mapping[str, str] = MappingProxyType({})
     """As recorded in the grant. Only with these values does a process follow a resize upwards."""
@@ -63,14 +54,18 @@ class Record(NamedTuple):
     has_containers: bool = False
     """Containers were given its variables, which therefore stay as they are."""
     cdi_dir: str | None = None
+    overdraft_bytes: int | None = None
+    """None for a slice of the first release, whose shim would crash a program if its overdraft shrank."""
+    report_cus: str | None = None
     version: int = VERSION
 
     def encode(self) -> bytes:
-        gpus = [{**gpu._asdict(), "cu_mask": hex(gpu.cu_mask)} for gpu in self.gpus]
-        return json.dumps({**self._asdict(), "gpus": gpus}, default=dict).encode() + b"\n"
+        fields = self._asdict()
+        fields["gpus"] = [_encode_allocation(allocation) for allocation in fields.pop("allocations")]
+        return json.dumps(fields, default=dict).encode() + b"\n"
 
 
-def decode(content: bytes) -> Record:
+def decode(content: bytes, gpus: Sequence[Gpu]) -> Record:
     """Unknown keys are ignored. Of a newer version, only the keys that every version has are read."""
     try:
         fields = _typed(json.loads(content), dict)
@@ -81,7 +76,7 @@ def decode(content: bytes) -> Record:
         return record._replace(
             owner=_typed(fields["owner"], str),
             created_at=float(fields["created_at"]),
-            gpus=tuple(_decode_gpu(_typed(gpu, dict)) for gpu in _typed(fields["gpus"], list)),
+            allocations=tuple(_decode_allocation(stored, gpus) for stored in _typed(fields["gpus"], list)),
             labels=_texts(fields.get("labels", {})),
             variables=_texts(fields.get("variables", {})),
             priority=parse_priority(fields.get("priority")),
@@ -94,21 +89,43 @@ def decode(content: bytes) -> Record:
             cdi_dir=_optional(fields.get("cdi_dir"), str),
             resized_at=None if fields.get("resized_at") is None else float(fields["resized_at"]),
             earlier_byte_seconds=float(fields.get("earlier_byte_seconds", 0)),
+            overdraft_bytes=_optional_count(fields.get("overdraft_bytes")),
+            report_cus=_optional(fields.get("report_cus"), str),
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError, VgpuError) as error:
         raise RecordError("its record is damaged") from error
 
 
-def _decode_gpu(fields: dict[str, Any]) -> RecordGpu:
-    return RecordGpu(
-        id=_typed(fields["id"], str),
-        gpu_id=_count(fields["gpu_id"]),
-        memory_bytes=_count(fields["memory_bytes"]),
+def _encode_allocation(allocation: Allocation) -> dict[str, object]:
+    return {
+        "id": allocation.gpu.id,
+        "gpu_id": allocation.gpu.gpu_id or 0,
+        "memory_bytes": allocation.memory_bytes,
+        "cu_mask": hex(allocation.cu_mask),
+        "shared": not allocation.exclusive,
+        "booked_bytes": allocation.held_bytes,
+        "cap_bytes": allocation.cap_bytes,
+    }
+
+
+def _decode_allocation(stored: object, gpus: Sequence[Gpu]) -> Allocation:
+    fields = _typed(stored, dict)
+    name, gpu_id = _typed(fields["id"], str), _count(fields["gpu_id"])
+    memory_bytes, booked_bytes = _count(fields["memory_bytes"]), _count(fields["booked_bytes"])
+    gpu = next((gpu for gpu in gpus if gpu.id == name), None) or Gpu.absent(name)
+    return Allocation(
+        # The grant and the ledger know the GPU by the gpu_id that it had when they were written.
+        gpu=gpu if gpu.gpu_id == gpu_id else gpu._replace(gpu_id=gpu_id),
+        memory_bytes=memory_bytes,
         cu_mask=_count(int(_typed(fields["cu_mask"], str), 16), bits=1024),
-        shared=_typed(fields["shared"], bool),
-        booked_bytes=_count(fields["booked_bytes"]),
-        cap_bytes=None if fields.get("cap_bytes") is None else _count(fields["cap_bytes"]),
+        exclusive=not _typed(fields["shared"], bool),
+        still_used_bytes=booked_bytes if booked_bytes > memory_bytes else 0,
+        cap_bytes=_optional_count(fields.get("cap_bytes")),
     )
+
+
+def _optional_count(value: object) -> int | None:
+    return None if value is None else _count(value)
 
 
 def _texts(value: object) -> dict[str, str]:
@@ -157,15 +174,21 @@ def parse_priority(priority: object) -> Priority | None:
 def parse_labels(labels: Iterable[str] | Mapping[str, str]) -> dict[str, str]:
     """From KEY=VALUE words or a mapping."""
     if isinstance(labels, Mapping):
-        labels = [f"{key}={value}" for key, value in labels.items()]
-    parsed = {}
-    for label in labels:
-        key, equals, value = label.partition("=")
-        if not key or not equals:
-            raise VgpuError(f"the label {label[:80]!r} is not KEY=VALUE", "write it like team=vision")
-        if len(label) > _LONGEST_LABEL:
+        parsed = {str(key): str(value) for key, value in labels.items()}
+    else:
+        parsed = dict(map(_split_label, [labels] if isinstance(labels, str) else labels))
+    for key, value in parsed.items():
+        if not key or "=" in key:
+            raise VgpuError(f"{key[:80]!r} cannot be a label's key", "give a word with no '=', such as team")
+        if len(f"{key}={value}") > _LONGEST_LABEL:
             raise VgpuError(f"the label {key[:80]!r} is too long", f"use at most {_LONGEST_LABEL} characters")
-        parsed[key] = value
     if len(parsed) > _MOST_LABELS:
         raise VgpuError(f"{len(parsed)} labels are too many", f"use at most {_MOST_LABELS}")
     return parsed
+
+
+def _split_label(label: str) -> tuple[str, str]:
+    key, equals, value = label.partition("=")
+    if not key or not equals:
+        raise VgpuError(f"the label {label[:80]!r} is not KEY=VALUE", "write it like team=vision")
+    return key, value

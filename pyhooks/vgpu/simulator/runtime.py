@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from vgpu.base.files import xdg_folder
 from vgpu.simulator.errors import NoRuntimeError
 
 FETCHED_VERSION = (6, 3, 3)
@@ -38,10 +39,7 @@ class Runtime(NamedTuple):
 
 def fetched_prefix(environ: Mapping[str, str] = os.environ) -> Path:
     """Where `vgpu sim fetch` puts its runtime."""
-    cache = environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(cache):
-        cache = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache")
-    return Path(cache, "vgpu", f"rocm-{'.'.join(map(str, FETCHED_VERSION))}")
+    return xdg_folder(environ, "XDG_CACHE_HOME", ".cache") / f"rocm-{'.'.join(map(str, FETCHED_VERSION))}"
 
 
 def runtime_at(prefix: str | Path) -> Runtime:

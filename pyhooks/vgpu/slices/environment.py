@@ -1,39 +1,64 @@
-"""What follows from a placement: the variables to export, and what to warn its user of."""
+"""The variables that put a program in a slice, and those of the caller that a new slice takes over."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
 
+import vgpu_shim
 from vgpu.base.units import MIB, format_count, format_cu_list
-from vgpu.hardware.topology import Gpu
-from vgpu.placement.place import Booking, GpuGrant
-from vgpu.placement.room import bookings_by_gpu, peak_total
+from vgpu.errors import VgpuError
+from vgpu.placement.allocation import Allocation
+from vgpu.placement.policy import Policy
+from vgpu.registry.record import Record
 
-_LIMIT = "HIP_DEVICE_MEMORY_LIMIT"
+LIMIT = "HIP_DEVICE_MEMORY_LIMIT"
+MASK = "HSA_CU_MASK"
+VISIBLE = "ROCR_VISIBLE_DEVICES"
+
+_QUEUES = "GPU_MAX_HW_QUEUES"
 _HIP_DEFAULT_QUEUES = 4
 _RUNTIME_QUEUES = 1  # ROCr opens one for itself
+_TLS_TUNABLE = "glibc.rtld.optional_static_tls"
+# Enough for jemalloc. It comes out of every thread's stack, so more would break small ones.
+_TLS_BYTES = 4096
+
+_T = TypeVar("_T")
 
 
-def exported_variables(grants: Sequence[GpuGrant], environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables of a slice. Set them on top of `without_grant_variables(environ)`."""
-    limits = [f"{grant.memory_bytes // MIB}m" for grant in grants]
+def grant_variables(allocations: Sequence[Allocation]) -> dict[str, str]:
+    """The variables that spell a grant."""
+    limits = [f"{allocation.memory_bytes // MIB}m" for allocation in allocations]
     variables = {
-        "ROCR_VISIBLE_DEVICES": ",".join(grant.gpu.visible_token for grant in grants),
-        _LIMIT: limits[0],
+        VISIBLE: ",".join(allocation.gpu.visible_token for allocation in allocations),
+        LIMIT: limits[0],
     }
     if len(set(limits)) > 1:
-        variables.update((f"{_LIMIT}_{position}", limit) for position, limit in enumerate(limits))
+        variables.update((f"{LIMIT}_{position}", limit) for position, limit in enumerate(limits))
     masks = [
-        f"{position}:{format_cu_list(grant.cu_mask)}"
-        for position, grant in enumerate(grants)
-        if grant.cu_mask != grant.gpu.all_cus_mask
+        f"{position}:{format_cu_list(allocation.cu_mask)}"
+        for position, allocation in enumerate(allocations)
+        if allocation.cu_mask != allocation.gpu.all_cus_mask
     ]
     if masks:
-        variables["HSA_CU_MASK"] = ";".join(masks)
+        variables[MASK] = ";".join(masks)
+    return variables
+
+
+def slice_variables(record: Record, policy: Policy, base: Mapping[str, str]) -> dict[str, str]:
+    """All that a slice adds to the environment `base`, apart from the shim."""
+    variables = dict(record.variables)
     # A GPU's queue slots serve all its tenants, so a small slice takes only its share of them.
-    queues = min(grant.gpu.queue_slots * grant.cus // grant.gpu.cus for grant in grants) - _RUNTIME_QUEUES
-    if queues < _HIP_DEFAULT_QUEUES and not environ.get("GPU_MAX_HW_QUEUES"):
-        variables["GPU_MAX_HW_QUEUES"] = str(max(1, queues))
+    queues = min(one.gpu.queue_slots * one.cus // one.gpu.cus for one in record.allocations) - _RUNTIME_QUEUES
+    if queues < _HIP_DEFAULT_QUEUES and not base.get(_QUEUES):
+        variables[_QUEUES] = str(max(1, queues))
+    if record.report_cus is not None:
+        variables["VGPU_REPORT_CUS"] = record.report_cus
+    if policy.card_cus_for:
+        names = [*policy.card_cus_for, *filter(None, base.get("VGPU_CARD_CUS_FOR", "").split(","))]
+        variables["VGPU_CARD_CUS_FOR"] = ",".join(dict.fromkeys(names))
     return variables
 
 
@@ -42,33 +67,71 @@ def without_grant_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if name != "HSA_CU_MASK" and name.rstrip("0123456789") not in (_LIMIT, f"{_LIMIT}_")
+        if name != MASK and name.rstrip("0123456789") not in (LIMIT, f"{LIMIT}_")
     }
 
 
-def crowding_warning(gpu: Gpu, bookings: Sequence[Booking]) -> str | None:
-    """A warning if the bookings of one GPU outnumber the processes that it runs at once."""
-    tenants = peak_total((booking.turn, 1) for booking in bookings)
-    if tenants <= gpu.process_slots:
-        return None
-    return (
-        f"GPU {gpu.index} has {tenants} slices but runs {gpu.process_slots} processes at once,"
-        " so they will take turns whatever their CUs"
-    )
+def shim_variables(link: Path, caller: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
+    """The caller's audit libraries stay whatever `base` says: they hold it to the slices that it is in."""
+    libraries = [str(link), *_audit_libraries(caller), *_audit_libraries(base)]
+    return {
+        "LD_AUDIT": ":".join(dict.fromkeys(libraries)),
+        "GLIBC_TUNABLES": with_static_tls(base.get("GLIBC_TUNABLES", "")),
+    }
 
 
-def placement_warnings(
-    grants: Sequence[GpuGrant], bookings: Sequence[Booking], environ: Mapping[str, str]
-) -> list[str]:
-    """One line for each surprise in store for a new slice. `bookings` are the other slices'."""
-    by_gpu = bookings_by_gpu(bookings)
-    crowds = (crowding_warning(grant.gpu, [*by_gpu[grant.gpu.id], grant.booking("")]) for grant in grants)
-    warnings = list(filter(None, crowds))
+def slice_links(environ: Mapping[str, str]) -> list[Path]:
+    """The slices in LD_AUDIT, innermost first."""
+    return [path for path in map(Path, _audit_libraries(environ)) if path.name == vgpu_shim.LINK_NAME]
+
+
+def parsed(name: str, text: str, parse: Callable[[str], _T]) -> _T:
+    """A variable's value, by one of the shim's own parsers, so that both take it to mean the same."""
+    try:
+        return parse(text)
+    except vgpu_shim.ShimError as error:
+        raise VgpuError(f"{name}: {error.problem}", error.hint) from error
+
+
+def inherited_priority(environ: Mapping[str, str]) -> vgpu_shim.Priority | None:
+    """Inside a slice only the grant counts, so HAMi's variable is carried into it."""
+    return parsed("AMD_TASK_PRIORITY", environ.get("AMD_TASK_PRIORITY", ""), vgpu_shim.parse_task_priority)
+
+
+def inherited_oversubscribe(environ: Mapping[str, str]) -> bool:
+    return bool(parsed("HIP_OVERSUBSCRIBE", environ.get("HIP_OVERSUBSCRIBE", ""), vgpu_shim.parse_switch))
+
+
+def ignored_limit_warnings(environ: Mapping[str, str]) -> list[str]:
+    """HAMi's variable has no force without an audit library."""
+    value = environ.get(LIMIT, "").strip()
+    is_ignored = value and not environ.get("LD_AUDIT")
+    return [f"ignoring {LIMIT}={value} (set the limit with --memory)"] if is_ignored else []
+
+
+def hidden_gpu_warnings(environ: Mapping[str, str], gpu_count: int) -> list[str]:
     name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environ else "CUDA_VISIBLE_DEVICES"
     first = environ.get(name, "").partition(",")[0]
-    if first.isdecimal() and len(first) < 10 and int(first) >= len(grants):
-        warnings.append(
-            f"{name}={environ[name]} hides the slice's {format_count(len(grants), 'GPU')}, counted from 0"
-            " (unset it and choose with --gpu)"
-        )
-    return warnings
+    if not (first.isdecimal() and len(first) < 10 and int(first) >= gpu_count):
+        return []
+    return [
+        f"{name}={environ[name]} hides the slice's {format_count(gpu_count, 'GPU')}, counted from 0"
+        " (unset it and choose with --gpu)"
+    ]
+
+
+def with_static_tls(tunables: str) -> str:
+    """Under any auditor glibc keeps too little static TLS for jemalloc. A larger setting is left alone."""
+    settings = [setting for setting in tunables.split(":") if setting]
+    kept = [setting for setting in settings if setting.partition("=")[0] != _TLS_TUNABLE]
+    for setting in reversed(settings):
+        if setting not in kept:
+            with contextlib.suppress(ValueError):
+                if int(setting.partition("=")[2], 0) >= _TLS_BYTES:
+                    return tunables
+            break
+    return ":".join([*kept, f"{_TLS_TUNABLE}={_TLS_BYTES}"])
+
+
+def _audit_libraries(environ: Mapping[str, str]) -> list[str]:
+    return [path for path in environ.get("LD_AUDIT", "").split(":") if path]

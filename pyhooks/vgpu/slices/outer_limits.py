@@ -6,21 +6,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import vgpu_shim
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.base.units import mask_of
 from vgpu.errors import VgpuError
 from vgpu.hardware import dmem
 from vgpu.hardware.geometry import geometry_of
 from vgpu.hardware.topology import Gpu
-from vgpu.placement.place import Bound
-from vgpu.registry.folder import Entry, inode_of
+from vgpu.placement.room import Bound
+from vgpu.registry.entry import Entry, granted_allocations
+from vgpu.registry.folder import inode_of
+from vgpu.slices.environment import LIMIT, MASK, VISIBLE, parsed, slice_links
 from vgpu_shim import UNLIMITED, Grant, ShimError
 
 _SLURM = "SLURM_SHARD_MEM_PER_GPU"
-_LIMIT = "HIP_DEVICE_MEMORY_LIMIT"
 
 
-class Enclosure(NamedTuple):
+class OuterLimits(NamedTuple):
     bounds: dict[str, Bound] | None
     """None where nothing confines the caller."""
     grant_inode: tuple[int, int] | None = None
@@ -39,14 +40,8 @@ class Enclosure(NamedTuple):
         return next((entry.id for entry in live if entry.grant_inode == self.grant_inode), unlisted)
 
 
-def slice_links(environ: Mapping[str, str]) -> list[Path]:
-    """The slices in LD_AUDIT, innermost first."""
-    paths = map(Path, environ.get("LD_AUDIT", "").split(":"))
-    return [path for path in paths if path.name == vgpu_shim.LINK_NAME]
-
-
-def find_enclosure(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, str]) -> Enclosure:
-    listed = environ.get("ROCR_VISIBLE_DEVICES")
+def find_outer_limits(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, str]) -> OuterLimits:
+    listed = environ.get(VISIBLE)
     visible = [gpus[index] for index in vgpu_shim.select_visible(listed, [gpu.unique_id for gpu in gpus])]
     if links := slice_links(environ):
         return _inside_slice(links, visible)
@@ -60,33 +55,25 @@ def find_enclosure(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, str
             bounds[gpu.id] = _tightened(bounds[gpu.id], name, cap_bytes)
     _apply_variables(bounds, visible, environ)
     is_free = listed is None and all(bound == Bound(source) for bound in bounds.values())
-    return Enclosure(None if is_free else bounds)
-
-
-def ignored_limit(environ: Mapping[str, str]) -> str | None:
-    """HAMi's variable, where it is set and no audit library gives it force."""
-    value = environ.get(_LIMIT, "").strip()
-    return f"{_LIMIT}={value}" if value and not environ.get("LD_AUDIT") else None
+    return OuterLimits(None if is_free else bounds)
 
 
 def slice_bounds(grant: Grant, gpus: Sequence[Gpu]) -> dict[str, Bound]:
-    granted = {share.gpu_id: share for share in grant.gpus}
+    """In the order of `gpus`, which is how the caller counts them."""
+    granted = {allocation.gpu.id: allocation for allocation in granted_allocations(grant, gpus)}
     return {
         gpu.id: Bound(
-            f"slice {grant.name!r}",
-            min(share.limit_bytes, gpu.memory_bytes or 0),
-            mask_of(share.cus) if share.cus else None,
-            is_slice=True,
+            f"slice {grant.name!r}", one.memory_bytes, one.cu_mask if one.exclusive else None, is_slice=True
         )
         for gpu in gpus
-        if (share := granted.get(gpu.gpu_id or 0))
+        if (one := granted.get(gpu.id))
     }
 
 
-def _inside_slice(links: Sequence[Path], visible: Sequence[Gpu]) -> Enclosure:
+def _inside_slice(links: Sequence[Path], visible: Sequence[Gpu]) -> OuterLimits:
     path = links[0].with_name(vgpu_shim.GRANT_NAME)
     try:
-        with folders.closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as descriptor:
+        with files.closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as descriptor:
             grant, inode = vgpu_shim.read_grant(descriptor), inode_of(descriptor)
     except (OSError, ShimError) as error:
         raise VgpuError(
@@ -99,20 +86,17 @@ def _inside_slice(links: Sequence[Path], visible: Sequence[Gpu]) -> Enclosure:
             f"no GPU of the enclosing slice {grant.name!r} is visible here",
             "keep its ROCR_VISIBLE_DEVICES and its --simulate",
         )
-    return Enclosure(bounds, inode)
+    return OuterLimits(bounds, inode)
 
 
 def _apply_variables(bounds: dict[str, Bound], visible: Sequence[Gpu], environ: Mapping[str, str]) -> None:
     """A mask binds by itself. A limit does only under an audit library, as in a HAMi pod."""
-    try:
-        masks = vgpu_shim.parse_cu_mask(text) if (text := environ.get("HSA_CU_MASK", "").strip()) else {}
-    except ShimError as error:
-        raise VgpuError(f"HSA_CU_MASK: {error.problem}", error.hint) from error
+    masks = parsed(MASK, text, vgpu_shim.parse_cu_mask) if (text := environ.get(MASK, "").strip()) else {}
     for index, gpu in enumerate(visible):
         if index in masks:
             cu_mask = mask_of(vgpu_shim.repair_cu_set(masks[index], geometry_of(gpu)))
-            bounds[gpu.id] = bounds[gpu.id]._replace(source="HSA_CU_MASK", cu_mask=cu_mask)
-        name = f"{_LIMIT}_{index}" if environ.get(f"{_LIMIT}_{index}") else _LIMIT
+            bounds[gpu.id] = bounds[gpu.id]._replace(source=MASK, cu_mask=cu_mask)
+        name = f"{LIMIT}_{index}" if environ.get(f"{LIMIT}_{index}") else LIMIT
         if environ.get("LD_AUDIT") and (limit_bytes := _size(name, environ.get(name, ""))) is not None:
             bounds[gpu.id] = _tightened(bounds[gpu.id], name, limit_bytes)
 
@@ -128,10 +112,7 @@ def _slurm_caps(environ: Mapping[str, str]) -> dict[str, int]:
 
 
 def _size(name: str, text: str) -> int | None:
-    try:
-        size_bytes = vgpu_shim.parse_size(text)
-    except ShimError as error:
-        raise VgpuError(f"{name}: {error.problem}", error.hint) from error
+    size_bytes = parsed(name, text, vgpu_shim.parse_size)
     return None if size_bytes == UNLIMITED else size_bytes
 
 

@@ -13,8 +13,8 @@ import psutil
 
 from vgpu.errors import VgpuError
 from vgpu.preflight.command import starts_container
+from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
-from vgpu.slices.site import Site
 from vgpu.supervisor.child import Pace
 from vgpu_shim import GRANT_NAME
 
@@ -32,17 +32,17 @@ class Watch:
     def __init__(
         self,
         lease: Lease,
-        site: Site,
+        host: Host,
         kill: bool,
         report: Callable[[str], None],
         reaches_containers: bool = False,
     ) -> None:
         self._lease = lease
         self._reaches_containers = reaches_containers
-        self._site = site
+        self._host = host
         self._kill = kill
         self._report = report
-        self._drivers = {"/dev/kfd", os.path.realpath(site.sysroot / "dev/kfd")}
+        self._drivers = {"/dev/kfd", os.path.realpath(host.sysroot / "dev/kfd")}
         self._notices = _notify_of_opens(sorted(self._drivers))
         self._pause_seconds = _SHORTEST_PAUSE_SECONDS
         self._reported: set[psutil.Process] = set()
@@ -125,7 +125,7 @@ class Watch:
         )
 
     def _holds_vram(self, pid: int) -> bool:
-        figures = (self._site.usage_root() / f"sys/class/kfd/kfd/proc/{pid}").glob("vram_*")
+        figures = (self._host.usage_root() / f"sys/class/kfd/kfd/proc/{pid}").glob("vram_*")
         return any(path.read_bytes().strip() not in (b"", b"0") for path in figures)
 
 

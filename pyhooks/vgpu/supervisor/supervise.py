@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from vgpu.hardware import dmem
-from vgpu.registry import folder as entry
 from vgpu.registry import record
+from vgpu.registry.transaction import dmem_caps
 from vgpu.slices.lease import Lease
-from vgpu.slices.site import Site
 from vgpu.supervisor.child import Child, Outcome
 from vgpu_shim import GpuUsage
 
@@ -23,7 +22,6 @@ _FIRST_LOOK_SECONDS = 0.05
 
 
 def supervise(
-    site: Site,
     lease: Lease,
     path: str,
     argv: Sequence[str],
@@ -38,31 +36,29 @@ def supervise(
     def watch() -> Watch:
         from vgpu.supervisor.escapes import Watch
 
-        return Watch(lease, site, kill_escapes, report)
+        return Watch(lease, lease.host, kill_escapes, report)
 
     outcome = None
     try:
-        with _backstop(site, lease):
+        with _backstop(lease):
             outcome = Child(path, argv, environment).wait(lambda: watch().look(), _FIRST_LOOK_SECONDS)
-        return outcome, lease.usage_by_grant()
+        return outcome, lease.usage_by_gpu()
     finally:
         lease.release(processes_may_remain=outcome is not None and outcome.descendants_remain)
 
 
 @contextlib.contextmanager
-def _backstop(site: Site, lease: Lease) -> Iterator[None]:
+def _backstop(lease: Lease) -> Iterator[None]:
     # A standing slice has many supervisors, and a resize could not find all their cgroups.
-    if lease.record.kind != record.RUN or not dmem.is_supported(site.sysroot):
+    if lease.record.kind != record.RUN or not dmem.is_supported(lease.host.sysroot):
         yield
         return
-    from vgpu.slices.update import bytes_by_card
-
-    backstop = dmem.Backstop(site.sysroot, lease.id)
+    backstop = dmem.Backstop(lease.host.sysroot, lease.id)
     # Under the lock, and from the record as it is now, so that no resize is missed.
-    with site.registry.locked() as live, site.registry.opened(lease.id) as folder:
-        current = next((found.record for found in live if found.id == lease.id), None) or lease.record
-        if backstop.enter(bytes_by_card(current.gpus, site.gpus())):
-            entry.write_record(folder, current._replace(cgroup=backstop.cgroup))
+    with lease.host.transaction() as change:
+        for entry in change.live:
+            if entry.id == lease.id and backstop.enter(dmem_caps(current := entry.record or lease.record)):
+                change.update(entry, current._replace(cgroup=backstop.cgroup))
     try:
         yield
     finally:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import json
 import os
 import stat
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.base.units import GIB
 from vgpu.base.users import owner_name
 from vgpu.registry import history
-from vgpu.registry.locations import State
+from vgpu.registry.locations import State, state_errors
 from vgpu.usage import untrusted
 
 _HOUR_SECONDS = 3600
@@ -74,22 +74,28 @@ def read_accounts(state: State) -> Accounts:
 def _lines(state: State) -> Iterator[tuple[int, bytes]]:
     """Each with its file's owner. A file that cannot be read counts as one damaged line."""
     for path in state.stores:
-        with contextlib.suppress(OSError), folders.closing(folders.open_folder(path)) as store:
+        with (
+            state_errors(path),
+            files.unless_absent(or_denied=True),
+            files.closing(files.open_folder(path)) as store,
+        ):
             for name in history.file_names(os.listdir(store)):
                 try:
                     uid, content = _read_file(name, store)
                 except FileNotFoundError:
                     continue
-                except OSError:
+                except OSError as error:
+                    if not (files.is_absent(error) or isinstance(error, PermissionError)):
+                        raise
                     uid, content = 0, b"?"
                 yield from ((uid, line) for line in content.split(b"\n") if line)
 
 
 def _read_file(name: str, store: int) -> tuple[int, bytes]:
-    with folders.closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=store)) as file:
+    with files.closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=store)) as file:
         found = os.fstat(file)
         if not stat.S_ISREG(found.st_mode) or found.st_size > _MOST_FILE_BYTES:
-            raise OSError(f"{name} is not a history file")
+            raise OSError(errno.EINVAL, "not a history file", name)
         return found.st_uid, os.read(file, found.st_size)
 
 

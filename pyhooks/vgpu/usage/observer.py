@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu, read_gpus
-from vgpu.slices.site import Site
+from vgpu.slices.host import Host
 from vgpu.usage import unregistered
 from vgpu.usage.builder import Builder
 from vgpu.usage.processes import PidMap
@@ -24,8 +24,8 @@ _Ledgers = list[tuple[unregistered.Mapped, Mapping[str, str]]]
 class Observer:
     """Caches only what stays the same while a process lives. Use it from one thread at a time."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._gpus: dict[str, Gpu] | None = None
         self._rescan_at = 0.0
         self._pids = PidMap()
@@ -40,7 +40,7 @@ class Observer:
 
         Without the lists of processes and refusals it is faster, and its totals are the same.
         """
-        sysroot = self._site.usage_root()
+        sysroot = self._host.usage_root()
         if self._gpus is None or time.monotonic() >= self._rescan_at:
             # Forget the old list first, so that a scan that fails is tried again at the next snapshot.
             self._gpus, self._rescan_at = None, time.monotonic() + RESCAN_SECONDS
@@ -49,7 +49,7 @@ class Observer:
         with contextlib.closing(KfdProcesses(sysroot)) as kfd:
             self._pids.start_snapshot(kfd.inodes)
             builder = Builder(sysroot, self._gpus, kfd, self._pids)
-            for source in read_registry(self._site.registry, list(self._gpus.values())):
+            for source in read_registry(self._host.registry, list(self._gpus.values())):
                 builder.add(source)
             self._add_bare_slices(builder)
             return builder.snapshot(with_processes, resets)

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import vgpu_shim
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.base.users import owner_name
+from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
-from vgpu.placement.place import Turn
-from vgpu.registry import folder as entries
+from vgpu.placement.allocation import Turn
+from vgpu.registry import folder as slice_folder
 from vgpu.registry import record
-from vgpu.registry.folder import Entry
-from vgpu.registry.store import Registry, turn_of
+from vgpu.registry.entry import Entry
+from vgpu.registry.store import Registry
 from vgpu.usage import untrusted
 from vgpu.usage.snapshot import Reason, Slice, SliceGpu
 from vgpu_shim import UNLIMITED, NewerRegionError, RegionError, ShimError, Usage
@@ -40,16 +41,16 @@ class Source(NamedTuple):
 def read_registry(registry: Registry, gpus: Sequence[Gpu]) -> Iterator[Source]:
     """A slice that nothing holds has no process, so unlike admission this needs no second look."""
     by_id = {gpu.id: gpu for gpu in gpus}
-    for entry in registry.all_entries():
+    for entry in registry.all_entries(gpus):
         if not (entry.is_held or entry.is_standing or _has_lost_its_grant(entry)):
             continue
-        outline = _outline(entry, gpus)
+        outline = _outline(entry)
         usage, problem = None, _entry_problem(entry)
         try:
             if entry.grant_inode is not None:
                 with (
                     registry.opened(entry.id) as folder,
-                    folders.closing(entries.open_ledger(folder)) as ledger,
+                    files.closing(slice_folder.open_ledger(folder)) as ledger,
                 ):
                     usage = read_usage(ledger, outline.gpus, by_id)
             elif problem is None:
@@ -58,8 +59,8 @@ def read_registry(registry: Registry, gpus: Sequence[Gpu]) -> Iterator[Source]:
             if isinstance(error, FileNotFoundError) and _has_ended(registry, entry):
                 continue
             problem = ledger_problem(error)
-        is_capped = entry.record is not None and any(share.cap_bytes for share in entry.record.gpus)
-        yield Source(entry.id, outline, usage, problem, turn_of(entry), is_capped)
+        is_capped = entry.record is not None and any(share.cap_bytes for share in entry.record.allocations)
+        yield Source(entry.id, outline, usage, problem, entry.turn, is_capped)
 
 
 def read_usage(ledger: int, shares: Iterable[SliceGpu], gpus: Mapping[str, Gpu]) -> Usage:
@@ -79,6 +80,8 @@ def read_usage(ledger: int, shares: Iterable[SliceGpu], gpus: Mapping[str, Gpu])
 def ledger_problem(error: OSError | ShimError) -> tuple[Reason, str]:
     if isinstance(error, ShimError):
         return "newer" if isinstance(error, NewerRegionError) else "damaged", error.problem
+    if not (files.is_absent(error) or isinstance(error, PermissionError)):
+        raise VgpuError(f"cannot read a slice's ledger: {error.strerror}") from error
     cause = "it is a symbolic link" if error.errno == errno.ELOOP else error.strerror
     return "denied" if isinstance(error, PermissionError) else "damaged", f"cannot read the ledger: {cause}"
 
@@ -87,11 +90,11 @@ def limit_of(limit_bytes: int) -> int | None:
     return None if limit_bytes == UNLIMITED else limit_bytes
 
 
-def _outline(entry: Entry, gpus: Sequence[Gpu]) -> Slice:
+def _outline(entry: Entry) -> Slice:
     shares = {}
-    for share in entry.shares(gpus):
-        gpu = untrusted.text(share.id)
-        shares[gpu] = SliceGpu(gpu, limit_of(share.memory_bytes), share.cu_mask, share.shared)
+    for share in entry.allocations:
+        gpu = untrusted.text(share.gpu.id)
+        shares[gpu] = SliceGpu(gpu, limit_of(share.memory_bytes), share.cu_mask, not share.exclusive)
     content = entry.record
     return Slice(
         name=untrusted.slice_name(entry.id),
@@ -105,6 +108,8 @@ def _outline(entry: Entry, gpus: Sequence[Gpu]) -> Slice:
 
 
 def _entry_problem(entry: Entry) -> tuple[Reason, str] | None:
+    if entry.is_held and entry.grant_inode is None:
+        return "denied", "its files are not readable"
     if entry.record is None:
         return "damaged", "its record is missing or damaged"
     if entry.record.version != record.VERSION:
@@ -122,8 +127,5 @@ def _has_lost_its_grant(entry: Entry) -> bool:
 
 
 def _has_ended(registry: Registry, entry: Entry) -> bool:
-    try:
-        with registry.opened(entry.id) as folder, folders.closing(entries.open_grant(folder)) as grant:
-            return not entry.is_standing and not vgpu_shim.is_held(grant)
-    except OSError:
-        return True
+    now = registry.entry(entry.id)
+    return now is None or now.grant_inode is None or not (entry.is_standing or now.is_held)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 import vgpu_shim
-from vgpu.base import files as folders
+from vgpu.base import files
 from vgpu.base.units import mask_of
 from vgpu.base.users import owner_name
 from vgpu.hardware import sysfs
@@ -80,7 +80,7 @@ def read_slice(pid: int, mapped: Mapped, labels: Mapping[str, str], gpus: Mappin
                 return None
             outline = outline._replace(owner=owner_name(os.fstat(handle).st_uid))
             ledger = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
-            stack.enter_context(folders.closing(ledger))
+            stack.enter_context(files.closing(ledger))
             grant = vgpu_shim.read_environment_grant(ledger)
             if grant is None:
                 return None
@@ -113,7 +113,7 @@ def _find(pid: int, mapped: Mapped, stack: contextlib.ExitStack) -> int | None:
     for path in _paths(pid, mapped):
         try:
             with contextlib.ExitStack() as attempt:
-                handle = attempt.enter_context(folders.closing(os.open(path, os.O_PATH)))
+                handle = attempt.enter_context(files.closing(os.open(path, os.O_PATH)))
                 status = os.fstat(handle)
                 if stat.S_ISREG(status.st_mode) and status.st_ino == mapped.inode:
                     stack.push(attempt.pop_all())

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from vgpu.base.text import plain
 from vgpu.base.units import cus_of, format_count, format_cu_list, format_size
-from vgpu.placement.room import Booking, Room
+from vgpu.placement.allocation import Booking
+from vgpu.placement.room import Room
 from vgpu.views.format import FREE, SHARED, SYMBOLS
 
 _ANY = "#"
@@ -29,7 +30,7 @@ def draw_gpu(room: Room) -> Iterator[Text]:
     cells = [(FREE, "dim")] * gpu.cus
     # Where an init container overlaps the rest of its pod, show the one that lasts: it was booked first.
     for booking, mark in reversed(legend):
-        for cu in cus_of(booking.cu_mask & gpu.all_cus_mask):
+        for cu in cus_of(booking.allocation.cu_mask & gpu.all_cus_mask):
             cells[cu] = mark
     for label, row in _rows(cells, gpu.xcds):
         yield Text.assemble(f"  {label:<11}", *row)
@@ -38,14 +39,18 @@ def draw_gpu(room: Room) -> Iterator[Text]:
 
 
 def describe_holding(booking: Booking) -> str:
-    cus = format_count(booking.cu_mask.bit_count(), "CU" if booking.exclusive else "shared CU")
-    return f"{format_size(booking.held_bytes)}, {cus} ({format_cu_list(booking.cu_mask)})"
+    cus = format_count(
+        booking.allocation.cu_mask.bit_count(), "CU" if booking.allocation.exclusive else "shared CU"
+    )
+    return (
+        f"{format_size(booking.allocation.held_bytes)}, {cus} ({format_cu_list(booking.allocation.cu_mask)})"
+    )
 
 
 def _marks(bookings: Sequence[Booking]) -> Iterator[tuple[str, str]]:
     number = 0
     for booking in bookings:
-        if booking.exclusive:
+        if booking.allocation.exclusive:
             yield SYMBOLS[number : number + 1] or _ANY, _COLOURS[number % len(_COLOURS)]
             number += 1
         else:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes.plan.manifests import Container, Workload
-from vgpu.placement.place import Booking, Bound, GpuGrant, Turn, place
+from vgpu.placement.allocation import Allocation, Booking, Turn
+from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
+from vgpu.placement.room import Bound
 
 MAX_CONTAINERS = 2000
 
@@ -21,7 +23,7 @@ class Outcome(NamedTuple):
     replicas: range  # counted from 1
     container: Container
     status: str  # "placed", "no-room", "mistake", or "blocked" by another container of its pod
-    grants: Sequence[GpuGrant] = ()
+    allocations: Sequence[Allocation] = ()
     problem: str | None = None
 
     @property
@@ -46,7 +48,7 @@ def make_plan(
             if len(plan.outcomes) >= MAX_CONTAINERS:
                 raise VgpuError(f"the plan has more than {MAX_CONTAINERS} containers", "plan fewer at a time")
             outcomes = _place_pod(workload, replica, gpus, plan, policy)
-            if all(outcome.grants for outcome in outcomes):
+            if all(outcome.allocations for outcome in outcomes):
                 plan.outcomes.extend(outcomes)
                 continue
             remaining = range(replica, workload.replicas + 1)
@@ -80,12 +82,14 @@ def _place_pod(
             assert outcome.container.request is not None
             turn = _turn(outcome.container, position, group=f"planned pod {len(plan.outcomes)}")
             try:
-                grants = place(outcome.container.request, gpus, bookings, policy, bounds=bounds, turn=turn)
+                allocations = place(
+                    outcome.container.request, gpus, bookings, policy, bounds=bounds, turn=turn
+                )
             except NoRoomError as error:
                 outcomes[position] = outcome._replace(status="no-room", problem=error.problem)
                 break
-            placed[position] = outcome._replace(status="placed", grants=grants)
-            bookings += [grant.booking(outcome.name, turn=turn) for grant in grants]
+            placed[position] = outcome._replace(status="placed", allocations=allocations)
+            bookings += [Booking(outcome.name, allocation, turn=turn) for allocation in allocations]
         else:
             plan.bookings[:] = bookings
             return placed

@@ -1,0 +1,90 @@
+"""A machine as one caller finds it: its GPUs, its admin's rules and its registry."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vgpu.errors import VgpuError
+from vgpu.hardware.topology import Gpu, read_gpus
+from vgpu.placement.admin_file import load_policy
+from vgpu.placement.allocation import Booking
+from vgpu.placement.policy import Policy
+from vgpu.registry.entry import bookings_of
+from vgpu.registry.locations import State
+from vgpu.registry.store import Registry
+from vgpu.registry.transaction import Transaction, transaction
+from vgpu.slices.outer_limits import OuterLimits, find_outer_limits
+
+if TYPE_CHECKING:
+    from vgpu.simulator import Machine
+    from vgpu.simulator.runtime import Runtime
+
+
+class NoGpuError(VgpuError):
+    pass
+
+
+class Host:
+    """Get one from `vgpu.host.open_host`. `machine` is the simulated one, if any."""
+
+    def __init__(
+        self, sysroot: Path, state: State, environ: Mapping[str, str], machine: Machine | None = None
+    ) -> None:
+        self.sysroot = sysroot
+        self.registry = Registry(state, sysroot, self.gpus)
+        self.environ = environ
+        self.machine = machine
+        self._gpus: list[Gpu] | None = None
+
+    def gpus(self) -> list[Gpu]:
+        if self._gpus is None:
+            self._gpus = read_gpus(self.sysroot)
+        return self._gpus
+
+    def require_gpus(self) -> list[Gpu]:
+        if not self.gpus():
+            where = "on this machine" if self.sysroot == Path("/") else f"under {self.sysroot}"
+            raise NoGpuError(
+                f"found no AMD GPU {where}",
+                "add --simulate mi300x to use a simulated one, or run vgpu doctor",
+            )
+        return self.gpus()
+
+    def usage_root(self) -> Path:
+        """The sysroot, for a reader of the driver's changing figures."""
+        if self.machine is not None:
+            self.machine.refresh_sysfs()
+        return self.sysroot
+
+    def policy(self) -> Policy:
+        return load_policy(self.environ)
+
+    def outer_limits(self) -> OuterLimits:
+        return find_outer_limits(self.require_gpus(), self.sysroot, self.environ)
+
+    def bookings(self) -> list[Booking]:
+        """What is booked on the machine now."""
+        return bookings_of(self.registry.live_entries())
+
+    def transaction(self, wait_seconds: float | None = None) -> AbstractContextManager[Transaction]:
+        return transaction(self.registry, wait_seconds)
+
+    def runtime(self) -> Runtime:
+        """The ROCm that our own HIP clients load."""
+        from vgpu.simulator.runtime import find_runtime
+
+        return self.machine.find_runtime(self.environ) if self.machine else find_runtime(self.environ)
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """What a program needs to use this machine, and a vgpu command to find the same one."""
+        environment = dict(base)
+        for name in ("VGPU_STATE_DIR", "VGPU_SYSROOT", "VGPU_ADMIN_FILE"):
+            if path := self.environ.get(name):
+                environment[name] = path if os.path.isabs(path) else os.path.abspath(path)
+        if self.machine is None:
+            return environment
+        return {**self.machine.environment(environment), "VGPU_SIMULATE": self.machine.spec}
