@@ -19,7 +19,7 @@ from daemon.running import fetch, running
 from support import DEADLINE_SECONDS, wait_for
 from support.bench import Launcher
 from support.client import GIB, MIB
-from usage.scenes import give_occupancy, holder
+from usage.scenes import give_occupancy, holder, in_container, make_slice, named
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.usage.observer import Observer
@@ -67,8 +67,13 @@ def bare_slice_and_outsider(bench):
     bench.machine.hold_for_graphics(0, GIB)
 
 
+def slice_with_an_unenforced_container(bench):
+    holder(make_slice(bench, "web"))
+    holder(bench, 32 * MIB, launcher=in_container(bench, "web"))
+
+
 @pytest.mark.parametrize("code", [errno.EMFILE, errno.EIO], ids=errno.errorcode.get)
-@pytest.mark.parametrize("make_scene", [bare_slice_and_outsider])
+@pytest.mark.parametrize("make_scene", [bare_slice_and_outsider, slice_with_an_unenforced_container])
 def test_a_fault_at_any_read_is_reported_or_harmless_and_the_next_snapshot_is_right(bench, make_scene, code):
     make_scene(bench)
     host = host_of(bench)
@@ -89,6 +94,21 @@ def test_a_fault_at_any_read_is_reported_or_harmless_and_the_next_snapshot_is_ri
         assert facts(observer.take()) == truth, failed_call
         assert psutil.Process().num_fds() <= descriptor_count, failed_call
     assert call_number > 30
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE], ids=errno.errorcode.get)
+def test_a_containers_broken_file_system_costs_only_its_own_slice(bench, monkeypatch, code):
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    holder(make_slice(bench, "web"))
+    holder(bench.hami(HIP_DEVICE_MEMORY_LIMIT="1g"))
+    monkeypatch.setattr("vgpu_shim.read_environment_grant", fail)
+    snapshot = Observer(host_of(bench)).take()
+    assert [problem[1:] for problem in snapshot.errors] == [
+        ("damaged", f"cannot read the ledger: {os.strerror(code)}")
+    ]
+    assert named(snapshot, "web").gpus[0].used_bytes == 64 * MIB
 
 
 def test_a_sensor_that_does_not_answer_is_only_left_out(bench):

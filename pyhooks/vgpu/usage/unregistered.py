@@ -29,6 +29,7 @@ from vgpu_shim import MAX_NESTING, ShimError
 KIND = "environment"
 
 _DEFAULT_NAME = b"/vgpu-ledger-"
+_NOT_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Mapped(NamedTuple):
@@ -89,8 +90,10 @@ def read_slice(pid: int, mapped: Mapped, labels: Mapping[str, str], gpus: Mappin
             )
             return Source(mapped.slice_id, outline, read_usage(ledger, outline.gpus, gpus))
         except (OSError, ShimError) as error:
-            # A tenant's own file system can give EIO, which must not cost the others their figures.
-            if isinstance(error, OSError) and error.errno != errno.EIO:
+            if isinstance(error, OSError) and error.errno not in _NOT_DAMAGE:
+                # A tenant's own file system can give any error, which must not fail the whole snapshot.
+                error = ShimError(f"cannot read the ledger: {error.strerror}")
+            elif isinstance(error, OSError):
                 sysfs.raise_if_fault(error, f"the ledger of process {pid}")
             if os.path.basename(mapped.name) == vgpu_shim.LEDGER_NAME and not outline.gpus:
                 return None  # it belongs to a registered slice, whose reader reports the damage
