@@ -155,3 +155,16 @@ def test_no_thread_of_the_program_passes_for_the_runtime(bench):
     replies = [reply for _ in range(3) for reply in client.threads(256, HIP.allocate_command(4 * MIB))]
     assert {Reply.parse(reply).status for reply in replies} == {OUT_OF_MEMORY}
     assert (bench.peak_bytes(), usage_of(held).peak_spilled_bytes) == (application_bytes(64 * MIB), 0)
+
+
+@pytest.mark.parametrize("count", [4, pytest.param(40, marks=pytest.mark.slow)])
+def test_the_shares_that_vgpu_run_gives_fit_in_the_card(make_bench, count):
+    bench = make_bench("mi300x")
+    for _ in range(count):
+        client = bench.run_client("--memory", f"{191 * 1024 // count}M")
+        route = bench.open_driver(client)
+        client.fill(route)
+        assert len(take_as_the_runtime(client, route, 8 * MIB, 90)) == 90
+    (card,) = bench.machine.books().gpus
+    assert card.refusals == 0
+    assert card.vram_bytes >= card.total_bytes - count * 10 * MIB
