@@ -8,7 +8,7 @@ usage: ./build.sh COMMAND
 
   demo              run two tenants on one GPU, real or simulated
   test [ARGS...]    run the tests; ARGS go to pytest (--all, --cluster, --rocm PREFIX, --hardware, -k NAME)
-  lint              ruff, mypy, compiler warnings and clang-tidy
+  lint              ruff, mypy, import-linter, compiler warnings and clang-tidy
   bench [ARGS...]   measure the cost, against no shim (--against FILE adds another audit library)
   soak [SECONDS]    run 40 slices under kills, stops and resizes, and check them throughout
   fuzz [SECONDS]    fuzz the parsers with libFuzzer (needs clang; default 60 s)

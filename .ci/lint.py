@@ -20,6 +20,7 @@ def commands() -> list[list[str]]:
     python = [sys.executable, "-m"]
     found = [
         [*python, "mypy"],
+        [str(Path(sys.executable).with_name("lint-imports")), "--no-cache"],
         [*python, "ruff", "check", ".", ".ci"],
         [*python, "ruff", "format", "--check"],
     ]

@@ -12,6 +12,7 @@ import monitoring
 import placing
 import shim_calls
 import start_up
+import waiting
 from comparison import OURS, Figure, Row
 from stage import Options
 from support.client import ClientError
@@ -27,6 +28,7 @@ GROUPS: dict[str, Callable[[Options], Iterator[Row]]] = {
     "supervisor": start_up.supervisor,
     "placement": placing.crowded_machine,
     "booking": placing.crowded_registry,
+    "waiting": waiting.crowd,
     "daemon": monitoring.daemon,
 }
 

@@ -6,8 +6,19 @@ import os
 import psutil
 import pytest
 
+import vgpu
 import vgpu_shim
-from cli.commands import VGPU_RUN, assert_refused, booked, dry_run, folder_of, host_of, kill_supervisor
+from cli.commands import (
+    VGPU,
+    VGPU_RUN,
+    assert_refused,
+    booked,
+    dry_run,
+    folder_of,
+    host_of,
+    kill_supervisor,
+    variable_of,
+)
 from support import DEADLINE_SECONDS
 from support.client import GIB, OUT_OF_MEMORY
 from vgpu.errors import VgpuError
@@ -107,3 +118,31 @@ def test_simulated_machines_have_registries_of_their_own(bench):
     assert (
         dry_run(bench, "--name", "whole", VGPU_SIMULATE=None, VGPU_SYSROOT=bench.sysroot)["name"] == "whole"
     )
+
+
+def test_variables_mean_the_same_to_python_as_to_the_shim(bench):
+    assert_refused(
+        bench.vgpu_run("true", HIP_OVERSUBSCRIBE="ture"), "HIP_OVERSUBSCRIBE", "'ture'", "true or false"
+    )
+    assert_refused(
+        bench.vgpu_run("true", AMD_TASK_PRIORITY="high"), "AMD_TASK_PRIORITY", "'high'", "0 for high"
+    )
+    bench.run_client("--name", "job", HIP_OVERSUBSCRIBE=" Yes ", AMD_TASK_PRIORITY="07")
+    (entry,) = host_of(bench).registry.live_entries()
+    assert (entry.grant.oversubscribe, entry.grant.priority) == (True, "low")
+
+
+def test_a_label_s_key_has_no_equals_sign(bench):
+    with pytest.raises(VgpuError, match="'a=b' cannot be a label's key"):
+        vgpu.reserve(labels={"a=b": "c"})
+    bench.run_client("--label", "query=a=b")
+    assert host_of(bench).registry.live_entries()[0].record.labels == {"query": "a=b"}
+
+
+def test_the_choice_of_cu_count_stays_with_a_slice(make_bench):
+    bench = make_bench("mi300x")
+    (bench.folder / "admin.toml").write_text('card_cus_for = ["libours"]')
+    bench.vgpu("create", "web", "--cores", "25", "--report-cus", "card")
+    client = bench.run_client("--slice", "web", VGPU_CARD_CUS_FOR="libmine")
+    assert variable_of(client, "VGPU_CARD_CUS_FOR") == "libours,libmine"
+    assert "304 CUs" in bench.vgpu_run("--slice", "web", VGPU, "probe").stdout

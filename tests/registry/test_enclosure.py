@@ -7,6 +7,7 @@ import pytest
 
 import vgpu_shim
 from cli.commands import VGPU_RUN, assert_refused, dry_run, host_of, variable_of
+from support import DEADLINE_SECONDS
 from support.bench import Launcher
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
 
@@ -151,6 +152,24 @@ def test_the_backstop_sits_a_little_above_the_limit_and_follows_it(bench, cgroup
     assert margin_bytes(bench.used_bytes()) == margin, "the kernel must not evict what the program holds"
     client.finish()
     assert int((cgroup / "cgroup.procs").read_text()) == client.process.pid
+
+
+def test_the_backstop_outlives_the_command_for_its_children_and_goes_with_the_slice(bench, cgroup):
+    (cgroup / "cgroup.controllers").write_text("dmem\n")
+    # The kernel would list the child in the cgroup by itself.
+    script = 'exec 3<&0; "$0" <&3 & echo $! >>"$(echo "$1"/vgpu-job@*)/cgroup.procs"'
+    command = [VGPU_RUN, "--name", "job", "--memory", "1G", "sh", "-c", script, bench.program, cgroup]
+    client = bench.start(command, bench.command_environment)
+    assert client.process.wait(DEADLINE_SECONDS) == 0
+    (child,) = cgroup.glob("vgpu-job@*")
+    assert (cgroup / "cgroup.subtree_control").read_text() == "+dmem\n"
+    client.kill()
+    for path in child.iterdir():  # a real cgroup's files do not keep it from being removed
+        path.unlink()
+    with host_of(bench).transaction():
+        pass
+    assert not child.exists()
+    assert (cgroup / "cgroup.subtree_control").read_text() == "-dmem\n"
 
 
 def test_a_record_cannot_aim_a_resize_at_another_cgroup(bench, cgroup):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from vgpu.base import files
+from vgpu.hardware import sysfs
 from vgpu.hardware.topology import Gpu
 
 _MOUNT = "sys/fs/cgroup"
@@ -154,7 +154,7 @@ def _read_regions(path: Path) -> dict[str, int]:
 
 
 def _read(path: Path) -> str:
-    with files.unless_absent(or_denied=True):
+    with sysfs.may_be_absent(path):
         return os.fsdecode(path.read_bytes())
     return ""
 

@@ -26,6 +26,10 @@ class StateError(VgpuError):
         super().__init__(f"cannot use the state folder {folder}: {reason}", fix)
 
 
+class LockedError(VgpuError):
+    """Another process kept the lock for longer than the caller would wait."""
+
+
 class State(NamedTuple):
     registry: Path
     """The live slices."""

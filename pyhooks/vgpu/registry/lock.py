@@ -9,14 +9,9 @@ import time
 from collections.abc import Iterator
 
 from vgpu.base import files
-from vgpu.errors import VgpuError
-from vgpu.registry.locations import State
+from vgpu.registry.locations import LockedError, State
 
 _STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-
-
-class LockedError(VgpuError):
-    """Another process kept the lock for longer than the caller would wait."""
 
 
 @contextlib.contextmanager

@@ -12,8 +12,7 @@ from vgpu.errors import NoRoomError
 from vgpu.placement.quotas import OverCapError
 from vgpu.registry import queue
 from vgpu.registry.entry import Entry
-from vgpu.registry.locations import state_errors
-from vgpu.registry.lock import LockedError
+from vgpu.registry.locations import LockedError, state_errors
 from vgpu.registry.record import Record
 from vgpu.registry.transaction import Transaction
 from vgpu.slices.host import Host

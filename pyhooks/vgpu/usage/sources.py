@@ -39,7 +39,7 @@ class Source(NamedTuple):
 
 
 def read_registry(registry: Registry, gpus: Sequence[Gpu]) -> Iterator[Source]:
-    """A slice that nothing holds has no process, so unlike admission this needs no second look."""
+    """A slice that nothing holds has no process, so unlike booking this need not wait out an exec."""
     by_id = {gpu.id: gpu for gpu in gpus}
     for entry in registry.all_entries(gpus):
         if not (entry.is_held or entry.is_standing or _has_lost_its_grant(entry)):
