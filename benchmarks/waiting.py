@@ -22,7 +22,7 @@ from vgpu.slices import book
 
 _WAITERS = 200
 _NEIGHBOURS = 7
-_REST_SECONDS = 120  # long enough for each waiter to become overdue, and to check once by itself
+_REST_SECONDS = 60  # long enough for the last waiters to become overdue
 _SETTLE_SECONDS = 1.5
 # It prints the time as it starts, and again when its stdin closes.
 _JOB = "date +%s%N; cat; date +%s%N"

@@ -11,6 +11,10 @@ class VgpuError(Exception):
         self.problem = problem
         self.hint = hint
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # The default would call the class with the finished message, which subclasses do not take.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
 
 class NoRoomError(VgpuError):
     """A request does not fit. `waiting_helps` says whether it would once other slices end."""

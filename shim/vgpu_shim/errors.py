@@ -16,6 +16,9 @@ class ShimError(Exception):
         self.problem = problem
         self.hint = hint
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.problem, self.hint), self.__dict__
+
 
 class ParseError(ShimError, ValueError):
     """A size or a CU mask that does not parse."""

@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from vgpu.containers.program import check_program
-from vgpu.preflight.command import UnenforceableError
+from vgpu.preflight.command import UnenforceableError, check_program
 
 
 @pytest.fixture

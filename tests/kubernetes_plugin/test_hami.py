@@ -35,7 +35,7 @@ def test_it_registers_what_can_be_booked(stage):
     assert second["devmem"] < gpu.memory_bytes >> 20
     assert stage.run("whole", container(), gpus=[1]).shares == [(1, second["devmem"], "")]
     full = stage.schedule("more", container(memory_mib=1024, cores=1), gpus=[1])
-    assert "0 bytes is unassigned; held by whole.app" in stage.refusal(full)
+    assert "0 bytes is free; held by whole.app" in stage.refusal(full)
 
 
 def test_masks_follow_the_order_of_allocation(stage):
@@ -81,7 +81,7 @@ def test_init_containers_overlap_their_pod_and_give_back_the_excess(stage):
     given = stage.admit(pod)
     assert [given[name].shares[0][2] for name in ("side", "warm", "app")] == ["0-29", "30-272", "30-211"]
     early_bird = stage.schedule("early", container(memory_mib=1024, cores=30))
-    assert "31 are unassigned" in stage.refusal(early_bird)
+    assert "31 are free" in stage.refusal(early_bird)
 
     stage.finish_init(pod, "warm")
     assert stage.run("next", container(memory_mib=90_000, cores=30)).shares == [(0, 90_000, "212-302")]

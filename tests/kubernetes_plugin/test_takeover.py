@@ -46,7 +46,7 @@ def test_running_pods_keep_their_cus_and_their_place_in_the_schedulers_books(mak
 def test_a_pod_with_no_recorded_mask_holds_every_cu(make_stage):
     stage = make_stage()
     add_running(stage, stage.gpus[0].id, None)
-    assert "0 are unassigned" in stage.start().refusal(stage.schedule("new", QUARTER, gpus=[0]))
+    assert "0 are free" in stage.start().refusal(stage.schedule("new", QUARTER, gpus=[0]))
 
 
 @pytest.mark.parametrize(("device_id", "cu_list"), [("unknown", "0-75"), (None, "zero to ten")])

@@ -71,6 +71,8 @@ def test_the_file_is_optional_unless_it_is_named(load, tmp_path, monkeypatch):
         ("held_back_memory = 2G", 'line 1.*"64G"'),
         ("held_back_memory = 1024", "1024M"),
         ("shared_core = 5", r"did you mean shared_cores\?"),
+        ("overtake_seconds = -1", "overtake_seconds -1"),
+        ('card_cus_for = ["a,b"]', "no part of a file name"),
         ("shared_cores = 150", "0 to 100"),
         ("shared_cores = true", "shared_cores True"),
         ('excluded_gpus = ["0, 1"]', "names no GPU"),

@@ -57,7 +57,7 @@ def test_scattered_cus_are_dealt_evenly_over_the_xcds():
     machine.book(cu_mask="0:12-15,28-303")
     assert machine.cus(cus=16) == "0-11,20-23"
     error = refusal(machine, cus=8, memory="1G")
-    assert "8 are unassigned, but not on every XCD" in error.problem
+    assert "8 are free, but not on every XCD" in error.problem
     assert "an XCD has none left" in refusal(machine, memory="1G").problem
 
 
@@ -148,11 +148,11 @@ def test_a_refusal_says_what_is_free_and_who_holds_the_rest():
     machine.book("big", memory="159G", cores=75, uid=0)
     error = refusal(machine, memory="48G", cores=10)
     assert str(error) == (
-        "cannot reserve 48 GiB on GPU 0: 32 GiB is unassigned; held by big (root, 159 GiB) (lower --memory)"
+        "cannot reserve 48 GiB on GPU 0: 32 GiB is free; held by big (root, 159 GiB) (lower --memory)"
     )
     assert error.waiting_helps
-    assert "76 are unassigned; held by big (root, 228 CUs)" in refusal(machine, memory="1G", cores=50).problem
-    assert "unassigned are 228-303; held by big" in refusal(machine, cu_mask="0:0-7").problem
+    assert "76 are free; held by big (root, 228 CUs)" in refusal(machine, memory="1G", cores=50).problem
+    assert "free CUs: 228-303; held by big" in refusal(machine, cu_mask="0:0-7").problem
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_resizing_grows_into_free_memory_and_always_shrinks():
     assert resize(Share(25)) == [191 * GIB // 4]
     with pytest.raises(NoRoomError, match="admin file allows"):
         resize(81 * GIB)
-    with pytest.raises(NoRoomError, match="91 GiB is unassigned; held by other"):
+    with pytest.raises(NoRoomError, match="91 GiB is free; held by other"):
         resize(92 * GIB)
     machine.policy = Policy(held_back=Share(99), default_caps=UserCaps(memory_bytes=0))
     assert resize(GIB) == [GIB]
@@ -230,7 +230,7 @@ def test_an_outer_slice_is_the_card_of_those_inside_it():
     bounds = {machine.gpus[1].id: Bound("slice 'outer'", 16 * GIB, mask_of(range(76, 152)), is_slice=True)}
     [half] = machine.book(cores=50, gpu=0, bounds=bounds, uid=7)
     assert (half.gpu.index, half.memory_bytes, half.cu_mask) == (1, 8 * GIB, mask_of(range(76, 114)))
-    assert "8 GiB is unassigned" in refusal(machine, memory="9G", bounds=bounds).problem
+    assert "8 GiB is free" in refusal(machine, memory="9G", bounds=bounds).problem
     assert "slice 'outer' allows 16 GiB" in refusal(machine, memory="17G", bounds=bounds).problem
     assert "slice 'outer' has 76 CUs" in refusal(machine, cu_mask="0:0-7", bounds=bounds).problem
     assert "slice 'outer' has 1 GPU" in refusal(machine, gpus=2, bounds=bounds).problem

@@ -50,6 +50,8 @@ def assert_sound(machine):
             running = [None, Turn("a", names[0]), Turn("b", names[1])]
             booked_bytes = sum(booking.allocation.memory_bytes for booking in here if booking.turn in running)
             assert booked_bytes <= machine.policy.bookable_bytes(gpu) < gpu.memory_bytes
+            overdrafts = [machine.policy.overdraft_bytes([b.allocation]) for b in here if b.turn in running]
+            assert booked_bytes + sum(overdrafts) <= gpu.memory_bytes
 
 
 def assert_valid_as_exported(allocations):

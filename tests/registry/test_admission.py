@@ -40,7 +40,7 @@ def test_a_refusal_says_what_is_free_and_who_holds_the_rest(make_bench):
     bench = make_bench("mi300x")
     bench.run_client("--name", "train", "--memory", "160G", "--cores", "50")
     done = bench.vgpu_run("--memory", "48G", "echo", "ran")
-    assert_refused(done, "48 GiB", "is unassigned", "train", "160 GiB", "--wait")
+    assert_refused(done, "48 GiB", "is free", "train", "160 GiB", "--wait")
     assert_refused(
         bench.vgpu_run("--name", "train", "--memory", "1G", "true"), "already has a slice named 'train'"
     )

@@ -11,9 +11,13 @@ def plain(text: object) -> str:
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str | None:
-    """A hint that names the choice closest to a mistyped word, if any is close."""
+def closest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    """The choice that a mistyped word is most like, if any is like enough."""
     import difflib  # slow to import, and needed only after a mistake
 
-    closest = difflib.get_close_matches(word.lower()[:100], list(choices), 1)
-    return f"did you mean {closest[0]}?" if closest else None
+    return next(iter(difflib.get_close_matches(word.lower()[:100], list(choices), 1, likeness)), None)
+
+
+def did_you_mean(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    choice = closest(word, choices, likeness)
+    return f"did you mean {choice}?" if choice else None

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from vgpu.base.options import named_as_flags
 from vgpu.base.text import plain as plain
 from vgpu.errors import VgpuError
 
@@ -96,7 +97,8 @@ def console() -> Console:
 def guarded(program: str, action: Callable[[], int], failure_status: int, usage_status: int) -> int:
     """Run a command, turning expected failures into one line and a status. VGPU_DEBUG shows tracebacks."""
     try:
-        status = action()
+        with named_as_flags():
+            status = action()
         if sys.stdout is not None:
             sys.stdout.flush()
         return status

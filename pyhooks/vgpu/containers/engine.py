@@ -14,9 +14,8 @@ from typing import BinaryIO
 
 from vgpu.containers import layout
 from vgpu.containers.client import ClientCommand, is_local, remote_setting
-from vgpu.containers.program import MOST_PRELOAD_BYTES, check_program
 from vgpu.errors import VgpuError
-from vgpu.preflight.command import UnenforceableError
+from vgpu.preflight.command import MOST_PRELOAD_BYTES, UnenforceableError, check_program
 
 # The options of `run` that decide which image it is, and which file in it is started.
 _IMAGE_OPTIONS = frozenset(

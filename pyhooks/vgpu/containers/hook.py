@@ -18,8 +18,8 @@ from typing import BinaryIO
 
 from vgpu.base.text import plain
 from vgpu.containers import layout, selinux
-from vgpu.containers.program import MOST_PRELOAD_BYTES, check_program, variable
 from vgpu.errors import VgpuError
+from vgpu.preflight.command import MOST_PRELOAD_BYTES, check_program, variable
 
 _ALLOW_VARIABLE = "VGPU_ALLOW_UNENFORCED"
 _CLONE_NEWNS = 0x20000

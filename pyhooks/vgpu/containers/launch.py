@@ -43,8 +43,8 @@ def launch(
         label = f"vgpu.run={os.urandom(8).hex()}"
         command = _without_gpu_devices(command, report)
         added = [f"--label={label}", *_slice_arguments(host, lease, command, images_preloads)]
-        watch = Watch(lease, host, kill_escapes, report, reaches_containers=True)
-        outcome = Child(path, command.words("run", added), environ).wait(watch.look, _FIRST_SCAN_SECONDS)
+        watch = Watch(lease, kill_escapes, report, reaches_containers=True)
+        outcome = Child(path, command.words("run", added), environ).wait(watch.scan, _FIRST_SCAN_SECONDS)
         engine = Engine(command, environ)
         container = engine.find_labelled(label)
         if container and (pid := engine.running_pid(container)) is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import vgpu_shim
+from vgpu.base.options import option
 from vgpu.base.units import MIB, WHOLE, Share, cus_of, format_count, format_cu_list, format_size
 from vgpu.base.users import user_name
 from vgpu.hardware.geometry import aligned_count, geometry_of, valid_count
@@ -88,15 +89,17 @@ def fit_memory(memory: int | Share, room: Room) -> int | Shortage:
     if memory_bytes <= room.free_bytes:
         return memory_bytes
     if memory_bytes <= room.card_bytes:
-        reason = f"{format_size(room.free_bytes)} is unassigned"
-        return Shortage(gpu, format_size(memory_bytes), reason, "lower --memory", memory_holders=room.rivals)
+        reason = f"{format_size(room.free_bytes)} is free"
+        return Shortage(
+            gpu, format_size(memory_bytes), reason, f"lower {option('memory')}", memory_holders=room.rivals
+        )
     if room.bound and room.bound.memory_bytes is not None and room.bound.memory_bytes < room.card_bytes + MIB:
         reason = f"{room.bound.source} allows {format_size(room.card_bytes)}"
     else:
         reason = (
             f"it has {format_size(gpu.memory_bytes)}, of which {format_size(room.card_bytes)} can be booked"
         )
-    return Shortage(gpu, format_size(memory_bytes), reason, "lower --memory")
+    return Shortage(gpu, format_size(memory_bytes), reason, f"lower {option('memory')}")
 
 
 def _uses_shared_pool(request: Request, room: Room) -> bool:
@@ -131,26 +134,32 @@ def _fit_count(count: int, room: Room, aligned: bool) -> int | Shortage:
         return cu_mask
     wanted = format_count(count, "CU")
     if count > room.card_cu_mask.bit_count():
-        return Shortage(gpu, wanted, _describe_card_cus(room), "lower --cus")
-    free = f"{free_mask.bit_count()} are unassigned"
+        return Shortage(gpu, wanted, _describe_card_cus(room), f"lower {option('cus')}")
+    free = f"{free_mask.bit_count()} are free"
     if free_mask.bit_count() >= count:
         free += ", but not on every XCD"
-    fix = "lower --cores" if free_mask else "choose another GPU"
+    fix = f"lower {option('cores')}" if free_mask else "choose another GPU"
     if room.shared_cu_mask:
-        fix = "leave out --cores to share CUs too, or give --cores to every slice"
+        fix = f"leave out {option('cores')} to share CUs too, or give {option('cores')} to every slice"
     return Shortage(gpu, wanted, free, fix, cu_holders=room.rivals)
 
 
 def _fit_mask(cu_mask: int, room: Room) -> int | Shortage:
     wanted = f"CUs {format_cu_list(cu_mask)}"
     if cu_mask & ~room.card_cu_mask:
-        return Shortage(room.gpu, wanted, _describe_card_cus(room), "change --cu-mask")
+        return Shortage(room.gpu, wanted, _describe_card_cus(room), f"change {option('cu_mask')}")
     if fault := explain_mask_fault(cu_mask, room.gpu):
         return Shortage(room.gpu, wanted, *fault)
     if cu_mask & ~room.free_cu_mask:
         holders = [rival for rival in room.rivals if rival.allocation.cu_mask & cu_mask]
-        reason = f"unassigned are {format_cu_list(room.free_cu_mask) or 'none'}"
-        return Shortage(room.gpu, wanted, reason, "change --cu-mask, or let --cus choose", cu_holders=holders)
+        reason = f"free CUs: {format_cu_list(room.free_cu_mask) or 'none'}"
+        return Shortage(
+            room.gpu,
+            wanted,
+            reason,
+            f"change {option('cu_mask')}, or let {option('cus')} choose",
+            cu_holders=holders,
+        )
     return cu_mask
 
 
@@ -158,14 +167,14 @@ def _fit_pool(room: Room, policy: Policy) -> int | Shortage:
     gpu = room.gpu
     percent = 100 if room.bound and room.bound.is_slice else policy.shared_cores_percent
     if percent == 0:
-        return Shortage(gpu, "shared CUs", "the admin file allows none", "add --cores")
+        return Shortage(gpu, "shared CUs", "the admin file allows none", f"add {option('cores')}")
     open_mask = room.card_cu_mask & ~room.exclusive_cu_mask
     pool_cus = min(open_mask.bit_count(), Share(percent).of(gpu.cus))
     prefer_mask = room.shared_cu_mask or room.reusable_cu_mask
     if cu_mask := choose_cus(gpu, open_mask, valid_count(gpu, pool_cus), prefer_mask=prefer_mask):
         return cu_mask
     holders = [rival for rival in room.rivals if rival.allocation.exclusive]
-    reason = "an XCD has none left" if open_mask else "none are unassigned"
+    reason = "an XCD has none left" if open_mask else "none are free"
     return Shortage(gpu, "shared CUs", reason, "choose another GPU", cu_holders=holders)
 
 
@@ -209,4 +218,7 @@ def explain_mask_fault(cu_mask: int, gpu: Gpu) -> tuple[str, str] | None:
     if problem is None:
         return None
     nearest = vgpu_shim.format_cu_list(vgpu_shim.repair_cu_set(cus, geometry))
-    return f"the mask {problem}", f"use CUs {nearest}, or let --cus {valid_count(gpu, len(cus))} choose"
+    return (
+        f"the mask {problem}",
+        f"use CUs {nearest}, or let {option('cus')} {valid_count(gpu, len(cus))} choose",
+    )

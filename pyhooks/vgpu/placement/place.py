@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
+from vgpu.base.options import option
 from vgpu.base.units import Share, format_count
 from vgpu.errors import NoRoomError
 from vgpu.hardware.topology import Gpu, find_gpu
@@ -137,7 +138,7 @@ def _candidates(
             return capable if len(capable) >= request.gpu_count else allowed
         if len(allowed) < len(reachable):
             has += f", of which the admin file excludes {len(reachable) - len(allowed)}"
-        fix = "lower --gpus" if allowed else "see vgpu devices"
+        fix = f"lower {option('gpus')}" if allowed else "see vgpu devices"
         raise NoRoomError(f"cannot reserve {format_count(request.gpu_count, 'GPU')}: {has}", fix)
     chosen: list[Gpu] = []
     for selector in request.gpu_selectors:
@@ -147,7 +148,9 @@ def _candidates(
                 f"there is no GPU {selector!r}: {has}", "give an index from 0, or an id from vgpu devices"
             )
         if gpu not in allowed:
-            raise NoRoomError(f"GPU {selector} is excluded by the admin file", "choose another with --gpu")
+            raise NoRoomError(
+                f"GPU {selector} is excluded by the admin file", f"choose another with {option('gpu')}"
+            )
         if gpu in chosen:
             raise NoRoomError(f"GPU {gpu.index} is named twice", "name each GPU once")
         chosen.append(gpu)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from vgpu.base.options import option
 from vgpu.base.units import format_count, format_size
 from vgpu.base.users import user_name
 from vgpu.errors import NoRoomError
@@ -24,14 +25,16 @@ def check_caps(uid: int, held: list[Booking], new: list[Booking], policy: Policy
         total = _total([*held, *new], lambda one: one.exclusive * one.cus * 10000 // (one.gpu.cus or 1 << 30))
         if total > caps.cores_percent * 100:
             wanted = format_count(sum(booking.allocation.cus for booking in new), "CU")
-            raise _over_cap(uid, wanted, f"{caps.cores_percent} % of a GPU's CUs", held, "lower --cores")
+            raise _over_cap(
+                uid, wanted, f"{caps.cores_percent} % of a GPU's CUs", held, f"lower {option('cores')}"
+            )
 
 
 def check_memory_cap(uid: int, held: list[Booking], new: list[Booking], policy: Policy) -> None:
     cap_bytes = policy.caps_for(uid).memory_bytes
     if cap_bytes is not None and _total([*held, *new], lambda one: one.held_bytes) > cap_bytes:
         wanted = format_size(sum(booking.allocation.memory_bytes for booking in new))
-        raise _over_cap(uid, wanted, format_size(cap_bytes), held, "lower --memory")
+        raise _over_cap(uid, wanted, format_size(cap_bytes), held, f"lower {option('memory')}")
 
 
 def _total(bookings: list[Booking], amount: Callable[[Allocation], int]) -> int:

@@ -6,43 +6,24 @@ The loader fails open: where it cannot or will not load an auditor, the program 
 from __future__ import annotations
 
 import errno
+import io
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 from vgpu.errors import VgpuError
 from vgpu.preflight.elf import Elf, read_elf
+from vgpu.preflight.launchers import launched_command, script_starts_container, starts_container
 
-# The kernel's own bounds on #! lines.
-_SCRIPT_DEPTH = 5
+MOST_PRELOAD_BYTES = 64 * 1024
+
+_MOST_STEPS = 10
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# These are usually static, and only start the real command.
+_INITS = frozenset({"podman-init", "docker-init", "catatonit", "tini", "tini-static", "dumb-init"})
+# The kernel's own bound on a #! line.
 _SCRIPT_LINE_BYTES = 256
-
-_CONTAINER_CLIENTS = frozenset(
-    {"docker", "docker-compose", "podman", "podman-compose", "podman-remote", "nerdctl", "ctr", "crictl"}
-    | {"kubectl", "lxc", "incus"}
-)
-_CONTAINER_VERBS = frozenset(
-    {"run", "create", "start", "restart", "exec", "up", "play", "apply", "launch", "runlabel"}
-)
-# For each launcher: its options that take a value, and how many operands come before the command.
-_LAUNCHERS = {
-    "env": ("-u --unset -C --chdir -a --argv0", 0),
-    "nice": ("-n --adjustment", 0),
-    "nohup": ("", 0),
-    "setsid": ("", 0),
-    "stdbuf": ("-i -o -e --input --output --error", 0),
-    "time": ("-f -o --format --output", 0),
-    "timeout": ("-k -s --kill-after --signal", 1),
-    "taskset": ("", 1),
-    "ionice": ("-c -n --class --classdata", 0),
-    "numactl": ("-C -N -i -m -p --physcpubind --cpunodebind --interleave --membind --preferred", 0),
-}
-_SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh"})
-_SHELL_SEPARATORS = ";&|()\n"
-_SHELL_PREFIXES = frozenset(
-    {"!", "{", "command", "do", "elif", "else", "exec", "if", "then", "until", "while"}
-)
 
 
 class CommandError(VgpuError):
@@ -88,61 +69,75 @@ def _shell_syntax_hint(name: str) -> str | None:
     return "give the command as separate words, or to sh -c" if " " in name else None
 
 
-def starts_container(argv: Sequence[str]) -> bool:
-    """Whether this is a client that has an engine start the real workload, out of our reach."""
-    return (
-        bool(argv)
-        and os.path.basename(argv[0]) in _CONTAINER_CLIENTS
-        and not _CONTAINER_VERBS.isdisjoint(argv[1:])
-    )
-
-
-def _script_starts_container(script: str) -> bool:
-    """`docker run -d` may be over before the watch has looked."""
-    is_suspect = any(name in script for name in _CONTAINER_CLIENTS)
-    return is_suspect and any(map(starts_container, _shell_commands(script)))
-
-
 def check_command(path: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
-    """Raise UnenforceableError if the shim would not be loaded, following #! lines and launchers."""
-    subject = argv[0]
-    for _ in range(2 * _SCRIPT_DEPTH):
-        if starts_container(argv) or _script_starts_container(_shell_script(argv)):
+    """Raises UnenforceableError if the shim would not be loaded into this command of the host."""
+    known_paths = [path]
+
+    def open_program(name: str) -> tuple[str, BinaryIO] | None:
+        try:
+            found = known_paths.pop() if known_paths else find_command(name, environment)
+            return found, open(found, "rb")
+        except CommandError:
+            return None  # the kernel, or env, reports it
+        except OSError:
+            return found, io.BytesIO()  # executable but not readable
+
+    subject, was_script = "", False
+    for program, words, elf, is_script in _programs(argv, open_program):
+        subject = f"{subject} (run by {words[0]})" if was_script else f"{subject} {words[0]}".lstrip()
+        if starts_container(words) or script_starts_container(words):
             raise UnenforceableError(
                 f"cannot limit {subject}: it starts a container, which the slice does not reach",
                 "write vgpu-run -- podman run or docker run, or see vgpu container-args",
             )
-        interpreter = _check_file(path, subject)
-        argv = [*interpreter, path, *argv[1:]] if interpreter else launched_command(argv)
-        if not argv:
+        if not is_script and (reason := _privilege(program) or (elf and _loader_problem(elf, program))):
+            raise UnenforceableError(f"cannot limit {subject}: {reason}")
+        was_script = is_script
+
+
+def check_program(
+    argv: Sequence[str], variables: Sequence[str], folder: str, open_file: Callable[[str], BinaryIO | None]
+) -> None:
+    """The same for a container. `open_file` opens a regular file of the container, if there is one."""
+    search_path = (variable(variables, "PATH") or _DEFAULT_PATH).split(":")
+
+    def open_program(name: str) -> tuple[str, BinaryIO] | None:
+        paths = (os.path.join("/", folder, place, name) for place in ([""] if "/" in name else search_path))
+        return next(((path, file) for path in paths if (file := open_file(path)) is not None), None)
+
+    for program, _, elf, _ in _programs(argv, open_program, skips_inits=True):
+        if elf is not None and (reason := _loader_problem(elf, program)):
+            raise UnenforceableError(f"cannot limit the container's {program}: {reason}", "use a glibc image")
+
+
+def variable(variables: Sequence[str], name: str) -> str | None:
+    """From NAME=VALUE words, of which the last counts."""
+    values = (word.partition("=")[2] for word in reversed(variables) if word.startswith(f"{name}="))
+    return next(values, None)
+
+
+def _programs(
+    argv: Sequence[str], open_program: Callable[[str], tuple[str, BinaryIO] | None], skips_inits: bool = False
+) -> Iterator[tuple[str, Sequence[str], Elf | None, bool]]:
+    """Each program that a command goes through, by #! lines and launchers: path, argv, ELF, is a script."""
+    for _ in range(_MOST_STEPS):
+        while skips_inits and argv and (os.path.basename(argv[0]) in _INITS or argv[0] == "/dev/init"):
+            argv = argv[argv.index("--") + 1 :] if "--" in argv else [w for w in argv[1:] if w[:1] != "-"]
+        if not argv or (opened := open_program(argv[0])) is None:
             return
-        try:
-            path = find_command(argv[0], environment)
-        except CommandError:
-            return  # the kernel, or env, reports it
-        subject = f"{subject} (run by {argv[0]})" if interpreter else f"{subject} {argv[0]}"
+        path, file = opened
+        with file:
+            interpreter, elf = _script_line(file), read_elf(file)
+        yield path, argv, elf, bool(interpreter)
+        argv = [*interpreter, path, *argv[1:]] if interpreter else launched_command(argv)
 
 
-def _check_file(path: str, subject: str) -> list[str]:
-    """Returns the words of the file's #! line, if it has one."""
-    try:
-        with open(path, "rb") as file:
-            if interpreter := script_line(file):
-                return interpreter
-            elf = read_elf(file)
-    except OSError:
-        elf = None  # executable but not readable
-    if reason := _privilege(path) or (elf and loader_problem(elf, path)):
-        raise UnenforceableError(f"cannot limit {subject}: {reason}")
-    return []
-
-
-def script_line(file: BinaryIO) -> list[str]:
+def _script_line(file: BinaryIO) -> list[str]:
     first_line = file.readline(_SCRIPT_LINE_BYTES)
     return os.fsdecode(first_line[2:].partition(b"\0")[0]).split() if first_line.startswith(b"#!") else []
 
 
-def loader_problem(elf: Elf, path: str) -> str | None:
+def _loader_problem(elf: Elf, path: str) -> str | None:
     # glibc's loader, run as a command, has no interpreter and honours LD_AUDIT.
     loader = os.path.basename(elf.interpreter or os.path.realpath(path))
     if not elf.is_x86_64:
@@ -165,53 +160,3 @@ def _privilege(path: str) -> str | None:
     except OSError:
         return None
     return "it has file capabilities, so the loader ignores LD_AUDIT"
-
-
-def launched_command(argv: Sequence[str]) -> Sequence[str]:
-    """The command that a launcher would run; empty for any other program."""
-    name, rest = os.path.basename(argv[0]), list(argv[1:])
-    if name not in _LAUNCHERS:
-        return []
-    with_value, operands = _LAUNCHERS[name]
-    while rest and (rest[0].startswith("-") or (name == "env" and "=" in rest[0])):
-        word = rest.pop(0)
-        if word in with_value.split():
-            del rest[:1]
-        elif name == "env" and word in ("-S", "--split-string") and rest:
-            rest[:1] = rest[0].split()
-    return rest[operands:]
-
-
-def _shell_script(argv: Sequence[str]) -> str:
-    """The text of `sh -c TEXT`; empty for any other command."""
-    if os.path.basename(argv[0]) in _SHELLS:
-        for position, option in enumerate(argv[1:-1], start=1):
-            if option[1:].isalpha() and option.startswith("-") and "c" in option:
-                return argv[position + 1]
-            if not option.startswith("-") and not argv[position - 1].endswith("o"):  # as in -o pipefail
-                break
-    return ""
-
-
-def _shell_commands(script: str) -> list[Sequence[str]]:
-    """The commands that a script spells out, past their launchers. What it computes cannot be known."""
-    import shlex
-
-    lexer = shlex.shlex(script.replace("\\\n", ""), posix=True, punctuation_chars=_SHELL_SEPARATORS)
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
-    spelt: list[list[str]] = [[]]
-    try:
-        for word in lexer:
-            if word and not word.strip(_SHELL_SEPARATORS):
-                spelt.append([])
-            elif spelt[-1] or not (word in _SHELL_PREFIXES or "=" in word):
-                spelt[-1].append(word)
-    except ValueError:
-        return []  # the shell reports an open quote
-    return [_innermost(words) for words in spelt if words]
-
-
-def _innermost(argv: Sequence[str]) -> Sequence[str]:
-    while inner := launched_command(argv):
-        argv = inner
-    return argv

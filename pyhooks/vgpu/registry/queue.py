@@ -42,7 +42,7 @@ _TURN_POLL_SECONDS = 0.02
 _STAGGER_SECONDS = 0.002
 # Nobody announces a killed slice or a new admin file. So the first few waiters check by themselves, and the
 # others seldom, in case those are stopped. By the number of waiters ahead:
-_CHECK_SECONDS = (0.5, 4.0, 15.0, 30.0, 90.0)
+_CHECK_SECONDS = (0.5, 4.0, 15.0, 30.0, 60.0, 120.0, 240.0)
 
 
 class _Waiter(NamedTuple):

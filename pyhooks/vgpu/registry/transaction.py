@@ -13,6 +13,7 @@ from pathlib import Path
 
 import vgpu_shim
 from vgpu.base import files
+from vgpu.base.options import option
 from vgpu.base.users import user_name
 from vgpu.errors import VgpuError
 from vgpu.hardware import dmem
@@ -111,7 +112,7 @@ class Transaction:
         if not all(allocation.gpu.gpu_id for allocation in content.allocations):
             raise VgpuError(
                 f"the topology under {self.registry.sysroot} has no gpu_id files",
-                "use --dry-run or --simulate",
+                f"it can only be looked at; replay it with {option('simulate')}",
             )
         if content.kind == record.STANDING:
             store = self.registry.state.writable_store()

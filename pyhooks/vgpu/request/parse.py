@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import vgpu_shim
+from vgpu.base.options import option
 from vgpu.base.units import Share, format_count, mask_of
 from vgpu.request.resources import Sizing, read_resources, with_defaults
 from vgpu.request.values import RequestError, bad_value, parse_count, parse_memory, parse_percent, show
@@ -44,20 +45,20 @@ def parse_request(
     policy: str | None = None,
     align: str | None = None,
 ) -> Request:
-    """Check a request. Each argument is the flag of that name, as text or as a Python value."""
-    _only_one({"--gpus": gpus, "--gpu": gpu})
-    _only_one({"--cores": cores, "--cus": cus, "--cu-mask": cu_mask})
+    """Check a request. Each argument is the option of that name, as text or as a Python value."""
+    _only_one({option("gpus"): gpus, option("gpu"): gpu})
+    _only_one({option("cores"): cores, option("cus"): cus, option("cu_mask"): cu_mask})
     selectors = () if gpu is None else _parse_selectors(gpu)
     sizing = Sizing(
         gpu_count=None if gpus is None else _parse_gpu_count(gpus),
         memory=None if memory is None else parse_memory(memory),
-        cores=None if cores is None else Share(parse_percent(cores, "--cores")),
+        cores=None if cores is None else Share(parse_percent(cores, option("cores"))),
     )
     if resources := _parse_limits(limits or ()):
         sizing = _add_resources(sizing, resources, names_cus=cus is not None or cu_mask is not None)
     if selectors and sizing.gpu_count not in (None, len(selectors)):
-        problem = f"--gpu names {format_count(len(selectors), 'GPU')} but --limit asks for {sizing.gpu_count}"
-        raise RequestError(problem, "leave one out")
+        named = f"{option('gpu')} names {format_count(len(selectors), 'GPU')}"
+        raise RequestError(f"{named} but {option('limits')} asks for {sizing.gpu_count}", "leave one out")
     gpu_count = len(selectors) or sizing.gpu_count
     cu_masks = () if cu_mask is None else parse_cu_masks(cu_mask, gpu_count)
     return Request(
@@ -65,10 +66,10 @@ def parse_request(
         gpu_selectors=selectors,
         memory=sizing.memory,
         cores=sizing.cores,
-        cus=None if cus is None else parse_count(cus, "--cus", 64),
+        cus=None if cus is None else parse_count(cus, option("cus"), 64),
         cu_masks=cu_masks,
-        spread=_choice(policy, "--policy", POLICIES) == "spread",
-        align_stripes=_choice(align, "--align", ALIGNMENTS) == "stripe",
+        spread=_choice(policy, option("policy"), POLICIES) == "spread",
+        align_stripes=_choice(align, option("align"), ALIGNMENTS) == "stripe",
         notes=sizing.notes,
     )
 
@@ -79,25 +80,30 @@ def _only_one(options: Mapping[str, object]) -> None:
         raise RequestError(f"{' and '.join(given)} ask for the same thing", "leave one out")
 
 
-def _choice(value: object, option: str, choices: tuple[str, ...]) -> str:
+def _choice(value: object, name: str, choices: tuple[str, ...]) -> str:
     choice = choices[0] if value is None else str(value).strip().lower()
     if choice not in choices:
-        raise bad_value(option, value, "there is no such choice", f"write {' or '.join(choices)}")
+        raise bad_value(name, value, "there is no such choice", f"write {' or '.join(choices)}")
     return choice
 
 
 def _parse_gpu_count(value: int | str) -> int:
     """Docker's flag of this name also takes a list."""
     if isinstance(value, str) and ("," in value or value.startswith("device=")):
-        raise bad_value("--gpus", value, "it is a count", "choose GPUs with --gpu, such as --gpu 0,1")
-    return parse_count(value, "--gpus", 2)
+        raise bad_value(option("gpus"), value, "it is a count", f"choose GPUs like {option('gpu', '0,1')}")
+    return parse_count(value, option("gpus"), 2)
 
 
 def _parse_selectors(value: int | str | Iterable[int | str]) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
     selectors = tuple(str(item).strip() for item in items)
     if not selectors or not all(selectors):
-        raise bad_value("--gpu", value, "a GPU is left blank", "give indices or ids, such as --gpu 0,1")
+        raise bad_value(
+            option("gpu"),
+            value,
+            "a GPU is left blank",
+            f"give indices or ids, such as {option('gpu', '0,1')}",
+        )
     return selectors
 
 
@@ -111,20 +117,26 @@ def _parse_limits(limits: Mapping[str, object] | Iterable[str]) -> dict[str, obj
             name, equals, value = (part.strip() for part in pair.partition("="))
             if not equals:
                 raise bad_value(
-                    "--limit", text, "it must be RESOURCE=VALUE", "for example amd.com/gpumem=16384"
+                    option("limits"), text, "it must be RESOURCE=VALUE", "for example amd.com/gpumem=16384"
                 )
             if resources.setdefault(name, value) != value:
-                raise RequestError(f"--limit gives {show(name)} twice", "leave one out")
+                raise RequestError(f"{option('limits')} gives {show(name)} twice", "leave one out")
     return resources
 
 
 def _add_resources(flags: Sizing, resources: Mapping[str, object], names_cus: bool) -> Sizing:
     stated = read_resources(resources)
     if stated.gpu_count == 0:
-        raise RequestError("--limit asks for 0 GPUs", "ask for at least 1")
-    _only_one({"--gpus": flags.gpu_count, "--limit": stated.gpu_count})
-    _only_one({"--memory": flags.memory, "--limit": stated.memory})
-    _only_one({"--cores": flags.cores, "--cus or --cu-mask": names_cus or None, "--limit": stated.cores})
+        raise RequestError(f"{option('limits')} asks for 0 GPUs", "ask for at least 1")
+    _only_one({option("gpus"): flags.gpu_count, option("limits"): stated.gpu_count})
+    _only_one({option("memory"): flags.memory, option("limits"): stated.memory})
+    _only_one(
+        {
+            option("cores"): flags.cores,
+            f"{option('cus')} or {option('cu_mask')}": names_cus or None,
+            option("limits"): stated.cores,
+        }
+    )
     merged = Sizing(
         flags.gpu_count or stated.gpu_count,
         flags.memory or stated.memory,
@@ -138,14 +150,16 @@ def _add_resources(flags: Sizing, resources: Mapping[str, object], names_cus: bo
 def parse_cu_masks(text: object, gpu_count: int | None) -> tuple[int, ...]:
     """One CU set for each GPU of the slice, from HSA_CU_MASK's syntax."""
     if not isinstance(text, str) or not text.strip():
-        raise bad_value("--cu-mask", text, "it must be GPU:CUS", "write it like 0:0-75")
+        raise bad_value(option("cu_mask"), text, "it must be GPU:CUS", "write it like 0:0-75")
     try:
         sets = vgpu_shim.parse_cu_mask(text)
     except vgpu_shim.ParseError as error:
-        raise RequestError(f"--cu-mask {error.problem}", error.hint) from error
+        raise RequestError(f"{option('cu_mask')} {error.problem}", error.hint) from error
     positions = range(gpu_count or len(sets))
     if set(sets) != set(positions):
         has = f"the slice has {format_count(len(positions), 'GPU')}, counted from 0"
-        fix = "give each a set, and choose the GPUs themselves with --gpu"
-        raise bad_value("--cu-mask", text, f"it names GPU {vgpu_shim.format_cu_list(sets)}, but {has}", fix)
+        fix = f"give each a set, and choose the GPUs themselves with {option('gpu')}"
+        raise bad_value(
+            option("cu_mask"), text, f"it names GPU {vgpu_shim.format_cu_list(sets)}, but {has}", fix
+        )
     return tuple(mask_of(sets[position]) for position in positions)

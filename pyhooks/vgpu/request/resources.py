@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from vgpu.base.text import closest
 from vgpu.base.units import MIB, WHOLE, Share, format_size
 from vgpu.request.values import RequestError, bad_value, parse_size, show
 from vgpu_shim import MIN_LIMIT_BYTES
@@ -36,15 +37,17 @@ class Sizing(NamedTuple):
 
 def is_gpu_resource(name: str) -> bool:
     """Whether a resource is ours to understand, also if it is misspelt."""
-    return name.lower().startswith(("amd.", "mthreads.")) or ("/" in name and _closest(name, 0.9) is not None)
+    return name.lower().startswith(("amd.", "mthreads.")) or (
+        "/" in name and closest(name, RESOURCES, 0.9) is not None
+    )
 
 
 def read_resources(limits: Mapping[str, object]) -> Sizing:
     """What `limits` state, before defaults. A `gpu_count` of 0 asks for no GPU."""
     for name in limits:
         if name not in RESOURCES:
-            closest = _closest(name, 0.75)
-            fix = f"did you mean {closest}?" if closest else f"choose from {', '.join(RESOURCES)}"
+            meant = closest(name, RESOURCES, 0.75)
+            fix = f"did you mean {meant}?" if meant else f"choose from {', '.join(RESOURCES)}"
             raise RequestError(f"unknown resource {show(name)}", fix)
     if len({name.partition("/")[0] for name in limits}) > 1:
         raise RequestError("amd.com and mthreads.com resources are mixed", "keep one family")
@@ -84,12 +87,6 @@ def parse_quantity(value: object) -> int | None:
 
 def _is_mthreads(limits: Mapping[str, object]) -> bool:
     return any(name.startswith("mthreads.com/") for name in limits)
-
-
-def _closest(name: str, likeness: float) -> str | None:
-    import difflib  # only mistakes and manifests come this way
-
-    return next(iter(difflib.get_close_matches(name.lower()[:100], RESOURCES, 1, likeness)), None)
 
 
 def _read_amd(limits: Mapping[str, object]) -> Sizing:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 import vgpu_shim
+from vgpu.base.options import option
 from vgpu.base.units import WHOLE, Share
 from vgpu.errors import VgpuError
 
@@ -13,8 +14,8 @@ class RequestError(VgpuError):
     """A request is wrong in itself, whatever the machine."""
 
 
-def bad_value(option: str, value: object, why: str, fix: str) -> RequestError:
-    return RequestError(f"bad {option} {show(value)}: {why}", fix)
+def bad_value(name: str, value: object, why: str, fix: str) -> RequestError:
+    return RequestError(f"bad {name} {show(value)}: {why}", fix)
 
 
 def show(value: object) -> str:
@@ -35,16 +36,14 @@ def whole_number(value: object) -> int | None:
     return value if isinstance(value, int) and not isinstance(value, bool) else None
 
 
-def parse_count(value: object, option: str, example: int, least: int = 1) -> int:
+def parse_count(value: object, name: str, example: int, least: int = 1) -> int:
     count = whole_number(value)
     if count is None or not least <= count < 1 << 31:
-        raise bad_value(
-            option, value, f"it must be a whole number, at least {least}", f"for example {example}"
-        )
+        raise bad_value(name, value, f"it must be a whole number, at least {least}", f"for example {example}")
     return count
 
 
-def parse_percent(value: object, option: str, least: int = 1, most: int = 100) -> int:
+def parse_percent(value: object, name: str, least: int = 1, most: int = 100) -> int:
     """A whole percentage, with or without its sign."""
     number = value.strip().removesuffix("%") if isinstance(value, str) else value
     percent = whole_number(number)
@@ -55,30 +54,31 @@ def parse_percent(value: object, option: str, least: int = 1, most: int = 100) -
         fraction := re.fullmatch(r"0?[.,]([0-9]{1,2})", str(value).strip())
     ):
         fix = f"for that fraction write {int(fraction[1].ljust(2, '0')) or 1}"
-    elif percent is not None and percent > most and option == "--cores":
-        fix = f"for a count of CUs use --cus {show(percent)}"
-    raise bad_value(option, value, f"it must be a whole percentage from {least} to {most}", fix)
+    elif percent is not None and percent > most and name == option("cores"):
+        fix = f"for a count of CUs use {option('cus')} {show(percent)}"
+    raise bad_value(name, value, f"it must be a whole percentage from {least} to {most}", fix)
 
 
-def parse_size(value: object, option: str) -> int:
+def parse_size(value: object, name: str) -> int:
     """Bytes, from text such as `16G` or from an int. 0 stays 0."""
     if isinstance(value, str):
         text = value
     elif (number := whole_number(value)) is not None:
         text = show(number)
     else:
-        raise bad_value(option, value, "it is not a size", "write it with a unit, such as 16G")
+        raise bad_value(name, value, "it is not a size", "write it with a unit, such as 16G")
     try:
         size_bytes = vgpu_shim.parse_size(text)
     except vgpu_shim.ParseError as error:
-        raise RequestError(f"{option} {error.problem}", error.hint) from error
+        raise RequestError(f"{name} {error.problem}", error.hint) from error
     if size_bytes is None:
-        raise bad_value(option, value, "it is empty", "write a size such as 16G")
+        raise bad_value(name, value, "it is empty", "write a size such as 16G")
     return 0 if size_bytes == vgpu_shim.UNLIMITED else size_bytes
 
 
-def parse_memory(value: object, option: str = "--memory") -> int | Share:
+def parse_memory(value: object, name: str | None = None) -> int | Share:
     """Bytes, or a share of the GPU: `16G`, `512 MiB`, `25%`, or an int of bytes. 0 is the whole GPU."""
+    name = name or option("memory")
     if isinstance(value, str) and value.strip().endswith("%"):
-        return Share(parse_percent(value, option))
-    return parse_size(value, option) or WHOLE
+        return Share(parse_percent(value, name))
+    return parse_size(value, name) or WHOLE

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 import vgpu_shim
+from vgpu.base.options import option
 from vgpu.base.users import user_name
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.placement.allocation import Allocation, Booking
@@ -105,7 +106,9 @@ def make_offer(
     )
     warnings = [*request.notes, *placement_warnings(allocations, bookings, host.environ)]
     if request.names_cus and (pooled := _pooled_ancestor(live, parent, allocations)):
-        warnings.append(f"its CUs are not its own: slice {pooled.name!r} shares them (give that one --cores)")
+        warnings.append(
+            f"its CUs are not its own: slice {pooled.name!r} shares them (give that one {option('cores')})"
+        )
     if request.memory is None:
         warnings += environment.ignored_limit_warnings(host.environ)
     warnings += [

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import vgpu_shim
+from vgpu.base.options import option
 from vgpu.base.units import MIB, format_count, format_cu_list
 from vgpu.errors import VgpuError
 from vgpu.placement.allocation import Allocation
@@ -106,7 +107,7 @@ def ignored_limit_warnings(environ: Mapping[str, str]) -> list[str]:
     """HAMi's variable has no force without an audit library."""
     value = environ.get(LIMIT, "").strip()
     is_ignored = value and not environ.get("LD_AUDIT")
-    return [f"ignoring {LIMIT}={value} (set the limit with --memory)"] if is_ignored else []
+    return [f"ignoring {LIMIT}={value} (set the limit with {option('memory')})"] if is_ignored else []
 
 
 def hidden_gpu_warnings(environ: Mapping[str, str], gpu_count: int) -> list[str]:
@@ -116,7 +117,7 @@ def hidden_gpu_warnings(environ: Mapping[str, str], gpu_count: int) -> list[str]
         return []
     return [
         f"{name}={environ[name]} hides the slice's {format_count(gpu_count, 'GPU')}, counted from 0"
-        " (unset it and choose with --gpu)"
+        f" (unset it and choose with {option('gpu')})"
     ]
 
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vgpu.base.options import option
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.placement.admin_file import load_policy
@@ -50,7 +51,7 @@ class Host:
             where = "on this machine" if self.sysroot == Path("/") else f"under {self.sysroot}"
             raise NoGpuError(
                 f"found no AMD GPU {where}",
-                "add --simulate mi300x to use a simulated one, or run vgpu doctor",
+                f"add {option('simulate', 'mi300x')} to use a simulated one, or run vgpu doctor",
             )
         return self.gpus()
 

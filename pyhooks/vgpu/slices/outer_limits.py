@@ -84,7 +84,7 @@ def _inside_slice(links: Sequence[Path], visible: Sequence[Gpu]) -> OuterLimits:
     if not bounds:
         raise VgpuError(
             f"no GPU of the enclosing slice {grant.name!r} is visible here",
-            "keep its ROCR_VISIBLE_DEVICES and its --simulate",
+            "keep its ROCR_VISIBLE_DEVICES and its VGPU_SIMULATE",
         )
     return OuterLimits(bounds, inode)
 

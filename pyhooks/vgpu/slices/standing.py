@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 
+from vgpu.base.options import option
 from vgpu.base.units import format_size
 from vgpu.base.users import find_uid, user_name
 from vgpu.errors import NoRoomError, VgpuError
@@ -27,7 +28,7 @@ def create(host: Host, request: Request, description: Description, user: str | i
     if uid is None:
         raise VgpuError(f"there is no user {str(user)[:80]!r}", "give a user name or a numeric uid")
     if os.geteuid() not in (0, uid):
-        raise VgpuError(f"only root can make a slice for {user_name(uid)}", "leave out --user")
+        raise VgpuError(f"only root can make a slice for {user_name(uid)}", f"leave out {option('user')}")
     if host.outer_limits().is_slice:
         raise VgpuError("cannot make a standing slice inside another slice", "use vgpu-run here")
 

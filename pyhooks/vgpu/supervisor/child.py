@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from vgpu.preflight.command import CommandError
-from vgpu_shim._process import adopt_orphans
+from vgpu_shim.process import adopt_orphans
 
 _SI_KERNEL = 0x80
 _STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """When to look at the descendants again: at the latest, or sooner on a SIGIO from the kernel."""
+    """When to scan the descendants again: at the latest, or sooner on a SIGIO from the kernel."""
 
     soonest_seconds: float
     latest_seconds: float
@@ -104,16 +104,16 @@ class Child:
             raise CommandError.from_errno(argv[0], int(failure))
         _let_go_of_descriptors()
 
-    def wait(self, look: Callable[[], Pace], first_look_seconds: float) -> Outcome:
-        """Forward signals, reap, and call `look` at the pace that it asks for, until the command ends."""
-        soonest = next_look = time.monotonic() + first_look_seconds
+    def wait(self, scan: Callable[[], Pace], first_scan_seconds: float) -> Outcome:
+        """Forward signals, reap, and call `scan` at the pace that it asks for, until the command ends."""
+        soonest = next_scan = time.monotonic() + first_scan_seconds
         while True:
-            received = signal.sigtimedwait(_WAITED, max(next_look - time.monotonic(), 0))
+            received = signal.sigtimedwait(_WAITED, max(next_scan - time.monotonic(), 0))
             if received is None:
-                pace, now = look(), time.monotonic()
-                soonest, next_look = now + pace.soonest_seconds, now + pace.latest_seconds
+                pace, now = scan(), time.monotonic()
+                soonest, next_scan = now + pace.soonest_seconds, now + pace.latest_seconds
             elif received.si_signo == signal.SIGIO and received.si_code == _SI_KERNEL:
-                next_look = soonest
+                next_scan = soonest
             elif received.si_signo not in _WAITED:
                 # Some Pythons return junk when a stop and continue outlasts the timeout.
                 continue

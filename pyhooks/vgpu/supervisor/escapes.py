@@ -12,15 +12,14 @@ from pathlib import Path
 import psutil
 
 from vgpu.errors import VgpuError
-from vgpu.preflight.command import starts_container
-from vgpu.slices.host import Host
+from vgpu.preflight.launchers import starts_container
 from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Pace
 from vgpu_shim import GRANT_NAME
 
 _IN_OPEN = 0x20
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
-# However many processes there are, looking takes at most this share of a core: unprompted, and prompted.
+# However many processes there are, scanning takes at most this share of a core: unprompted, and prompted.
 _IDLE_LOAD = 0.002
 _BUSY_LOAD = 0.05
 _SHORTEST_PAUSE_SECONDS = 0.2
@@ -32,14 +31,13 @@ class Watch:
     def __init__(
         self,
         lease: Lease,
-        host: Host,
         kill: bool,
         report: Callable[[str], None],
         reaches_containers: bool = False,
     ) -> None:
         self._lease = lease
         self._reaches_containers = reaches_containers
-        self._host = host
+        self._host = host = lease.host
         self._kill = kill
         self._report = report
         self._drivers = {"/dev/kfd", os.path.realpath(host.sysroot / "dev/kfd")}
@@ -52,7 +50,7 @@ class Watch:
         if kill and not self._can_see:
             report("cannot watch for escapes, because this PID namespace has no /proc of its own")
 
-    def look(self) -> Pace:
+    def scan(self) -> Pace:
         started = time.process_time()
         self._lease.note_alive()
         if self._notices is not None:

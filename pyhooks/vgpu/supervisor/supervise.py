@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vgpu.supervisor.escapes import Watch
 
 # A command that ends sooner never pays for importing psutil.
-_FIRST_LOOK_SECONDS = 0.05
+_FIRST_SCAN_SECONDS = 0.05
 
 
 def supervise(
@@ -36,12 +36,12 @@ def supervise(
     def watch() -> Watch:
         from vgpu.supervisor.escapes import Watch
 
-        return Watch(lease, lease.host, kill_escapes, report)
+        return Watch(lease, kill_escapes, report)
 
     outcome = None
     try:
         with _backstop(lease):
-            outcome = Child(path, argv, environment).wait(lambda: watch().look(), _FIRST_LOOK_SECONDS)
+            outcome = Child(path, argv, environment).wait(lambda: watch().scan(), _FIRST_SCAN_SECONDS)
         return outcome, lease.usage_by_gpu()
     finally:
         lease.release(processes_may_remain=outcome is not None and outcome.descendants_remain)
