@@ -88,7 +88,7 @@ def fill_node(install, folder, scheduler):
     seen = {
         "pod": pod,
         "devices": {resource: ids},
-        "variables": {variable.key: variable.value for variable in answer.variables},
+        "variables": dict(answer.variables),
         "mounts": {mount.container_path: mount.host_path for mount in answer.mounts},
         "slices": install.slices(),
     }

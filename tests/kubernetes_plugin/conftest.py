@@ -13,11 +13,12 @@ def make_stage(monkeypatch):
     """A stage whose plugin has not started. Its clocks run fast."""
     need_module("kubernetes")
     from kubernetes_plugin.stage import Stage
-    from vgpu.kubernetes import node, plugin
+    from vgpu.kubernetes.deviceplugin import node
+    from vgpu.kubernetes.deviceplugin import loop
 
-    monkeypatch.setattr(plugin, "TICK_SECONDS", 0.01)
-    monkeypatch.setattr(plugin, "RETRY_SECONDS", 0.02)
-    monkeypatch.setattr(plugin, "RESCAN_SECONDS", 0.1)
+    monkeypatch.setattr(loop, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(loop, "RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(loop, "RESCAN_SECONDS", 0.1)
     monkeypatch.setattr(node, "ROOM_WAIT_SECONDS", 0)
     stages = []
     # Not in tmp_path, which is too long for a socket.

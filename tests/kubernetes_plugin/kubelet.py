@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from support import DEADLINE_SECONDS
-from vgpu.kubernetes import wire
+from vgpu.kubernetes.deviceplugin import api_pb2
 
 
 class Kubelet:
@@ -25,7 +25,7 @@ class Kubelet:
 
     def start(self):
         register = grpc.unary_unary_rpc_method_handler(
-            self._register, wire.message("RegisterRequest").FromString
+            self._register, api_pb2.RegisterRequest.FromString
         )
         service = grpc.method_handlers_generic_handler("v1beta1.Registration", {"Register": register})
         self._server = grpc.server(ThreadPoolExecutor(2), [service])
@@ -48,13 +48,13 @@ class Kubelet:
 
     def prefer(self, resource, available, count, required=()):
         choice = {"available": available, "required": required, "size": count}
-        request = wire.message("ChoiceList")(containers=[choice])
-        return list(self._call(resource, "GetPreferredAllocation", request, "DeviceIdsList").ids)
+        request = api_pb2.ChoiceList(containers=[choice])
+        return list(self._call(resource, "GetPreferredAllocation", request, api_pb2.DeviceIdsList).ids)
 
     def allocate(self, resource, ids, pod, container):
-        request = wire.message("DeviceIdsList")(containers=[{"ids": ids}])
-        answer = self._call(resource, "Allocate", request, "AnswerList")
-        self.record(resource, ids, pod, container, wire.encode(answer))
+        request = api_pb2.DeviceIdsList(containers=[{"ids": ids}])
+        answer = self._call(resource, "Allocate", request, api_pb2.AnswerList)
+        self.record(resource, ids, pod, container, answer.SerializeToString())
         return answer
 
     def record(self, resource, ids, pod, container, answer=b""):
@@ -73,7 +73,7 @@ class Kubelet:
 
     def _call(self, resource, method, request, reply):
         path = f"/v1beta1.DevicePlugin/{method}"
-        call = self._channels[resource].unary_unary(path, wire.encode, wire.message(reply).FromString)
+        call = self._channels[resource].unary_unary(path, type(request).SerializeToString, reply.FromString)
         (answer,) = call(request, timeout=DEADLINE_SECONDS).containers
         return answer
 
@@ -89,5 +89,5 @@ class Kubelet:
 def _watch(devices, resource, channel):
     path = "/v1beta1.DevicePlugin/ListAndWatch"
     with contextlib.suppress(grpc.RpcError, ValueError):
-        for update in channel.unary_stream(path, None, wire.message("DeviceList").FromString)(b""):
+        for update in channel.unary_stream(path, None, api_pb2.DeviceList.FromString)(b""):
             devices[resource] = {device.id: device.health for device in update.devices}

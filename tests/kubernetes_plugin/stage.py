@@ -11,6 +11,12 @@ from typing import NamedTuple
 
 import grpc
 import pytest
+from vgpu.kubernetes.cluster import connect
+from vgpu.kubernetes.deviceplugin.hami.mode import HamiMode
+from vgpu.kubernetes.deviceplugin.layouts import read_layouts
+from vgpu.kubernetes.deviceplugin.node import Node
+from vgpu.kubernetes.deviceplugin.loop import Plugin
+from vgpu.kubernetes.deviceplugin.stock import StockMode
 
 import vgpu_shim
 from kubernetes_plugin import hami_model
@@ -18,12 +24,6 @@ from kubernetes_plugin.api_server import NODE_NAME, ApiServer
 from kubernetes_plugin.kubelet import Kubelet
 from support import wait_for
 from vgpu.host import open_host
-from vgpu.kubernetes.api import connect
-from vgpu.kubernetes.hami import HamiMode
-from vgpu.kubernetes.layouts import read_layouts
-from vgpu.kubernetes.node import Node
-from vgpu.kubernetes.plugin import Plugin
-from vgpu.kubernetes.stock import StockMode
 
 GPU = "amd.com/gpu"
 
@@ -114,7 +114,7 @@ class Stage:
         assert folder.read_only
         grant_path = Path(folder.host_path, "grant")
         return Given(
-            {variable.key: variable.value for variable in answer.variables},
+            dict(answer.variables),
             [device.container_path for device in answer.devices],
             grant_path,
             self.shares(grant_path),

@@ -179,7 +179,7 @@ def test_a_pod_that_skipped_hami_cannot_keep_the_lock_holders_slice(stage):
 
     stray = stage.add_pod("stray", QUARTER)
     answer = stage.kubelet.allocate("amd.com/gpu", ["any"], stray, "app")
-    assert "LD_AUDIT" in {variable.key for variable in answer.variables}
+    assert "LD_AUDIT" in answer.variables
     stage.set_status(stray, phase="Running")
     stage.wait_for_owners()
     stage.delete("holder")

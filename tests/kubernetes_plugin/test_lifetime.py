@@ -167,7 +167,7 @@ def test_a_reset_gpu_is_unhealthy_for_a_while_and_a_hung_one_until_it_is_bound_a
     first, second = (f"/devices/pci0000:00/{gpu.pci_address}/drm/card0" for gpu in stage.gpus)
     stage.plugin.note_gpu_event(GpuEvent("change", first, "none"))
     wait_for(lambda: health(stage) == ([False, True], 13))
-    monkeypatch.setattr("vgpu.kubernetes.node.RECOVERY_SECONDS", 0)
+    monkeypatch.setattr("vgpu.kubernetes.health.RECOVERY_SECONDS", 0)
     stage.plugin.note_gpu_event(GpuEvent("change", second, "rebind"))
     stage.plugin.note_gpu_event(GpuEvent("change", first, "none"))
     wait_for(lambda: health(stage) == ([True, False], 13))

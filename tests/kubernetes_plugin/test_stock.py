@@ -9,11 +9,12 @@ from kubernetes_plugin.hami_model import container
 from support import wait_for
 from vgpu.errors import VgpuError
 from vgpu.request.parse import parse_request
-from vgpu.slices import book, standing
+from vgpu.slices import book, standing, update
 
 QUARTER, HALF = "amd.com/gpu-quarter", "amd.com/gpu-half"
 SIZES = "resources: {gpu-quarter: {cores: 25, memory: 4G}, gpu-half: {cores: 50, memory: 8G}}\n"
-QUARTERS = SIZES + "layouts: [{slices: {gpu-quarter: 4}}]"
+FOUR = "layouts: [{slices: {gpu-quarter: 4}}]"
+QUARTERS = SIZES + FOUR
 APP = container(gpus=0)
 
 
@@ -75,7 +76,7 @@ def test_a_slice_that_no_pod_claims_is_freed(stage, monkeypatch):
     take(stage, {"metadata": {"uid": "never listed"}}, 0)
     stage.start(QUARTERS)
     assert stage.owners() == ["?/?/?"]
-    monkeypatch.setattr("vgpu.kubernetes.pod_slices.UNCLAIMED_SECONDS", 0)
+    monkeypatch.setattr("vgpu.kubernetes.deviceplugin.deliveries.UNCLAIMED_SECONDS", 0)
     stage.wait_for_owners()
 
 
@@ -118,3 +119,17 @@ def test_a_slice_made_on_the_node_displaces_slots(stage):
     standing.create(stage.host, request, book.Description("local"))
     ids = list(stage.kubelet.devices[QUARTER])
     wait_for(lambda: stage.kubelet.healthy(QUARTER) == [*ids[1:3], *ids[4:]])
+
+
+def test_memory_that_a_resize_adds_to_a_pod_is_not_given_to_another(make_stage):
+    stage = make_stage("mi300x").start("resources: {gpu-quarter: {cores: 25, memory: 40G}}\n" + FOUR)
+    ids = list(stage.kubelet.devices[QUARTER])
+    take(stage, stage.add_pod("grown", APP), 0)
+    stage.wait_for_owners("team/grown/app")
+    (entry,) = stage.host.registry.live_entries()
+    update.resize(stage.host, entry.name, 140 << 30)
+    wait_for(lambda: stage.kubelet.healthy(QUARTER) == ids[:2])
+    take(stage, stage.add_pod("second", APP), 1)
+    assert "is free" in stage.refusal(stage.add_pod("third", APP), resource=QUARTER, ids=[ids[2]])
+    live = stage.host.registry.live_entries()
+    assert sum(one.memory_bytes for entry in live for one in entry.allocations) == 180 << 30

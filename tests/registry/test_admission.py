@@ -19,7 +19,7 @@ from cli.commands import (
     kill_supervisor,
     variable_of,
 )
-from support import DEADLINE_SECONDS
+from support import DEADLINE_SECONDS, hip
 from support.client import GIB, OUT_OF_MEMORY
 from vgpu.errors import VgpuError
 from vgpu.registry import transaction
@@ -145,4 +145,4 @@ def test_the_choice_of_cu_count_stays_with_a_slice(make_bench):
     bench.vgpu("create", "web", "--cores", "25", "--report-cus", "card")
     client = bench.run_client("--slice", "web", VGPU_CARD_CUS_FOR="libmine")
     assert variable_of(client, "VGPU_CARD_CUS_FOR") == "libours,libmine"
-    assert "304 CUs" in bench.vgpu_run("--slice", "web", VGPU, "probe").stdout
+    assert hip.attribute(client, hip.CU_COUNT) == 304

@@ -12,7 +12,6 @@ from vgpu_shim import parse_cu_list
 
 GRANT = frozenset(range(76, 100))
 QUARTER = frozenset(range(76, 152))
-CU_COUNT = 63
 
 
 def use_every_kind_of_queue(client):
@@ -79,7 +78,7 @@ def test_bit_k_of_a_stream_mask_is_the_slices_kth_cu(bench, asked, given):
 def test_a_radeon_counts_and_masks_in_pairs(make_bench):
     bench = make_bench("w7900")
     client = bench.make_slice(GIB, range(24, 48)).client()
-    assert hip.attribute(client, CU_COUNT) == 12
+    assert hip.attribute(client, hip.CU_COUNT) == 12
     hip.stream(client)
     assert masked_stream(client, {1, 2}).status == 0
     assert masks(bench) == {frozenset(range(24, 48)), frozenset(range(26, 30))}

@@ -12,10 +12,11 @@ import pytest
 from simulator import kernels
 from support import hip
 from support.client import GIB, Out
+from support.hip import CU_COUNT
 from support.toolchain import SUPPORT
 
 QUARTER = range(76)
-COOPERATIVE_LAUNCH, CU_COUNT, PHYSICAL_CU_COUNT = 10, 63, 10015
+COOPERATIVE_LAUNCH, PHYSICAL_CU_COUNT = 10, 10015
 HSA_CU_COUNT, HSA_COOPERATIVE_CU_COUNT = 0xA002, 0xA014
 TOO_LARGE = 720
 BLOCK_THREADS = 1024

@@ -25,6 +25,10 @@ def copy_round_trip(client: Client, block: int, on_stream: int = 0) -> bool:
     return client.load(target, len(data)) == data
 
 
+CU_COUNT = 63
+"""An attribute."""
+
+
 def attribute(client: Client, number: int, device: int = 0) -> int:
     return client.check("hipDeviceGetAttribute", Out(4), number, device).value
 

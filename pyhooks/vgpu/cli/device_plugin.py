@@ -18,7 +18,7 @@ from vgpu.cli import slice_options
 from vgpu.cli.frame import UsageError, say
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
-from vgpu.kubernetes.layouts import Layouts, read_layouts
+from vgpu.kubernetes.deviceplugin.layouts import Layouts, read_layouts
 from vgpu.request.values import parse_count
 
 EXAMPLES = """
@@ -87,11 +87,11 @@ def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | Non
         )
 
     from vgpu.hardware.uevents import Listener
-    from vgpu.kubernetes.api import connect
-    from vgpu.kubernetes.hami import HamiMode
-    from vgpu.kubernetes.node import Node
-    from vgpu.kubernetes.plugin import Plugin
-    from vgpu.kubernetes.stock import StockMode
+    from vgpu.kubernetes.cluster import connect
+    from vgpu.kubernetes.deviceplugin.hami.mode import HamiMode
+    from vgpu.kubernetes.deviceplugin.node import Node
+    from vgpu.kubernetes.deviceplugin.loop import Plugin
+    from vgpu.kubernetes.deviceplugin.stock import StockMode
 
     logger = logging.getLogger("vgpu")
     logger.setLevel(logging.INFO)

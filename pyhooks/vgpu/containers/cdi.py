@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import vgpu
 from vgpu.base import files
 from vgpu.containers.edits import Edits, Mount
 from vgpu.containers.install import HOOK_NAME
@@ -27,7 +26,7 @@ _HOOK_TIMEOUT_SECONDS = 60
 
 def _make_spec(name: str, edits: Edits, libraries: Path) -> dict[str, Any]:
     # The hook may run as root in any working folder, so -I and -S keep Python from importing other code.
-    package_parent = str(Path(vgpu.__file__).parents[1])
+    package_parent = str(Path(__file__).parents[2])
     start = f"import sys; sys.path.append({package_parent!r}); import vgpu.containers.hook as h; h.main()"
     hook = {"path": str(libraries / HOOK_NAME), "args": [sys.executable, "-I", "-S", "-c", start]}
     if os.geteuid() != 0:

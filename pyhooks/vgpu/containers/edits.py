@@ -51,10 +51,7 @@ def container_edits(host: Host, slice_id: str, record: Record, libraries: Path |
             "start it from a shell outside the slice",
         )
     libraries = libraries or install.install_libraries(install.default_parent(host))
-    with state_errors(host.registry.folder), host.registry.opened(slice_id) as folder:
-        slice_files = host.registry.folder / slice_id / slice_folder.open_to_containers(folder)
-    # Older copies too: existing containers mount them, and a relabel of the disk may have reset them.
-    selinux.share_with_containers(*install.own_libraries(libraries.parent), slice_files)
+    slice_files = open_to_containers(host, slice_id, libraries.parent)
     gpus = [allocation.gpu for allocation in record.allocations]
     variables = {
         **slice_variables(record, host.policy(), {}),
@@ -80,6 +77,15 @@ def container_edits(host: Host, slice_id: str, record: Record, libraries: Path |
     simulated = _simulator_edits(host, gpus)
     devices = [Device(os.devnull, node) for node in nodes]
     return Edits({**variables, **simulated.variables}, [*mounts, *simulated.mounts], devices, [])
+
+
+def open_to_containers(host: Host, slice_id: str, libraries_parent: Path) -> Path:
+    """Makes the folder of a slice's files that containers mount, and returns it."""
+    with state_errors(host.registry.folder), host.registry.opened(slice_id) as folder:
+        slice_files = host.registry.folder / slice_id / slice_folder.open_to_containers(folder)
+    # Older copies too: existing containers mount them, and a relabel of the disk may have reset them.
+    selinux.share_with_containers(*install.own_libraries(libraries_parent), slice_files)
+    return slice_files
 
 
 def _visible_devices(gpus: Sequence[Gpu]) -> str:

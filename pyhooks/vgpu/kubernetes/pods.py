@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from vgpu.placement.allocation import Turn
+from vgpu.request.parse import Request
 from vgpu.request.resources import parse_quantity
 
 GPU_RESOURCE = "amd.com/gpu"
@@ -14,12 +15,26 @@ GPU_RESOURCE = "amd.com/gpu"
 class Container(NamedTuple):
     name: str
     role: str  # "app", "init", or "sidecar" for an init container that keeps running
-    limits: tuple[tuple[str, str], ...]
-    is_finished: bool  # an init container that has succeeded, and is not about to run again
+    limits: tuple[tuple[str, str], ...] = ()
+    is_finished: bool = False  # an init container that has succeeded, and is not about to run again
+    # In a manifest that is only planned, one of these two says what its limits mean.
+    request: Request | None = None
+    mistake: str | None = None
 
     @property
     def gpu_count(self) -> int:
         return parse_quantity(dict(self.limits).get(GPU_RESOURCE, 0)) or 0
+
+    @property
+    def is_booked_last(self) -> bool:
+        """An init container is, so that it can reuse the CUs of the containers that run after it."""
+        return self.role == "init"
+
+    def turn(self, pod_uid: str) -> Turn | None:
+        """Each init container runs alone, then the app containers together. A sidecar runs beside all."""
+        if self.role == "sidecar":
+            return None
+        return Turn(pod_uid, "app" if self.role == "app" else f"init {self.name}")
 
 
 class Pod(NamedTuple):
@@ -47,11 +62,12 @@ class Pod(NamedTuple):
     def find_container(self, name: str) -> Container | None:
         return next((container for container in self.containers if container.name == name), None)
 
-    def turn_of(self, container: Container) -> Turn | None:
-        """Each init container runs alone, then the app containers together. A sidecar runs beside all."""
-        if container.role == "sidecar":
-            return None
-        return Turn(self.uid, "app" if container.role == "app" else f"init {container.name}")
+
+def container_entries(spec: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The containers of a pod's spec with their roles, init containers first."""
+    for key, role in (("initContainers", "init"), ("containers", "app")):
+        for entry in spec.get(key) or ():
+            yield "sidecar" if role == "init" and entry.get("restartPolicy") == "Always" else role, entry
 
 
 def read_pod(document: Mapping[str, Any]) -> Pod:
@@ -70,14 +86,10 @@ def read_pod(document: Mapping[str, Any]) -> Pod:
         if entry.get("state", {}).get("terminated", {}).get("exitCode") == 0 and not starts_over
     }
 
-    def container(entry: Mapping[str, Any], role: str) -> Container:
+    def container(role: str, entry: Mapping[str, Any]) -> Container:
         limits = tuple((entry.get("resources", {}).get("limits") or {}).items())
         return Container(entry["name"], role, limits, role == "init" and entry["name"] in succeeded)
 
-    early = [
-        container(entry, "sidecar" if entry.get("restartPolicy") == "Always" else "init")
-        for entry in spec.get("initContainers") or ()
-    ]
     return Pod(
         namespace=metadata["namespace"],
         name=metadata["name"],
@@ -85,5 +97,5 @@ def read_pod(document: Mapping[str, Any]) -> Pod:
         phase=status.get("phase", "Pending"),
         is_admitted="startTime" in status,
         annotations=annotations,
-        containers=(*early, *(container(entry, "app") for entry in spec["containers"])),
+        containers=tuple(container(role, entry) for role, entry in container_entries(spec)),
     )

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes.documents import ManifestError, read_documents
-from vgpu.request.parse import Request, parse_request
+from vgpu.kubernetes.pods import Container, container_entries
+from vgpu.request.parse import parse_request
 from vgpu.request.resources import is_gpu_resource, parse_quantity, read_resources
 from vgpu.request.values import RequestError, show, whole_number
 
@@ -23,13 +24,6 @@ _KINDS: dict[str, tuple[tuple[str, ...], str | None]] = {
     "Job": (_TEMPLATE, "parallelism"),
     "CronJob": (("spec", "jobTemplate", *_TEMPLATE), "parallelism"),
 }
-
-
-class Container(NamedTuple):
-    name: str
-    role: str  # "app", "init", or "sidecar" for an init container that keeps running
-    request: Request | None  # None where there is a mistake
-    mistake: str | None
 
 
 class Workload(NamedTuple):
@@ -141,28 +135,23 @@ def _read_workload(
     policy = {"binpack": "pack", "spread": "spread"}.get(
         annotations.get("hami.io/gpu-scheduler-policy", ""), policy
     )
+    for key in ("initContainers", "containers"):
+        entries = spec.get(key) or []
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            raise ManifestError(f"{key} must be a list of containers", "start each with '- name:'")
     containers = []
-    for role, entry in _container_entries(spec):
+    for role, entry in container_entries(spec):
         container_name = _text(entry.get("name")) or "unnamed"
         try:
             limits = _gpu_limits(entry)
             if limits and read_resources(limits).gpu_count != 0:
                 request = parse_request(limits=limits, policy=policy, align=align)
-                containers.append(Container(container_name, role, request, None))
+                containers.append(Container(container_name, role, request=request))
             elif other := _other_gpu_resource(entry):
                 notes.append(f"{name}/{container_name} is passed over: {other} is not an AMD resource")
         except (RequestError, ManifestError) as error:
-            containers.append(Container(container_name, role, None, str(error)))
+            containers.append(Container(container_name, role, mistake=str(error)))
     return Workload(name, _count_pods(_table(document, *path[:-1]), count_key), containers, annotations)
-
-
-def _container_entries(spec: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for key, role in (("initContainers", "init"), ("containers", "app")):
-        entries = spec.get(key) or []
-        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-            raise ManifestError(f"{key} must be a list of containers", "start each with '- name:'")
-        for entry in entries:
-            yield "sidecar" if role == "init" and entry.get("restartPolicy") == "Always" else role, entry
 
 
 def _count_pods(spec: dict[str, Any], count_key: str | None) -> int:

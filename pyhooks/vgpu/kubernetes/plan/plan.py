@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.topology import Gpu
-from vgpu.kubernetes.plan.manifests import Container, Workload
-from vgpu.placement.allocation import Allocation, Booking, Turn
+from vgpu.kubernetes.plan.manifests import Workload
+from vgpu.kubernetes.pods import Container
+from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
 from vgpu.placement.room import Bound
@@ -76,11 +77,10 @@ def _place_pod(
     bounds = selected if len(selected) < len(gpus) else None
     if not any(container.mistake for container in workload.containers):
         bookings, placed = list(plan.bookings), list(outcomes)
-        # Init containers go last, to reuse the CUs of the containers that follow them.
-        for position in sorted(range(len(outcomes)), key=lambda i: outcomes[i].container.role == "init"):
+        for position in sorted(range(len(outcomes)), key=lambda i: outcomes[i].container.is_booked_last):
             outcome = outcomes[position]
             assert outcome.container.request is not None
-            turn = _turn(outcome.container, position, group=f"planned pod {len(plan.outcomes)}")
+            turn = outcome.container.turn(f"planned pod {len(plan.outcomes)}")
             try:
                 allocations = place(
                     outcome.container.request, gpus, bookings, policy, bounds=bounds, turn=turn
@@ -95,9 +95,3 @@ def _place_pod(
             return placed
     blocked = "another container of its pod cannot start"
     return [outcome._replace(problem=outcome.problem or blocked) for outcome in outcomes]
-
-
-def _turn(container: Container, position: int, group: str) -> Turn | None:
-    if container.role == "sidecar":
-        return None
-    return Turn(group, "app" if container.role == "app" else f"init {position}")

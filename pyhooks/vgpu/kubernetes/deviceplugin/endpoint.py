@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
+from google.protobuf.message import Message
 
 from vgpu.containers.edits import Edits
 from vgpu.errors import VgpuError
-from vgpu.kubernetes import wire
+from vgpu.kubernetes.deviceplugin import api_pb2
 
 _log = logging.getLogger(__name__)
+_API_VERSION = "v1beta1"
 _WORKERS = 8
 _REGISTER_SECONDS = 10
 
@@ -64,7 +66,7 @@ class Endpoint:
 
     def keep_registered(self) -> None:
         """A restarted kubelet has a new socket, and has deleted ours. One that hung up never calls again."""
-        kubelet = self._folder / wire.KUBELET_SOCKET
+        kubelet = self._folder / "kubelet.sock"
         kubelet_identity = _identity(kubelet)
         if kubelet_identity is None:
             raise VgpuError(f"there is no kubelet at {kubelet}", "start it, or give --kubelet-dir")
@@ -75,8 +77,8 @@ class Endpoint:
         self._watches, self._was_watched = set(), False
         self._serve()
         own_identity = _identity(self._socket)
-        request = wire.message("RegisterRequest")(
-            version=wire.VERSION,
+        request = api_pb2.RegisterRequest(
+            version=_API_VERSION,
             endpoint=self._socket.name,
             resource_name=self.resource,
             options=self._options(),
@@ -85,8 +87,8 @@ class Endpoint:
             with grpc.insecure_channel(
                 f"unix:{kubelet}", [("grpc.default_authority", "localhost")]
             ) as channel:
-                register: Any = channel.unary_unary(wire.REGISTER_METHOD)
-                register(wire.encode(request), timeout=_REGISTER_SECONDS)
+                register: Any = channel.unary_unary(f"/{_API_VERSION}.Registration/Register")
+                register(request.SerializeToString(), timeout=_REGISTER_SECONDS)
         except grpc.RpcError as error:
             raise VgpuError(f"the kubelet did not register {self.resource}: {error.details()}") from error
         self._registered = (kubelet_identity, own_identity)
@@ -99,16 +101,16 @@ class Endpoint:
             server.stop(grace_seconds).wait()
 
     def _serve(self) -> None:
-        def unary(method: Any, request: str) -> grpc.RpcMethodHandler[Any, Any]:
-            return grpc.unary_unary_rpc_method_handler(method, wire.message(request).FromString, wire.encode)
+        def unary(method: Any, request: type[Message]) -> grpc.RpcMethodHandler[Any, Any]:
+            return grpc.unary_unary_rpc_method_handler(method, request.FromString, _encode)
 
         handlers = {
-            "GetDevicePluginOptions": unary(self._options, "Empty"),
-            "GetPreferredAllocation": unary(self._prefer, "ChoiceList"),
-            "Allocate": unary(self._answer, "DeviceIdsList"),
-            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._watch, None, wire.encode),
+            "GetDevicePluginOptions": unary(self._options, api_pb2.Empty),
+            "GetPreferredAllocation": unary(self._prefer, api_pb2.ChoiceList),
+            "Allocate": unary(self._answer, api_pb2.DeviceIdsList),
+            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._watch, None, _encode),
         }
-        service = grpc.method_handlers_generic_handler(wire.PLUGIN_SERVICE, handlers)
+        service = grpc.method_handlers_generic_handler(f"{_API_VERSION}.DevicePlugin", handlers)
         server = grpc.server(ThreadPoolExecutor(_WORKERS), [service])
         self._socket.unlink(missing_ok=True)
         try:
@@ -118,25 +120,25 @@ class Endpoint:
         self._server = server
         server.start()
 
-    def _options(self, *_: object) -> Any:
-        return wire.message("Options")(get_preferred_allocation_available=self._choose is not None)
+    def _options(self, *_: object) -> api_pb2.Options:
+        return api_pb2.Options(get_preferred_allocation_available=self._choose is not None)
 
-    def _prefer(self, request: Any, _: object) -> Any:
-        reply = wire.message("DeviceIdsList")()
+    def _prefer(self, request: api_pb2.ChoiceList, _: object) -> api_pb2.DeviceIdsList:
+        reply = api_pb2.DeviceIdsList()
         for choice in request.containers:
             ids = self._choose(choice.available, choice.required, choice.size) if self._choose else []
             reply.containers.add(ids=ids)
         return reply
 
-    def _answer(self, request: Any, context: grpc.ServicerContext) -> Any:
+    def _answer(self, request: api_pb2.DeviceIdsList, context: grpc.ServicerContext) -> api_pb2.AnswerList:
         try:
             answers = [_to_answer(self._allocate(list(container.ids))) for container in request.containers]
         except (VgpuError, OSError) as error:
             _log.warning("refused a container: %s", error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"vgpu: {error}")
-        return wire.message("AnswerList")(containers=answers)
+        return api_pb2.AnswerList(containers=answers)
 
-    def _watch(self, _: object, context: grpc.ServicerContext) -> Iterator[Any]:
+    def _watch(self, _: object, context: grpc.ServicerContext) -> Iterator[api_pb2.DeviceList]:
         def on_end() -> None:
             self._watches.discard(context)
             self.publish(self._devices)
@@ -152,7 +154,11 @@ class Endpoint:
                 if self._devices == sent:
                     return
                 sent = self._devices
-            yield wire.message("DeviceList")(devices=[_to_device(device) for device in sent])
+            yield api_pb2.DeviceList(devices=[_to_device(device) for device in sent])
+
+
+def _encode(message: Message) -> bytes:
+    return message.SerializeToString()
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -175,8 +181,8 @@ def _to_device(device: Device) -> dict[str, object]:
 def _to_answer(answer: Answer) -> dict[str, object]:
     edits = answer.edits
     return {
-        "variables": [{"key": name, "value": value} for name, value in edits.variables.items()],
+        "variables": edits.variables,
         "mounts": [mount._asdict() for mount in edits.mounts],
         "devices": [{**node._asdict(), "permissions": "rw"} for node in edits.devices],
-        "annotations": [{"key": key, "value": value} for key, value in answer.annotations.items()],
+        "annotations": answer.annotations,
     }

@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from vgpu.kubernetes.deviceplugin.endpoint import Endpoint
+from vgpu.kubernetes.deviceplugin.node import Node
+
 from vgpu.errors import VgpuError
 from vgpu.hardware.uevents import GpuEvent
-from vgpu.kubernetes.endpoint import Endpoint
-from vgpu.kubernetes.node import Node
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Plugin:
                 endpoint.stop(_FINISH_SECONDS)
 
     def note_gpu_event(self, event: GpuEvent) -> None:
-        self.node.note_event(event)
+        self.node.health.note_event(event)
         self._rescan_at = 0
 
     def _note_pod_change(self) -> None:

@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from vgpu.kubernetes.deviceplugin.checkpoint import Delivery
+from vgpu.kubernetes.deviceplugin.hami.annotations import AnnotationError
+
 from vgpu.base.units import MIB
 from vgpu.hardware.topology import Gpu
-from vgpu.kubernetes import protocol
-from vgpu.kubernetes.checkpoint import Delivery
+from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
 from vgpu.kubernetes.pods import GPU_RESOURCE, Pod
-from vgpu.kubernetes.protocol import AnnotationError
 from vgpu.placement.allocation import Allocation, Booking
 
 # AMD SMI spreads a GPU's unique id over these three fields.
@@ -106,7 +107,7 @@ def _read_bookings(
                 cu_mask=masks.get(assignment.id) or by_name[assignment.id].all_cus_mask,
                 exclusive=True,
             ),
-            turn=pod.turn_of(container),
+            turn=container.turn(pod.uid),
         )
         for container, listed in assigned.items()
         for assignment in listed

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 
+from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
+from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot
+from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
+
 from vgpu.errors import NoRoomError, VgpuError
-from vgpu.kubernetes import pod_slices
-from vgpu.kubernetes.endpoint import Answer, Device, Endpoint
-from vgpu.kubernetes.layouts import LayoutError, Layouts, Slot
-from vgpu.kubernetes.node import Node, when_there_is_room
+from vgpu.kubernetes import claims
+from vgpu.kubernetes.deviceplugin.deliveries import answer_for
 from vgpu.placement.allocation import Allocation, Booking
-from vgpu.placement.room import find_room
+from vgpu.placement.place import verify
+from vgpu.placement.room import bookings_by_gpu
 from vgpu.registry.entry import Entry, bookings_of
 
 _log = logging.getLogger(__name__)
@@ -36,11 +40,11 @@ class StockMode:
 
     def publish(self) -> None:
         self._divide_new_gpus()
-        others = self._outside_bookings(self._node.host.registry.live_entries())
+        usable = self._usable_slots(self._node.host.registry.live_entries())
         devices = defaultdict(list)
         for slot in self._slots.values():
             gpu = slot.allocation.gpu
-            is_healthy = self._node.trouble(gpu) is None and self._is_clear(slot, others)
+            is_healthy = self._node.trouble(gpu) is None and slot.id in usable
             devices[slot.resource].append(Device(slot.id, is_healthy, gpu.numa_node))
         for endpoint in self.endpoints:
             endpoint.publish(devices[endpoint.resource])
@@ -80,21 +84,19 @@ class StockMode:
     def _book(self, slots: Sequence[Slot]) -> Answer:
         host, names = self._node.host, [slot.id for slot in slots]
         allocations = self._merge(slots)
-        content = pod_slices.new_record(slots[0].resource.partition("/")[2], allocations, host.policy())
+        content = claims.new_record(slots[0].resource.partition("/")[2], allocations, host.policy())
         content = content._replace(labels={_SLOTS: " ".join(names)})
         with host.transaction() as change:
-            live = change.live
-            others = self._outside_bookings(live)
             # An idle slice of the same slot is an init container's, or that of a pod which has just ended.
-            lingering = [entry.name for entry in live if entry.is_held and _slots_of(entry) & {*names}]
-            blocked = [slot.allocation.gpu.id for slot in slots if not self._is_clear(slot, others)]
-            if holders := lingering + [
-                booking.slice_name for booking in others if booking.allocation.gpu.id in blocked
+            if holders := [
+                entry.name for entry in change.live if entry.is_held and _slots_of(entry) & {*names}
             ]:
                 raise NoRoomError(f"{slots[0].resource} is still held by {', '.join(holders)}", None, True)
+            taken = [booking for name, booking in self._taken_slots(change.live).items() if name not in names]
+            verify(allocations, [*self._outside_bookings(change.live), *taken], host.policy())
             slice_id = change.add(content)
         _log.info("made %s of %s", content.name, ", ".join(names))
-        return pod_slices.answer(host, slice_id, content)
+        return answer_for(host, slice_id, content)
 
     def _merge(self, slots: Sequence[Slot]) -> list[Allocation]:
         by_gpu = defaultdict(list)
@@ -128,24 +130,40 @@ class StockMode:
                 _log.warning("%s is not offered: no layout gives it a slice", name)
         return misfits
 
-    def _outside_bookings(self, live: Sequence[Entry]) -> list[Booking]:
-        """What the kubelet does not count: an earlier layout or plugin, and vgpu-run on the node."""
-        node = self._node
-        outside = [entry for entry in live if not set() < _slots_of(entry) <= self._slots.keys()]
-        legacy = node.legacy.bookings if node.legacy else []
-        return [*bookings_of(outside), *legacy]
+    def _has_slots(self, entry: Entry) -> bool:
+        return set() < _slots_of(entry) <= self._slots.keys()
 
-    def _is_clear(self, slot: Slot, others: Sequence[Booking]) -> bool:
-        """Others' memory displaces the last of the slots whose CUs are free."""
-        room = find_room(slot.allocation.gpu, others, self._node.host.policy())
-        free_bytes = room.free_bytes
-        for name, candidate in self._slots.items():
-            allocation = candidate.allocation
-            if allocation.gpu.id == room.gpu.id and room.has_cus_for(allocation):
-                free_bytes -= allocation.memory_bytes
-                if name == slot.id:
-                    return free_bytes >= 0
-        return False
+    def _taken_slots(self, live: Sequence[Entry]) -> dict[str, Booking]:
+        """By slot id. A slot counts once and in full, however many slices it has and whatever their size."""
+        return {
+            name: Booking(entry.name, self._slots[name].allocation)
+            for entry in filter(self._has_slots, live)
+            for name in _slots_of(entry)
+        }
+
+    def _outside_bookings(self, live: Sequence[Entry]) -> list[Booking]:
+        """What the kubelet does not count: an earlier layout or plugin, vgpu-run, and what a resize added."""
+        bookings = bookings_of(entry for entry in live if not self._has_slots(entry))
+        for entry in filter(self._has_slots, live):
+            slots = self._merge([self._slots[name] for name in _slots_of(entry)])
+            slots_bytes = {one.gpu.id: one.memory_bytes for one in slots}
+            for one in entry.allocations:
+                if (added_bytes := one.held_bytes - slots_bytes.get(one.gpu.id, 0)) > 0:
+                    bookings.append(Booking(entry.name, Allocation(one.gpu, added_bytes, 0, exclusive=True)))
+        return [*bookings, *(self._node.legacy.bookings if self._node.legacy else ())]
+
+    def _usable_slots(self, live: Sequence[Entry]) -> set[str]:
+        """Those with room beside the outside bookings. Taken slots keep theirs, so free ones give way."""
+        taken, policy, usable = self._taken_slots(live), self._node.host.policy(), set()
+        by_gpu = bookings_by_gpu(self._outside_bookings(live))
+        for name in sorted(self._slots, key=lambda name: name not in taken):
+            allocation = self._slots[name].allocation
+            with contextlib.suppress(NoRoomError):
+                verify([allocation], by_gpu[allocation.gpu.id], policy)
+                usable.add(name)
+            if name in usable or name in taken:
+                by_gpu[allocation.gpu.id].append(Booking(name, allocation))
+        return usable
 
 
 def _slots_of(entry: Entry) -> set[str]:

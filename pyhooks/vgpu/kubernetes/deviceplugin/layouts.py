@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from vgpu.base.text import did_you_mean
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.catalogue import find_model
 from vgpu.hardware.topology import Gpu
@@ -111,8 +111,7 @@ def _table(value: object, where: str, keys: Sequence[str] | None = None) -> dict
 
 
 def _suggest(name: str, known: Sequence[str]) -> str:
-    closest = difflib.get_close_matches(name.lower()[:100], known, 1, 0.8)
-    return f"did you mean {closest[0]}?" if closest else f"choose from {', '.join(known)}"
+    return did_you_mean(name, known, 0.8) or f"choose from {', '.join(known)}"
 
 
 def _by_resource(value: object, where: str) -> dict[str, object]:

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from vgpu.kubernetes.cluster import Cluster
+
 from vgpu.errors import NoRoomError
 from vgpu.hardware.topology import Gpu
-from vgpu.hardware.uevents import GpuEvent
-from vgpu.kubernetes import checkpoint, pod_slices, protocol, takeover
-from vgpu.kubernetes.api import Cluster
+from vgpu.kubernetes.deviceplugin import checkpoint
+from vgpu.kubernetes import claims
+from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
+from vgpu.kubernetes.deviceplugin.hami import takeover
+from vgpu.kubernetes.deviceplugin.deliveries import ID_ANNOTATION, Reviver, settle
+from vgpu.kubernetes.health import Health
 from vgpu.kubernetes.pods import Pod
-from vgpu.kubernetes.revival import Reviver
 from vgpu.slices.host import Host
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-RECOVERY_SECONDS = 60.0
 ROOM_WAIT_SECONDS = 10.0
 _ROOM_POLL_SECONDS = 0.25
 
@@ -34,6 +36,7 @@ class Node:
         self.host = open_host()
         self.gpus: dict[str, Gpu] = {}
         """By id: all that were ever offered, so also the lost ones."""
+        self.health = Health()
         self.names = takeover.GpuNames()
         self.legacy: takeover.Legacy | None = None
         """None until the API server has answered once."""
@@ -42,7 +45,6 @@ class Node:
         """Held from a listing of the pods to the last decision that rests on it."""
         self._open_host = open_host
         self._reviver = Reviver()
-        self._trusted_at: dict[str | None, float] = {}
         self._troubles: dict[str, str | None] = {}
         self.rescan()
 
@@ -58,22 +60,10 @@ class Node:
                 _log.warning("%s %s", name, trouble or "is healthy again")
         return self._troubles != before
 
-    def note_event(self, event: GpuEvent) -> None:
-        """A GPU that the driver reset gets time to hang again. One that it gave up on needs a new start."""
-        is_back = event.action in ("add", "bind") and self._trusted_at.get(event.pci_address) == math.inf
-        if event.wedged == "none" or is_back:
-            self._trusted_at[event.pci_address] = time.monotonic() + RECOVERY_SECONDS
-        elif event.is_reset:
-            self._trusted_at[event.pci_address] = math.inf
-
     def trouble(self, gpu: Gpu) -> str | None:
         """Why no new container may have this GPU, worded to follow its name."""
-        if all(present.id != gpu.id for present in self.host.gpus()):
-            return "is lost"
-        if (trusted_at := self._trusted_at.get(gpu.pci_address, 0)) > time.monotonic():
-            return "has hung" if trusted_at == math.inf else "was just reset"
-        if self.host.policy().excludes(gpu):
-            return "is excluded by the admin file"
+        if trouble := self.health.trouble(self.host, gpu):
+            return trouble
         if self.legacy and gpu.id in self.legacy.withheld:
             return f"may be in use by pod {self.legacy.withheld[gpu.id]}, which another plugin started"
         return None
@@ -84,14 +74,12 @@ class Node:
             self.names.learn(cluster.node_annotations().get(protocol.REGISTER))
         pods = cluster.pods()
         deliveries = checkpoint.read_deliveries(self.kubelet_folder)
-        kept = pod_slices.settle(self.host, pods, deliveries)
+        kept = settle(self.host, pods, deliveries)
         kept += self._reviver.revive(self.host, pods, deliveries or (), kept)
-        owners = {content.labels.get(pod_slices.POD_UID) for content in kept}
+        owners = {content.labels.get(claims.POD_UID) for content in kept}
         self.has_unclaimed_slices = deliveries is not None and None in owners
         # A pod that has our answer but no slice is refused the GPU, so it holds nothing.
-        owners |= {
-            found.pod_uid for found in deliveries or () if pod_slices.ID_ANNOTATION in found.annotations
-        }
+        owners |= {found.pod_uid for found in deliveries or () if ID_ANNOTATION in found.annotations}
         strangers = [pod for pod in pods if not pod.has_ended and pod.uid not in owners]
         self.legacy = takeover.survey(strangers, deliveries or (), self.names, list(self.gpus.values()))
         return pods
@@ -105,6 +93,6 @@ def when_there_is_room(attempt: Callable[[], _T]) -> _T:
             return attempt()
         except NoRoomError as error:
             if not error.waiting_helps or time.monotonic() >= deadline:
-                # The hint names flags of vgpu-run.
+                # Placement's hint is about options that a pod does not have.
                 raise NoRoomError(error.problem, "vgpu ps on the node shows what is booked") from error
         time.sleep(_ROOM_POLL_SECONDS)

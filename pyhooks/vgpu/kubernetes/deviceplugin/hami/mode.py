@@ -6,16 +6,19 @@ import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 
+from vgpu.kubernetes.cluster import ApiError, Changes, Cluster
+from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
+from vgpu.kubernetes.deviceplugin.hami.booking import Booked, book_pod
+from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
+from vgpu.kubernetes.deviceplugin.hami.annotations import LOCK, PHASE, AnnotationError
+
 from vgpu.base.units import format_count
 from vgpu.hardware.geometry import atom_cus
 from vgpu.hardware.topology import Gpu
-from vgpu.kubernetes import pod_slices, protocol
-from vgpu.kubernetes.api import ApiError, Changes, Cluster
-from vgpu.kubernetes.endpoint import Answer, Device, Endpoint
-from vgpu.kubernetes.hami_booking import Booked, book_pod
-from vgpu.kubernetes.node import Node, when_there_is_room
+from vgpu.kubernetes import claims
+from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
+from vgpu.kubernetes.deviceplugin.deliveries import answer_for
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
-from vgpu.kubernetes.protocol import LOCK, PHASE, AnnotationError
 
 _log = logging.getLogger(__name__)
 
@@ -90,7 +93,7 @@ class HamiMode:
             return book_pod(self._node, pod)
 
         booked = when_there_is_room(attempt)
-        answer = pod_slices.answer(self._node.host, *booked[container])
+        answer = answer_for(self._node.host, *booked[container])
         rest = protocol.format_assignments(pod, {other: assigned[other] for other in later})
         masks = ((one.gpu.id, one.cu_mask) for each in booked.values() for one in each.record.allocations)
         changes = {protocol.TO_ALLOCATE: rest, protocol.CUS: protocol.format_cu_masks(masks)}
@@ -121,9 +124,9 @@ class HamiMode:
 
     def _correct_cu_lists(self, pods: Sequence[Pod]) -> None:
         """A finished init container may have given CUs back."""
-        contents = [content for _, content in pod_slices.of_pods(self._node.host.registry.live_entries())]
+        contents = [content for _, content in claims.of_pods(self._node.host.registry.live_entries())]
         for pod in pods:
-            own = [content for content in contents if content.labels.get(pod_slices.POD_UID) == pod.uid]
+            own = [content for content in contents if content.labels.get(claims.POD_UID) == pod.uid]
             text = protocol.format_cu_masks(
                 (one.gpu.id, one.cu_mask) for each in own for one in each.allocations
             )

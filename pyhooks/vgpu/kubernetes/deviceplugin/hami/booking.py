@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vgpu.kubernetes.deviceplugin.node import Node
+from vgpu.kubernetes.deviceplugin.hami.annotations import AnnotationError, Assignment
+
 from vgpu.base.units import MIB, Share, format_count
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
-from vgpu.kubernetes import pod_slices, protocol
-from vgpu.kubernetes.node import Node
+from vgpu.kubernetes import claims
+from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
-from vgpu.kubernetes.protocol import AnnotationError, Assignment
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import place
 from vgpu.registry.entry import bookings_of
@@ -35,20 +37,19 @@ def book_pod(node: Node, pod: Pod) -> dict[Container, Booked]:
     host = node.host
     with host.transaction() as change:
         found = {
-            content.labels.get(pod_slices.CONTAINER): Booked(entry.id, content)
-            for entry, content in pod_slices.of_pods(change.live)
-            if content.labels.get(pod_slices.POD_UID) == pod.uid
+            content.labels.get(claims.CONTAINER): Booked(entry.id, content)
+            for entry, content in claims.of_pods(change.live)
+            if content.labels.get(claims.POD_UID) == pod.uid
         }
         bookings = bookings_of(change.live)
         bookings += node.legacy.bookings if node.legacy else []
         placed = {}
-        # Init containers go last, to reuse the CUs of the containers that follow them.
-        for container in sorted(requests, key=lambda container: container.role == "init"):
+        for container in sorted(requests, key=lambda container: container.is_booked_last):
             if container.name not in found:
                 placed[container] = _place(node, pod, container, requests[container], bookings)
         for owner, allocations in placed.items():
-            content = pod_slices.new_record(f"{pod.name}.{owner.name}", allocations, host.policy())
-            content = pod_slices.owned_by(content, pod, owner)
+            content = claims.new_record(f"{pod.name}.{owner.name}", allocations, host.policy())
+            content = claims.owned_by(content, pod, owner)
             found[owner.name] = Booked(change.add(content), content)
     return {container: found[container.name] for container in requests}
 
@@ -57,7 +58,7 @@ def _place(
     node: Node, pod: Pod, container: Container, requests: Sequence[Request], bookings: list[Booking]
 ) -> list[Allocation]:
     """Adds the result to `bookings`."""
-    host, turn = node.host, pod.turn_of(container)
+    host, turn = node.host, container.turn(pod.uid)
     allocations = [place(request, host.gpus(), bookings, host.policy(), turn=turn)[0] for request in requests]
     bookings += [Booking(f"{pod}/{container.name}", allocation, turn=turn) for allocation in allocations]
     return allocations

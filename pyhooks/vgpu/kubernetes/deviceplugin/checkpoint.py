@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from vgpu.kubernetes import wire
+from vgpu.kubernetes.deviceplugin import api_pb2
 
 FILE_NAME = "kubelet_internal_checkpoint"
 
@@ -48,6 +48,6 @@ def read_deliveries(folder: Path) -> list[Delivery] | None:
 def _annotations(answer: bytes) -> dict[str, str]:
     """Another plugin's answer may hold anything."""
     try:
-        return {pair.key: pair.value for pair in wire.message("Answer").FromString(answer).annotations}
+        return dict(api_pb2.Answer.FromString(answer).annotations)
     except (DecodeError, UnicodeDecodeError):
         return {}

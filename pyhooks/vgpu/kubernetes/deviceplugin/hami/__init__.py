@@ -1,0 +1,1 @@
+"""The device plugin's mode for HAMi's scheduler."""
