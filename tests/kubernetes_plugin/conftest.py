@@ -13,8 +13,7 @@ def make_stage(monkeypatch):
     """A stage whose plugin has not started. Its clocks run fast."""
     need_module("kubernetes")
     from kubernetes_plugin.stage import Stage
-    from vgpu.kubernetes.deviceplugin import node
-    from vgpu.kubernetes.deviceplugin import loop
+    from vgpu.kubernetes.deviceplugin import loop, node
 
     monkeypatch.setattr(loop, "TICK_SECONDS", 0.01)
     monkeypatch.setattr(loop, "RETRY_SECONDS", 0.02)

@@ -24,9 +24,7 @@ class Kubelet:
         self.start()
 
     def start(self):
-        register = grpc.unary_unary_rpc_method_handler(
-            self._register, api_pb2.RegisterRequest.FromString
-        )
+        register = grpc.unary_unary_rpc_method_handler(self._register, api_pb2.RegisterRequest.FromString)
         service = grpc.method_handlers_generic_handler("v1beta1.Registration", {"Register": register})
         self._server = grpc.server(ThreadPoolExecutor(2), [service])
         self._server.add_insecure_port(f"unix:{self.folder}/kubelet.sock")

@@ -11,12 +11,6 @@ from typing import NamedTuple
 
 import grpc
 import pytest
-from vgpu.kubernetes.cluster import connect
-from vgpu.kubernetes.deviceplugin.hami.mode import HamiMode
-from vgpu.kubernetes.deviceplugin.layouts import read_layouts
-from vgpu.kubernetes.deviceplugin.node import Node
-from vgpu.kubernetes.deviceplugin.loop import Plugin
-from vgpu.kubernetes.deviceplugin.stock import StockMode
 
 import vgpu_shim
 from kubernetes_plugin import hami_model
@@ -24,6 +18,12 @@ from kubernetes_plugin.api_server import NODE_NAME, ApiServer
 from kubernetes_plugin.kubelet import Kubelet
 from support import wait_for
 from vgpu.host import open_host
+from vgpu.kubernetes.cluster import connect
+from vgpu.kubernetes.deviceplugin.hami.mode import HamiMode
+from vgpu.kubernetes.deviceplugin.layouts import read_layouts
+from vgpu.kubernetes.deviceplugin.loop import Plugin
+from vgpu.kubernetes.deviceplugin.node import Node
+from vgpu.kubernetes.deviceplugin.stock import StockMode
 
 GPU = "amd.com/gpu"
 

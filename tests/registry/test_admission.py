@@ -9,7 +9,6 @@ import pytest
 import vgpu
 import vgpu_shim
 from cli.commands import (
-    VGPU,
     VGPU_RUN,
     assert_refused,
     booked,

@@ -89,8 +89,8 @@ def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | Non
     from vgpu.hardware.uevents import Listener
     from vgpu.kubernetes.cluster import connect
     from vgpu.kubernetes.deviceplugin.hami.mode import HamiMode
-    from vgpu.kubernetes.deviceplugin.node import Node
     from vgpu.kubernetes.deviceplugin.loop import Plugin
+    from vgpu.kubernetes.deviceplugin.node import Node
     from vgpu.kubernetes.deviceplugin.stock import StockMode
 
     logger = logging.getLogger("vgpu")

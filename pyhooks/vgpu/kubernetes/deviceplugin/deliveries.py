@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from vgpu.containers.edits import container_edits
 from vgpu.errors import VgpuError
-from vgpu.kubernetes.deviceplugin.checkpoint import Delivery
 from vgpu.kubernetes.claims import of_pods, owned_by, owner_of, restore
+from vgpu.kubernetes.deviceplugin.checkpoint import Delivery
 from vgpu.kubernetes.deviceplugin.endpoint import Answer
 from vgpu.kubernetes.pods import Pod
 from vgpu.registry import record

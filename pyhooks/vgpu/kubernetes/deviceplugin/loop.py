@@ -8,11 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from vgpu.kubernetes.deviceplugin.endpoint import Endpoint
-from vgpu.kubernetes.deviceplugin.node import Node
-
 from vgpu.errors import VgpuError
 from vgpu.hardware.uevents import GpuEvent
+from vgpu.kubernetes.deviceplugin.endpoint import Endpoint
+from vgpu.kubernetes.deviceplugin.node import Node
 
 _log = logging.getLogger(__name__)
 

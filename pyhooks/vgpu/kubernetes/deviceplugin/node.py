@@ -9,15 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from vgpu.kubernetes.cluster import Cluster
-
 from vgpu.errors import NoRoomError
 from vgpu.hardware.topology import Gpu
-from vgpu.kubernetes.deviceplugin import checkpoint
 from vgpu.kubernetes import claims
+from vgpu.kubernetes.cluster import Cluster
+from vgpu.kubernetes.deviceplugin import checkpoint
+from vgpu.kubernetes.deviceplugin.deliveries import ID_ANNOTATION, Reviver, settle
 from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
 from vgpu.kubernetes.deviceplugin.hami import takeover
-from vgpu.kubernetes.deviceplugin.deliveries import ID_ANNOTATION, Reviver, settle
 from vgpu.kubernetes.health import Health
 from vgpu.kubernetes.pods import Pod
 from vgpu.slices.host import Host

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 
-from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
-from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot
-from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
-
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.deviceplugin.deliveries import answer_for
+from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
+from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot
+from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import verify
 from vgpu.placement.room import bookings_by_gpu

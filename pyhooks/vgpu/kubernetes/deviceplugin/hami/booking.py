@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vgpu.kubernetes.deviceplugin.node import Node
-from vgpu.kubernetes.deviceplugin.hami.annotations import AnnotationError, Assignment
-
 from vgpu.base.units import MIB, Share, format_count
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
+from vgpu.kubernetes.deviceplugin.hami.annotations import AnnotationError, Assignment
+from vgpu.kubernetes.deviceplugin.node import Node
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import place

@@ -6,18 +6,17 @@ import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 
-from vgpu.kubernetes.cluster import ApiError, Changes, Cluster
-from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
-from vgpu.kubernetes.deviceplugin.hami.booking import Booked, book_pod
-from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
-from vgpu.kubernetes.deviceplugin.hami.annotations import LOCK, PHASE, AnnotationError
-
 from vgpu.base.units import format_count
 from vgpu.hardware.geometry import atom_cus
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import claims
-from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
+from vgpu.kubernetes.cluster import ApiError, Changes, Cluster
 from vgpu.kubernetes.deviceplugin.deliveries import answer_for
+from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
+from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
+from vgpu.kubernetes.deviceplugin.hami.annotations import LOCK, PHASE, AnnotationError
+from vgpu.kubernetes.deviceplugin.hami.booking import Booked, book_pod
+from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
 
 _log = logging.getLogger(__name__)

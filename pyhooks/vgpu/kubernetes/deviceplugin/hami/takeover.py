@@ -6,12 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from vgpu.kubernetes.deviceplugin.checkpoint import Delivery
-from vgpu.kubernetes.deviceplugin.hami.annotations import AnnotationError
-
 from vgpu.base.units import MIB
 from vgpu.hardware.topology import Gpu
+from vgpu.kubernetes.deviceplugin.checkpoint import Delivery
 from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
+from vgpu.kubernetes.deviceplugin.hami.annotations import AnnotationError
 from vgpu.kubernetes.pods import GPU_RESOURCE, Pod
 from vgpu.placement.allocation import Allocation, Booking
 
