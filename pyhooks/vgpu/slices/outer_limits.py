@@ -15,10 +15,9 @@ from vgpu.hardware.topology import Gpu
 from vgpu.placement.room import Bound
 from vgpu.registry.entry import Entry, granted_allocations
 from vgpu.registry.folder import inode_of
+from vgpu.slices import slurm
 from vgpu.slices.environment import LIMIT, MASK, VISIBLE, parsed, slice_links
 from vgpu_shim import UNLIMITED, Grant, ShimError
-
-_SLURM = "SLURM_SHARD_MEM_PER_GPU"
 
 
 class OuterLimits(NamedTuple):
@@ -49,7 +48,10 @@ def find_outer_limits(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, 
         raise VgpuError(f"ROCR_VISIBLE_DEVICES={listed!r} selects no GPU", "unset it, or see vgpu devices")
     source = "this machine" if listed is None else f"ROCR_VISIBLE_DEVICES={listed}"
     bounds = {gpu.id: Bound(source) for gpu in visible}
-    for name, caps in (("dmem.max", dmem.read_caps(sysroot)), (_SLURM, _slurm_caps(environ))):
+    for name, caps in (
+        ("dmem.max", dmem.read_caps(sysroot)),
+        (slurm.SHARD_MEMORY, slurm.memory_caps(environ)),
+    ):
         for gpu in visible:
             cap_bytes = caps.get(gpu.pci_address or "", caps.get("*"))
             bounds[gpu.id] = _tightened(bounds[gpu.id], name, cap_bytes)
@@ -99,16 +101,6 @@ def _apply_variables(bounds: dict[str, Bound], visible: Sequence[Gpu], environ: 
         name = f"{LIMIT}_{index}" if environ.get(f"{LIMIT}_{index}") else LIMIT
         if environ.get("LD_AUDIT") and (limit_bytes := _size(name, environ.get(name, ""))) is not None:
             bounds[gpu.id] = _tightened(bounds[gpu.id], name, limit_bytes)
-
-
-def _slurm_caps(environ: Mapping[str, str]) -> dict[str, int]:
-    """Slurm writes `0000:c1:00.0=16384M,...`. A size alone is for every GPU, and a bare number is MiB."""
-    caps = {}
-    for item in environ.get(_SLURM, "").split(","):
-        address, _, size = item.strip().rpartition("=")
-        if (size_bytes := _size(_SLURM, f"{size}M" if size.isdecimal() else size)) is not None:
-            caps[address.strip().lower() or "*"] = size_bytes
-    return caps
 
 
 def _size(name: str, text: str) -> int | None:
