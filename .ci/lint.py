@@ -11,6 +11,7 @@ from pathlib import Path
 C_FLAGS = {
     "core": ["-ffreestanding"],
     "audit": ["-ffreestanding", "-Icsrc/audit", "-Icsrc/core"],
+    "launcher": ["-D_GNU_SOURCE=1"],
     "preload": ["-ffreestanding", "-Icsrc/core"],
     "sim": ["-D_GNU_SOURCE=1"],
 }

@@ -2,8 +2,9 @@
 
 import pytest
 
-from cli.commands import assert_refused, booked, dry_run, variable_of
+from cli.commands import VGPU_RUN, assert_refused, booked, dry_run, variable_of
 from placement.machines import Machine, make_gpu
+from support.bench import Launcher
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
 from vgpu.cli.slice_options import describe_allocation
 
@@ -105,7 +106,8 @@ def test_a_sysroot_alone_adds_no_simulator(bench):
 
 
 def test_starting_imports_no_heavy_module(bench):
-    done = bench.vgpu_run("--dry-run", PYTHONPROFILEIMPORTTIME="1")
+    script = VGPU_RUN.with_name(".vgpu-run.py")
+    done = Launcher(bench, bench.command_environment).run(script, "--dry-run", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "vgpu.cli.run" in imported
     assert not imported & {"rich", "psutil", "yaml", "rattler", "dataclasses", "subprocess", "pycparser"}

@@ -46,16 +46,22 @@ def sources(repository, tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{repository.as_uri()}"}
 
 
-def test_wheel_serves_every_python_and_holds_only_the_two_packages(sources):
+def test_wheel_serves_every_python_and_holds_only_the_two_packages_and_vgpu_run(sources):
     assert "-cp310-abi3-" in sources["wheel"].name
     names = zipfile.ZipFile(sources["wheel"]).namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"vgpu", "vgpu_shim"}
+    scripts = sources["wheel"].name.partition("-cp")[0] + ".data"
+    folders = {name.split("/")[0] for name in names if ".dist-info/" not in name}
+    assert folders == {
+        "vgpu",
+        "vgpu_shim",
+        scripts,
+    }
     assert any(name.endswith("/LICENSE") for name in names)
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_installed_product_limits_a_hip_program(bench, sources, kind):
-    venv = bench.folder / "venv"
+    venv = bench.folder / ("a venv" if kind == "wheel" else "venv")
     run(sys.executable, "-m", "venv", venv)
     run(venv / "bin" / "pip", "install", "--no-compile", sources[kind], cwd=bench.folder)
     environment = changed(bench.command_environment, {"PYTHONPATH": None})

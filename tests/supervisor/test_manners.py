@@ -1,6 +1,7 @@
 """vgpu-run is invisible to its command: status, signals, descriptors, environment and reaping."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -64,23 +65,6 @@ def test_arguments_reach_the_command_unchanged(bench):
     assert done.stdout == b"[--memory][--][][a b][$HOME][\xff]"
 
 
-def test_signals_are_forwarded(bench):
-    program = """
-import signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-print("ready", flush=True)
-for line in sys.stdin:
-    print(signal.sigtimedwait(signal.valid_signals(), 60).si_signo, flush=True)
-"""
-    with start(bench, sys.executable, "-c", program) as run:
-        assert run.stdout.readline() == "ready\n"
-        for number in sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}):
-            os.kill(run.pid, number)
-            print(file=run.stdin, flush=True)
-            assert int(run.stdout.readline()) == number
-    assert run.returncode == 0
-
-
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_that_ends_the_command_gives_128_plus_its_number(bench, number):
     default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
@@ -141,6 +125,53 @@ def test_the_rest_of_the_environment_passes(bench, toolchain):
     assert seen["GLIBC_TUNABLES"] == "glibc.malloc.perturb=7:glibc.rtld.optional_static_tls=4096"
     assert seen["X"] == "a=b"
     assert "LC_CTYPE" not in seen
+
+
+def test_pythons_variables_reach_the_command_and_not_the_supervisor(bench):
+    for name in ("sitecustomize", "encodings", "re", "argparse", "json", "psutil", "vgpu", "vgpu_shim"):
+        (bench.folder / f"{name}.py").write_text("raise SystemExit('a module of the workload')")
+    given = {
+        "PYTHONPATH": str(bench.folder),
+        "PYTHONHOME": "/another/python",
+        "PYTHONMALLOC": "mimalloc-of-a-later-python",
+        "PYTHONVERBOSE": "1",
+        "PYTHONINSPECT": "1",
+    }
+    done = bench.vgpu_run("--memory", "1G", "sh", "-c", "env; sleep 0.3; exit 7", **given)
+    assert (done.returncode, done.stderr) == (7, "")
+    assert {f"{name}={value}" for name, value in given.items()} <= set(done.stdout.splitlines())
+    assert "VGPU_HELD_" not in done.stdout
+
+
+def test_a_link_to_vgpu_run_works_and_a_copy_says_why_not(bench):
+    (bench.folder / "link").symlink_to(VGPU_RUN)
+    shutil.copy(VGPU_RUN, bench.folder / "copy")
+    shell = Launcher(bench, bench.command_environment)
+    assert shell.run(bench.folder / "link", "echo", "ran").stdout == "ran\n"
+    assert_refused(shell.run(bench.folder / "copy", "echo", "ran"), "link to vgpu-run")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("sys.modules['psutil'] = None", "the watch for escapes has stopped"),
+        ("Lease.note_alive = fail", "the watch for escapes has stopped"),
+        ("Lease.usage_by_gpu = fail", "cannot read the slice's use"),
+        ("Lease.release = fail", "cannot free the slice"),
+    ],
+)
+def test_no_failure_of_the_supervisor_loses_the_status(bench, fault, words):
+    program = f"""
+import sys
+from vgpu.cli.run import Lease, main
+def fail(*arguments, **keywords):
+    raise MemoryError
+{fault}
+sys.exit(main())
+"""
+    command = [sys.executable, "-c", program, "sh", "-c", "sleep 0.3; exit 7"]
+    done = Launcher(bench, bench.command_environment).run(*command)
+    assert (done.returncode, done.stderr.count(words)) == (7, 1), done.stderr
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ def test_ctrl_z_stops_the_job_and_fg_resumes_it(shell):
         shell.type(CTRL_Z)
         shell.expect(r"Stopped[\s\S]*ready> ")
         job = psutil.Process(shell.process.pid).children(recursive=True)
+        job = [process for process in job if process.name() != "signal-witness"]
         assert [process.status() for process in job] == [psutil.STATUS_STOPPED] * 2
         shell.type("fg\n")
         wait_for(lambda job=job: all(process.status() == psutil.STATUS_SLEEPING for process in job))

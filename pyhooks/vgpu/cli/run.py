@@ -29,6 +29,7 @@ from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Outcome, die_of_interrupt, inherited_environment, obey_sigterm_as_init
 from vgpu.supervisor.supervise import supervise
+from vgpu_shim.process import set_title
 
 _Starter = Callable[[Lease, bool], tuple[Outcome, list[vgpu_shim.GpuUsage] | None]]
 
@@ -76,20 +77,24 @@ def make_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+
     def run() -> int:
         try:
-            return _run(make_parser().parse_args(sys.argv[1:] if argv is None else argv))
+            return _run(make_parser().parse_args(words), words)
         except CommandError as error:
             say(_PROGRAM, error)
             return error.status
 
-    # Spares the run and the interpreter's exit from collecting every imported module.
+    # The launcher switched collection off for the imports, whose objects never become garbage.
     gc.freeze()
+    gc.enable()
+    set_title(_PROGRAM, *words)
     obey_sigterm_as_init()
     return guarded(_PROGRAM, run, failure_status=_OWN_FAILURE, usage_status=_OWN_FAILURE)
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace, words: Sequence[str]) -> int:
     if arguments.version:
         return print_version(_PROGRAM)
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
@@ -122,6 +127,8 @@ def _run(arguments: argparse.Namespace) -> int:
         raise
     for warning in lease.warnings:
         _warn(warning)
+    # Without the command's words, so that `pkill -f train.py` signals it once, and not us too.
+    set_title(_PROGRAM, *words[: -len(command)])
     outcome, usage = start(lease, arguments.on_escape == "kill")
     if arguments.report:
         _report(lease, usage)

@@ -19,10 +19,9 @@ from vgpu.slices.environment import VISIBLE
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Child, Outcome
-from vgpu.supervisor.escapes import Watch
+from vgpu.supervisor.supervise import only_reported, release, run_watched
 from vgpu_shim import GpuUsage
 
-_FIRST_SCAN_SECONDS = 0.5
 # A container that is being restarted counts as stopped for a moment.
 _RESTART_SECONDS = 3.0
 
@@ -43,16 +42,17 @@ def launch(
         label = f"vgpu.run={os.urandom(8).hex()}"
         command = _without_gpu_devices(command, report)
         added = [f"--label={label}", *_slice_arguments(host, lease, command, images_preloads)]
-        watch = Watch(lease, kill_escapes, report, reaches_containers=True)
-        outcome = Child(path, command.words("run", added), environ).wait(watch.scan, _FIRST_SCAN_SECONDS)
-        engine = Engine(command, environ)
-        container = engine.find_labelled(label)
-        if container and (pid := engine.running_pid(container)) is not None:
-            _hold_in_background(lease, engine, container, pid)
-        return outcome, lease.usage_by_gpu()
+        child = Child(path, command.words("run", added), environ)
+        outcome, usage = run_watched(lease, child, kill_escapes, report, is_container=True)
+        with only_reported(report, "the slice ends with the container's last process that has the shim"):
+            engine = Engine(command, environ)
+            container = engine.find_labelled(label)
+            if container and (pid := engine.running_pid(container)) is not None:
+                _hold_in_background(lease, engine, container, pid)
+        return outcome, usage
     finally:
         # A container has the shim in its own mount, so the slice's link to the shim need not stay.
-        lease.release(processes_may_remain=False)
+        release(lease, report, processes_may_remain=False)
 
 
 def _slice_arguments(host: Host, lease: Lease, command: ClientCommand, images_preloads: bytes) -> list[str]:

@@ -13,11 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from vgpu.preflight.command import CommandError
+from vgpu.supervisor.witness import POLL_SECONDS, STOPS, Witness
 from vgpu_shim.process import adopt_orphans
 
+_HELD_PREFIX = "VGPU_HELD_"  # see csrc/launcher/launcher.c
 _SI_KERNEL = 0x80
-_STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
-_FROM_TERMINAL = _STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
+_FROM_TERMINAL = STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 # A real fault is delivered even while blocked, so SIGSEGV and its kin are safe to wait for.
 _WAITED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
@@ -26,7 +27,7 @@ class Outcome(NamedTuple):
     status: int
     """As a shell gives it: the exit code, or 128 plus the signal."""
     interrupted: bool
-    """Ctrl-C killed the command."""
+    """A SIGINT to the whole job, such as Ctrl-C, killed the command."""
     descendants_remain: bool
 
 
@@ -37,9 +38,12 @@ class Pace(NamedTuple):
     latest_seconds: float
 
 
+_NEVER = Pace(1e9, 1e9)
+
+
 def inherited_environment() -> dict[str, str]:
     """The environment that this process was given. Python rewrites LC_CTYPE at start in a C locale."""
-    environment = {name: value for name, value in os.environ.items() if name}
+    environment = {name.removeprefix(_HELD_PREFIX): value for name, value in os.environ.items() if name}
     if "LC_CTYPE" in environment:
         with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
             given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
@@ -79,16 +83,20 @@ class Child:
     """A started command. From here on this process takes signals only through `wait`."""
 
     def __init__(self, path: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._code: int | None = None
         self._asked_to_stop = False
-        self._saw_ctrl_c = False
+        self._is_job_interrupted = False
         adopt_orphans()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WAITED)
         # With SIGCHLD ignored the kernel would discard the command's status.
         on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         reader, writer = os.pipe()
+        gate, gate_opener = os.pipe()
         self.pid = os.fork()
         if self.pid == 0:
             try:
+                os.close(gate_opener)
+                os.read(gate, 1)  # until the witness is there
                 signal.signal(signal.SIGCHLD, on_child)
                 _restore_signals(mask)
                 _execute(path, argv, environment)
@@ -97,73 +105,80 @@ class Child:
             finally:
                 os._exit(127)
         os.close(writer)
+        self._witness = Witness(self.pid, _WAITED - {signal.SIGCHLD})
+        os.write(gate_opener, b"!")
+        os.close(gate_opener)
+        os.close(gate)
         failure = os.read(reader, 16)
         os.close(reader)
         if failure:
             os.waitpid(self.pid, 0)
+            self._witness.end()
             raise CommandError.from_errno(argv[0], int(failure))
         _let_go_of_descriptors()
 
-    def wait(self, scan: Callable[[], Pace], first_scan_seconds: float) -> Outcome:
-        """Forward signals, reap, and call `scan` at the pace that it asks for, until the command ends."""
+    def wait(self, scan: Callable[[], Pace | None], first_scan_seconds: float) -> Outcome:
+        """Forward signals and reap until the command ends. Call `scan` for as long as it gives a pace."""
         soonest = next_scan = time.monotonic() + first_scan_seconds
-        while True:
-            received = signal.sigtimedwait(_WAITED, max(next_scan - time.monotonic(), 0))
-            if received is None:
-                pace, now = scan(), time.monotonic()
+        # Whether a fatal SIGINT went to the whole job can come out after the command's end.
+        while (code := self._code) is None or (code == -signal.SIGINT and self._witness.held):
+            pause_seconds = POLL_SECONDS if self._witness.held else max(next_scan - time.monotonic(), 0)
+            received = signal.sigtimedwait(_WAITED, pause_seconds)
+            if received is None and not self._witness.held:
+                pace, now = scan() or _NEVER, time.monotonic()
                 soonest, next_scan = now + pace.soonest_seconds, now + pace.latest_seconds
-            elif received.si_signo == signal.SIGIO and received.si_code == _SI_KERNEL:
-                next_scan = soonest
-            elif received.si_signo not in _WAITED:
-                # Some Pythons return junk when a stop and continue outlasts the timeout.
-                continue
-            elif received.si_signo != signal.SIGCHLD:
-                self._forward(received)
-            elif (outcome := self._reap()) is not None:
-                return outcome
+            # All of them before any verdict. Some Pythons return junk when a stop outlasts the timeout.
+            while received is not None and received.si_signo in _WAITED:
+                if received.si_signo == signal.SIGIO and received.si_code == _SI_KERNEL:
+                    next_scan = soonest
+                elif received.si_signo != signal.SIGCHLD:
+                    self._take(received)
+                else:
+                    self._reap()
+                received = signal.sigtimedwait(_WAITED, 0)
+            for number, got_it_too in self._witness.verdicts():
+                self._pass_on(number, got_it_too)
+        self._witness.end()
+        interrupted = self._is_job_interrupted and code == -signal.SIGINT
+        return Outcome(code if code >= 0 else 128 - code, interrupted, _has_living_children())
 
-    def _forward(self, received: signal.struct_siginfo) -> None:
+    def _take(self, received: signal.struct_siginfo) -> None:
         number = received.si_signo
-        if number in _STOPS:
-            self._asked_to_stop = True
-        elif number == signal.SIGCONT:
-            self._asked_to_stop = False
-        elif number == signal.SIGINT and received.si_code == _SI_KERNEL:
-            self._saw_ctrl_c = True
-        # A command that changed its user may be beyond our signals.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if not self._got_it_too(received):
+        if number in STOPS or number == signal.SIGCONT:
+            self._asked_to_stop = number in STOPS
+        if received.si_pid == os.getpid():
+            return  # our own SIGPIPE, from a closed stderr
+        if received.si_code > 0:
+            self._pass_on(number, self._got_it_from_terminal(number))
+        else:
+            self._witness.hold(number, received.si_pid)
+
+    def _pass_on(self, number: int, got_it_too: bool) -> None:
+        self._is_job_interrupted |= got_it_too and number == signal.SIGINT
+        if not got_it_too and self._code is None:
+            # A command that changed its user may be beyond our signals.
+            with contextlib.suppress(PermissionError):
                 os.kill(self.pid, number)
 
-    def _got_it_too(self, received: signal.struct_siginfo) -> bool:
-        if received.si_pid == os.getpid():
-            return True  # our own SIGPIPE, from a closed stderr
-        if received.si_code != _SI_KERNEL or os.getpgid(self.pid) != os.getpgrp():
+    def _got_it_from_terminal(self, number: int) -> bool:
+        if self._code is None and os.getpgid(self.pid) != os.getpgrp():
             return False
-        if received.si_signo == signal.SIGHUP:
+        if number == signal.SIGHUP:
             # A hang-up goes to the session's leader alone, and to the group when that one exits.
             return os.getsid(0) != os.getpid()
-        return received.si_signo in _FROM_TERMINAL
+        return number in _FROM_TERMINAL
 
-    def _reap(self) -> Outcome | None:
-        ended = None
-        while True:
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
-            except ChildProcessError:
-                remain = False
-                break
-            if pid == 0:
-                remain = True
-                break
-            if pid == self.pid and os.WIFSTOPPED(status):
-                self._stop_too(os.WSTOPSIG(status))
-            elif pid == self.pid:
-                ended = os.waitstatus_to_exitcode(status)
-        if ended is None:
-            return None
-        interrupted = self._saw_ctrl_c and ended == -signal.SIGINT
-        return Outcome(ended if ended >= 0 else 128 - ended, interrupted, remain)
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = changed
+                if os.WIFSTOPPED(status):
+                    if pid == self.pid:
+                        self._stop_too(os.WSTOPSIG(status))
+                elif pid == self.pid:
+                    self._code = os.waitstatus_to_exitcode(status)
+                elif pid == self._witness.pid:
+                    self._witness.pid = None
 
     def _stop_too(self, cause: int) -> None:
         """Show a shell that the job has stopped.
@@ -171,14 +186,22 @@ class Child:
         Whoever stopped only the command will continue only the command, so that is not mirrored.
         """
         pending = signal.sigpending()
-        if signal.SIGCONT in pending or not (self._asked_to_stop or pending & _STOPS or _in_foreground()):
+        if signal.SIGCONT in pending or not (self._asked_to_stop or pending & STOPS or _in_foreground()):
             return
         self._asked_to_stop = False
-        number = cause if cause in _STOPS else signal.SIGTSTP
+        number = cause if cause in STOPS else signal.SIGTSTP
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
         signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+
+
+def _has_living_children() -> bool:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+        return True
+    return False
 
 
 def _in_foreground() -> bool:

@@ -11,7 +11,7 @@ from vgpu.hardware import dmem
 from vgpu.registry import record
 from vgpu.registry.transaction import dmem_caps
 from vgpu.slices.lease import Lease
-from vgpu.supervisor.child import Child, Outcome
+from vgpu.supervisor.child import Child, Outcome, Pace
 from vgpu_shim import GpuUsage
 
 if TYPE_CHECKING:
@@ -31,24 +31,53 @@ def supervise(
     report: Callable[[str], None],
 ) -> tuple[Outcome, list[GpuUsage] | None]:
     """Takes over this process's signals and descriptors for good, and releases the lease."""
+    outcome = None
+    try:
+        with _backstop(lease, report):
+            outcome, usage = run_watched(lease, Child(path, argv, environment), kill_escapes, report)
+        return outcome, usage
+    finally:
+        release(lease, report, processes_may_remain=outcome is not None and outcome.descendants_remain)
+
+
+def run_watched(
+    lease: Lease, child: Child, kill_escapes: bool, report: Callable[[str], None], is_container: bool = False
+) -> tuple[Outcome, list[GpuUsage] | None]:
+    """Waits for the command, and meanwhile watches for descendants that escape the slice."""
 
     @functools.cache
     def watch() -> Watch:
         from vgpu.supervisor.escapes import Watch
 
-        return Watch(lease, kill_escapes, report)
+        return Watch(lease, kill_escapes, report, reaches_containers=is_container)
 
-    outcome = None
-    try:
-        with _backstop(lease):
-            outcome = Child(path, argv, environment).wait(lambda: watch().scan(), _FIRST_SCAN_SECONDS)
-        return outcome, lease.usage_by_gpu()
-    finally:
-        lease.release(processes_may_remain=outcome is not None and outcome.descendants_remain)
+    def scan() -> Pace | None:
+        with only_reported(report, "the watch for escapes has stopped, though the limits hold"):
+            return watch().scan()
+        return None
+
+    outcome, usage = child.wait(scan, _FIRST_SCAN_SECONDS), None
+    with only_reported(report, "cannot read the slice's use"):
+        usage = lease.usage_by_gpu()
+    return outcome, usage
+
+
+def release(lease: Lease, report: Callable[[str], None], processes_may_remain: bool) -> None:
+    with only_reported(report, "cannot free the slice until the next booking"):
+        lease.release(processes_may_remain)
 
 
 @contextlib.contextmanager
-def _backstop(lease: Lease) -> Iterator[None]:
+def only_reported(report: Callable[[str], None], problem: str) -> Iterator[None]:
+    """Once the command has started, no failure of ours may take the place of its status."""
+    try:
+        yield
+    except Exception as error:
+        report(f"{problem}: {str(error) or type(error).__name__}")
+
+
+@contextlib.contextmanager
+def _backstop(lease: Lease, report: Callable[[str], None]) -> Iterator[None]:
     # A standing slice has many supervisors, and a resize could not find all their cgroups.
     if lease.record.kind != record.RUN or not dmem.is_supported(lease.host.sysroot):
         yield
@@ -62,4 +91,5 @@ def _backstop(lease: Lease) -> Iterator[None]:
     try:
         yield
     finally:
-        backstop.leave()
+        with only_reported(report, "cannot leave the slice's cgroup"):
+            backstop.leave()
