@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import codecs
 import contextlib
+import io
 import json
 import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 from vgpu.base.options import named_as_flags
 from vgpu.base.text import plain as plain
@@ -68,7 +70,7 @@ def add_json_argument(parser: argparse.ArgumentParser) -> None:
 
 def say(program: str, text: object) -> None:
     """One line on stderr. A closed stderr must not stop a supervisor."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(f"{program}: {plain(text)}\n")
         sys.stderr.flush()
 
@@ -96,15 +98,17 @@ def console() -> Console:
 
 def guarded(program: str, action: Callable[[], int], failure_status: int, usage_status: int) -> int:
     """Run a command, turning expected failures into one line and a status. VGPU_DEBUG shows tracebacks."""
+    _prepare_streams()
     try:
-        with named_as_flags():
-            status = action()
-        if sys.stdout is not None:
-            sys.stdout.flush()
-        return status
-    except BrokenPipeError:
-        # The reader has gone, as with `| head`. Keep the interpreter's last flush quiet too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        try:
+            with named_as_flags():
+                return action()
+        finally:
+            # Also after --help, which leaves by SystemExit.
+            if failure := _flush(sys.stdout):
+                is_unread = isinstance(failure, BrokenPipeError)
+                raise failure if is_unread else VgpuError(f"cannot write the output: {failure.strerror}")
+    except BrokenPipeError:  # the reader has gone, as with `| head`
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -113,3 +117,39 @@ def guarded(program: str, action: Callable[[], int], failure_status: int, usage_
             raise
         say(program, error)
         return usage_status if isinstance(error, UsageError) else failure_status
+    finally:
+        _flush(sys.stderr)
+
+
+def _prepare_streams() -> None:
+    """Make the standard streams usable, whether or not they are open and whatever their encoding."""
+    codecs.register_error("vgpu", _spell_out)
+    for name, mode, errors in (
+        ("stdin", "r", "surrogateescape"),
+        ("stdout", "w", "vgpu"),
+        ("stderr", "w", "vgpu"),
+    ):
+        stream = getattr(sys, name)
+        if stream is None:
+            # It takes the closed number, so that no file of ours does. A command still inherits it closed.
+            setattr(sys, name, open(os.devnull, mode, errors=errors))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
+
+
+def _spell_out(error: UnicodeError) -> tuple[str | bytes, int]:
+    """A character that the locale lacks becomes JSON's escape. An undecoded byte of a path stays itself."""
+    assert isinstance(error, UnicodeEncodeError)
+    character = error.object[error.start]
+    is_byte = "\udc80" <= character <= "\udcff"
+    return os.fsencode(character) if is_byte else json.dumps(character)[1:-1], error.start + 1
+
+
+def _flush(stream: TextIO) -> OSError | None:
+    """Drops what cannot be written, or the interpreter would try again at exit, complain and return 120."""
+    try:
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return error
+    return None
