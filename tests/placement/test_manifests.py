@@ -178,6 +178,8 @@ def test_what_is_passed_over_is_named(read):
         ("kind: Deployment\nspec: {containers: [{}]}", "spec.template.spec.containers is missing"),
         ("kind: Pod\nspec: {containers: {name: c}}", "must be a list"),
         (SAMPLE.replace("replicas: 2", "replicas: -2"), "Deployment/chat: replicas is -2"),
+        ("kind: Pod\nx: !!int ''", "neither YAML nor JSON"),
+        ("kind: Pod\nmetadata: {name: 0x" + "f" * 5000 + "}", "containers is missing"),
         ("[" * 100_000, "neither YAML nor JSON"),
         (" " * (5 << 20), "larger than 4 MiB"),
     ],
