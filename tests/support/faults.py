@@ -72,7 +72,8 @@ def _run_traced(operation: Callable[[], object]) -> None:
     status = 2
     try:
         _ptrace(_TRACEME, 0, 0, 0)
-        os.kill(os.getpid(), signal.SIGSTOP)
+        # To this thread alone: some libraries start another after a fork, and that one is not traced.
+        signal.raise_signal(signal.SIGTRAP)
         operation()
         status = 0
     except VgpuError:
