@@ -62,7 +62,7 @@ def test_errors_cross_a_process_pool(machine):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool, vgpu.reserve(simulate=machine):
         full = pool.submit(vgpu.reserve, simulate=machine).exception()
         assert (type(full), full.waiting_helps) == (vgpu.NoRoomError, True)
-        assert "cannot simulate" in pool.submit(vgpu.devices, simulate="nothing").exception().problem
+        assert "unknown GPU model" in pool.submit(vgpu.devices, simulate="nothing").exception().problem
 
 
 def test_python_is_told_of_keywords_and_a_command_line_of_flags(bench, machine):

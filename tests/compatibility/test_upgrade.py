@@ -27,7 +27,7 @@ def wheels(tmp_path):
 
 def shim_inode(client):
     lines = Path(f"/proc/{client.pid}/maps").read_text().splitlines()
-    return next(line.split()[4] for line in lines if "libvgpu.abi3" in line or "vgpu-slice" in line)
+    return next(line.split()[4] for line in lines if "libvgpu.abi3" in line or "/shim-" in line)
 
 
 def held_bytes(bench, clients):

@@ -37,6 +37,7 @@ REASONS_NOT_TO_RUN = {
     r"^(git clone|cd vgpu$|(\S*/)?pipx? install|(\.|source) \S*activate)": "installs what is under test",
     r"^\./build\.sh ": "installs packages, and would start these tests again",
     r"^\S*python3? benchmarks/": "takes minutes, and wants an idle machine",
+    r"grpc_tools": "rewrites files of the checkout",
     r"\bvgpu sim fetch": "downloads 120 MB",
     r"\bvgpu top": "needs a terminal",
     r"^(\S*/)?vgpud\b": "serves a fixed port until it is stopped",

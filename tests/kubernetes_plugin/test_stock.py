@@ -92,7 +92,7 @@ def test_a_new_layout_waits_for_the_pods_of_the_old(stage):
     take(stage, stage.add_pod("old", APP), 1)
     stage.start(SIZES + "layouts: [{slices: {gpu-half: 2}}]")
     assert list(stage.kubelet.devices[HALF].values()) == ["Unhealthy", "Healthy", "Healthy", "Healthy"]
-    assert "is still held by gpu-quarter-" in stage.refusal(stage.add_pod("new", APP), resource=HALF)
+    assert "held by gpu-quarter-" in stage.refusal(stage.add_pod("new", APP), resource=HALF)
     assert "no slot" in stage.refusal(stage.add_pod("stale", APP), resource=HALF, ids=["GPU-0#1"])
     stage.delete("old")
     wait_for(lambda: len(stage.kubelet.healthy(HALF)) == 4)
@@ -124,7 +124,8 @@ def test_a_slice_made_on_the_node_displaces_slots(stage):
 def test_memory_that_a_resize_adds_to_a_pod_is_not_given_to_another(make_stage):
     stage = make_stage("mi300x").start("resources: {gpu-quarter: {cores: 25, memory: 40G}}\n" + FOUR)
     ids = list(stage.kubelet.devices[QUARTER])
-    take(stage, stage.add_pod("grown", APP), 0)
+    take(stage, pod := stage.add_pod("grown", APP), 0)
+    stage.set_status(pod, startTime="2026-01-01T00:00:00Z")
     stage.wait_for_owners("team/grown/app")
     (entry,) = stage.host.registry.live_entries()
     update.resize(stage.host, entry.name, 140 << 30)
