@@ -15,13 +15,13 @@ from vgpu.errors import NoRoomError as NoRoomError
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.placement.allocation import Allocation
-from vgpu.placement.room import find_room
 from vgpu.preflight.command import check_command, find_command
 from vgpu.preflight.shim import check_shim
 from vgpu.request.parse import parse_memory, parse_request
 from vgpu.slices import book, standing
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
+from vgpu.slices.outside import survey
 from vgpu.slices.update import resize as resize_slice
 
 _Word = str | os.PathLike[str]
@@ -39,6 +39,7 @@ class Device(NamedTuple):
     memory_bytes: int | None
     free_cus: int
     free_memory_bytes: int
+    outside_memory_bytes: int | None = None
 
 
 class SliceGpu(NamedTuple):
@@ -153,13 +154,16 @@ class Slice:
 def devices(*, simulate: str | None = None) -> list[Device]:
     """The machine's GPUs, in ROCr's order."""
     host = open_host(simulate)
-    policy, bookings = host.policy(), host.bookings()
-    found = []
-    for gpu in host.gpus():
-        room = find_room(gpu, bookings, policy)
+    policy, found = host.policy(), []
+    for room, outside in survey(host, policy):
+        gpu, outside_bytes = room.gpu, outside.memory_bytes if outside else None
         free = (0, 0) if policy.excludes(gpu) else (room.free_cu_mask.bit_count(), room.free_bytes)
         model = gpu.model.name if gpu.model else None
-        found.append(Device(gpu.index, gpu.id, model, gpu.gfx, gpu.cus, gpu.xcds, gpu.memory_bytes, *free))
+        found.append(
+            Device(
+                gpu.index, gpu.id, model, gpu.gfx, gpu.cus, gpu.xcds, gpu.memory_bytes, *free, outside_bytes
+            )
+        )
     return found
 
 

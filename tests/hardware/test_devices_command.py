@@ -41,6 +41,8 @@ def test_json_describes_each_gpu(tree):
         "free_cus": 304,
         "free_cu_list": "0-303",
         "shared_pool_cus": 0,
+        "outside_memory_bytes": None,
+        "outside_processes": [],
     }
     assert (second["model"], second["cus_per_wgp"], second["xgmi_hive"]) == ("W7900", 2, None)
 
@@ -82,7 +84,8 @@ def test_what_a_real_dump_lacks_is_unknown(tmp_path):
 def test_a_recording_replays_as_the_same_listing(tree):
     file = tree.root / "node 7.json"
     recorded = run_vgpu(tree.root, "devices", "--json", "--record", file).stdout
-    assert run_vgpu(tree.root / "elsewhere", "devices", "--json", "--simulate", file).stdout == recorded
+    replayed = run_vgpu(tree.root / "elsewhere", "devices", "--json", "--simulate", file).stdout
+    assert json.loads(replayed) == [{**gpu, "outside_memory_bytes": 0} for gpu in json.loads(recorded)]
 
 
 @pytest.mark.parametrize(

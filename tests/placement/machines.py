@@ -48,10 +48,23 @@ class Machine:
         self.gpus = [make_gpu(name, index=index) for index, name in enumerate(names or ["mi300x"])]
         self.policy = Policy(**policy)
         self.bookings = []
+        self.outside = {}  # by index
+        self.measured = []
+
+    def measure_outside(self, gpus):
+        self.measured += [gpu.index for gpu in gpus]
+        return {gpu.id: self.outside[gpu.index] for gpu in gpus if gpu.index in self.outside}
 
     def book(self, name="job", *, uid=None, bounds=None, turn=None, **request):
         allocations = place(
-            parse_request(**request), self.gpus, self.bookings, self.policy, uid=uid, bounds=bounds, turn=turn
+            parse_request(**request),
+            self.gpus,
+            self.bookings,
+            self.policy,
+            uid=uid,
+            bounds=bounds,
+            turn=turn,
+            measure_outside=self.measure_outside,
         )
         self.bookings += [Booking(name, allocation, uid, turn) for allocation in allocations]
         return allocations

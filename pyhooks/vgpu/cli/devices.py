@@ -14,8 +14,10 @@ from vgpu.hardware.other_vendors import read_other_gpus
 from vgpu.hardware.recording import record
 from vgpu.hardware.topology import Gpu, count_hidden_gpus
 from vgpu.host import open_host
+from vgpu.placement.outside import Outside
 from vgpu.placement.policy import Policy
-from vgpu.placement.room import Room, find_room
+from vgpu.placement.room import Room
+from vgpu.slices.outside import survey
 
 EXAMPLES = """
   vgpu devices
@@ -36,18 +38,17 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.record is not None:
         _save(record(host.sysroot), arguments.record)
     gpus, policy = host.gpus(), host.policy()
-    bookings = host.bookings() if gpus else []
-    rooms = [find_room(gpu, bookings, policy) for gpu in gpus]
+    rooms = survey(host, policy)
     if arguments.json:
-        print_json([_describe(room, policy) for room in rooms])
+        print_json([_describe(room, outside, policy) for room, outside in rooms])
         return 0
     if rooms:
-        _print_table([_capacity_row(room, policy) for room in rooms])
+        _print_table([_capacity_row(room, policy) for room, _ in rooms])
         print()
         _print_table([_location_row(gpu) for gpu in gpus])
     else:
         print("No AMD GPU was found. See vgpu doctor, or try a simulated one with --simulate mi300x.")
-    for note in _notes(host.sysroot, gpus):
+    for note in _notes(host.sysroot, [room for room, _ in rooms]):
         print(note)
     return 0
 
@@ -61,7 +62,7 @@ def _save(text: str, file: str) -> None:
         ) from error
 
 
-def _describe(room: Room, policy: Policy) -> dict[str, object]:
+def _describe(room: Room, outside: Outside | None, policy: Policy) -> dict[str, object]:
     gpu, excluded = room.gpu, policy.excludes(room.gpu)
     is_sized = gpu.memory_bytes is not None
     free_cu_mask = 0 if excluded else room.free_cu_mask
@@ -91,6 +92,11 @@ def _describe(room: Room, policy: Policy) -> dict[str, object]:
         "free_cus": free_cu_mask.bit_count(),
         "free_cu_list": format_cu_list(free_cu_mask),
         "shared_pool_cus": room.shared_cu_mask.bit_count(),
+        "outside_memory_bytes": outside.memory_bytes if outside else None,
+        "outside_processes": [
+            {"pid": holder.pid, "name": holder.name, "user": holder.user, "memory_bytes": holder.memory_bytes}
+            for holder in (outside.holders if outside else ())
+        ],
     }
 
 
@@ -141,8 +147,9 @@ def _print_table(rows: Sequence[dict[str, object]]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _notes(sysroot: Path, gpus: Sequence[Gpu]) -> list[str]:
-    notes = [
+def _notes(sysroot: Path, rooms: Sequence[Room]) -> list[str]:
+    notes = [f"GPU {room.gpu.index}: {room.outside}." for room in rooms if room.outside]
+    notes += [
         f"The {other.vendor} GPU at {other.pci_address} is not visible to HIP."
         for other in read_other_gpus(sysroot)
     ]
@@ -150,6 +157,6 @@ def _notes(sysroot: Path, gpus: Sequence[Gpu]) -> list[str]:
         notes.append(
             f"Not listed: {format_count(hidden, 'GPU')} that this process may not use, as in a container."
         )
-    if gpus and "ROCR_VISIBLE_DEVICES" in os.environ:
+    if rooms and "ROCR_VISIBLE_DEVICES" in os.environ:
         notes.append("ROCR_VISIBLE_DEVICES is set: vgpu-run stays within it, and --gpu counts in its order.")
     return ["", *notes] if notes else []

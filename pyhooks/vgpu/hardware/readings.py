@@ -1,7 +1,5 @@
 """The driver's own figures, from sysfs. No device is opened, and any file may be missing."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path
@@ -47,6 +45,10 @@ class KfdProcesses:
     def vram_bytes(self, pid: int, gpu_id: int) -> int:
         """There is no file for a GPU that the process cannot see, and so holds nothing on."""
         return self._read(f"{pid}/vram_{gpu_id}") or 0
+
+    def vram_by_pid(self, gpu_id: int) -> dict[int, int]:
+        """Of the processes that hold any."""
+        return {pid: held for pid in self.inodes if (held := self.vram_bytes(pid, gpu_id)) > 0}
 
     def occupied_cus(self, pid: int | None, gpu_id: int) -> int | None:
         return self._read(f"{pid}/stats_{gpu_id}/cu_occupancy") if pid in self.inodes else None

@@ -11,6 +11,7 @@ from vgpu.hardware.geometry import aligned_count, geometry_of, valid_count
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.cus import choose_cus
+from vgpu.placement.outside import Outside
 from vgpu.placement.policy import Policy
 from vgpu.placement.room import Room
 from vgpu.request.parse import Request
@@ -27,18 +28,23 @@ class Shortage(NamedTuple):
     # Worded only for the few GPUs that a refusal shows.
     memory_holders: Sequence[Booking] = ()
     cu_holders: Sequence[Booking] = ()
+    outside: Outside | None = None
 
     def __str__(self) -> str:
         memory = _name_holders(
             self.memory_holders, lambda booking: booking.allocation.held_bytes, _describe_memory
         )
         cus = _name_holders(self.cu_holders, _count_cus, _describe_cus)
-        return f"{self.wanted} on GPU {self.gpu.index}: {self.reason}{memory}{cus}"
+        outside = f"; {self.outside}" if self.outside else ""
+        return f"{self.wanted} on GPU {self.gpu.index}: {self.reason}{memory}{cus}{outside}"
 
 
 def fit(request: Request, position: int, room: Room, policy: Policy) -> Allocation | Shortage:
     """Fit the slice's `position`-th GPU into `room`."""
     card_cus = room.card_cu_mask.bit_count()
+    is_unsized = request.memory is None
+    if is_unsized and not request.names_cus and not _uses_shared_pool(request, room):
+        request = _from_allowance(request, room, policy)
     share = request.cores or WHOLE
     exclusive = not _uses_shared_pool(request, room)
     if request.cu_masks:
@@ -54,14 +60,30 @@ def fit(request: Request, position: int, room: Room, policy: Policy) -> Allocati
     if isinstance(cu_mask, Shortage) and request.memory is None:
         return cu_mask
     memory = request.memory or share
-    if request.memory is None and not exclusive and _lacks_only_what_is_held_back(room, policy):
-        memory = room.free_bytes
+    if (
+        is_unsized
+        and (allowed_bytes := room.allowance.memory_bytes)
+        and allowed_bytes < wanted_bytes(memory, room)
+    ):
+        memory = allowed_bytes
+    if takes_what_is_left(request):
+        # Slurm's shards add up to the whole card, so the last job to start lacks what is held back.
+        is_shard = request.memory is None and not exclusive
+        excused_bytes = room.lost_bytes + is_shard * policy.held_back_bytes(room.gpu)
+        full_bytes = wanted_bytes(memory, room)
+        if 0 < full_bytes - room.free_bytes <= min(excused_bytes, full_bytes // 2):
+            memory = room.free_bytes
     memory_bytes = fit_memory(memory, room)
     if isinstance(memory_bytes, Shortage):
         return memory_bytes
     return (
         cu_mask if isinstance(cu_mask, Shortage) else Allocation(room.gpu, memory_bytes, cu_mask, exclusive)
     )
+
+
+def takes_what_is_left(request: Request) -> bool:
+    """It names no amount of memory, so it does with less where programs outside any slice hold some."""
+    return request.memory in (None, WHOLE)
 
 
 def find_shortage(allocation: Allocation, room: Room) -> Shortage | None:
@@ -90,9 +112,8 @@ def fit_memory(memory: int | Share, room: Room) -> int | Shortage:
         return memory_bytes
     if memory_bytes <= room.card_bytes:
         reason = f"{format_size(room.free_bytes)} is free"
-        return Shortage(
-            gpu, format_size(memory_bytes), reason, f"lower {option('memory')}", memory_holders=room.rivals
-        )
+        fix = f"lower {option('memory')}"
+        return Shortage(gpu, format_size(memory_bytes), reason, fix, room.rivals, outside=room.outside)
     if room.bound and room.bound.memory_bytes is not None and room.bound.memory_bytes < room.card_bytes + MIB:
         reason = f"{room.bound.source} allows {format_size(room.card_bytes)}"
     else:
@@ -102,18 +123,27 @@ def fit_memory(memory: int | Share, room: Room) -> int | Shortage:
     return Shortage(gpu, format_size(memory_bytes), reason, f"lower {option('memory')}")
 
 
+def _from_allowance(request: Request, room: Room, policy: Policy) -> Request:
+    """What a request for no size means under the user's caps. `fit` lowers its memory to the allowance."""
+    memory_bytes, percent = room.allowance
+    caps_memory = memory_bytes is not None and memory_bytes < room.card_bytes
+    memory = WHOLE if caps_memory else None
+    if percent is not None and percent < 100:
+        cus = Share(percent).of(room.card_cu_mask.bit_count())
+        if cus > 0 and valid_count(room.gpu, cus) <= cus:
+            return request._replace(cores=Share(percent), memory=memory)
+    if caps_memory and policy.shared_cores_percent == 0:
+        return request._replace(cores=Share(memory_bytes or 0, room.card_bytes), memory=memory)
+    # With memory alone it gets the shared pool, and so leaves the GPU's CUs to others too.
+    return request._replace(memory=memory)
+
+
 def _uses_shared_pool(request: Request, room: Room) -> bool:
     if request.names_cus:
         return False
     # A cap from outside, such as a Slurm shard, stands for --memory: its neighbours need CUs too.
     is_capped = room.bound is not None and not room.bound.is_slice and room.bound.memory_bytes is not None
     return request.memory is not None or is_capped
-
-
-def _lacks_only_what_is_held_back(room: Room, policy: Policy) -> bool:
-    """Slurm's shards add up to the whole card, so the last job to start finds that much too little."""
-    held_back_bytes = (room.gpu.memory_bytes or 0) - policy.bookable_bytes(room.gpu)
-    return 0 < room.card_bytes - room.free_bytes <= min(held_back_bytes, room.card_bytes // 2)
 
 
 def _real_count(request: Request, room: Room) -> int:

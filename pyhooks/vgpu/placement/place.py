@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -11,8 +12,9 @@ from vgpu.errors import NoRoomError
 from vgpu.hardware.topology import Gpu, find_gpu
 from vgpu.placement.allocation import Allocation, Booking, Turn
 from vgpu.placement.fit import Shortage, find_shortage, fit, fit_memory, wanted_bytes
+from vgpu.placement.outside import MeasureOutside, Outside
 from vgpu.placement.policy import Policy
-from vgpu.placement.quotas import check_caps, check_memory_cap
+from vgpu.placement.quotas import check_caps, check_memory_cap, find_allowance
 from vgpu.placement.room import Bound, Room, bookings_by_gpu, find_room
 from vgpu.request.parse import Request
 
@@ -37,29 +39,44 @@ def place(
     uid: int | None = None,
     bounds: Mapping[str, Bound] | None = None,
     turn: Turn | None = None,
+    measure_outside: MeasureOutside | None = None,
 ) -> list[Allocation]:
     """One allocation for each GPU of the new slice, in the slice's order.
 
     `bounds`, by GPU id, lists the only GPUs in reach, in the order that the caller sees them.
-    `uid` is the owner, whose caps apply.
+    `uid` is the owner, whose caps apply. Without `measure_outside`, only bookings count.
     """
     bounds_by_id = bounds or {}
     candidates = _candidates(request, gpus, policy, bounds)
 
-    def attempt(existing: Sequence[Booking]) -> list[Allocation]:
+    if _inside_slice(bounds):
+        uid = measure_outside = None
+
+    def attempt(existing: Sequence[Booking], outside: Mapping[str, Outside]) -> list[Allocation]:
         by_gpu = bookings_by_gpu(existing)
-        rooms = [find_room(gpu, by_gpu[gpu.id], policy, bounds_by_id.get(gpu.id), turn) for gpu in candidates]
-        allocations = _choose(request, rooms, policy)
-        if uid is not None and not _inside_slice(bounds):
-            new = [Booking("", allocation, uid, turn) for allocation in allocations]
-            check_caps(uid, [booking for booking in existing if booking.uid == uid], new, policy)
+        rooms = [
+            find_room(gpu, by_gpu[gpu.id], policy, bounds_by_id.get(gpu.id), turn, outside.get(gpu.id))
+            for gpu in candidates
+        ]
+        if uid is None:
+            return _choose(request, rooms, policy)
+        held = [booking for booking in existing if booking.uid == uid]
+        allowance = find_allowance(uid, held, request, policy)
+        allocations = _choose(request, [room._replace(allowance=allowance) for room in rooms], policy)
+        check_caps(uid, held, [Booking("", allocation, uid, turn) for allocation in allocations], policy)
         return allocations
 
+    # Outside use only makes a GPU a worse choice, so the others need no measuring if the chosen have none.
+    if measure_outside is not None:
+        with contextlib.suppress(NoRoomError):
+            allocations = attempt(bookings, {})
+            if not measure_outside([allocation.gpu for allocation in allocations]):
+                return allocations
     try:
-        return attempt(bookings)
+        return attempt(bookings, measure_outside(candidates) if measure_outside else {})
     except NoRoomError as error:
         refusal = error
-    attempt([])  # if even an idle machine refuses it, that is the reason to give
+    attempt([], {})  # if even an idle machine refuses it, that is the reason to give
     refusal.waiting_helps = True
     raise refusal
 
@@ -94,15 +111,19 @@ def resize_memory(
     policy: Policy,
     *,
     bounds: Mapping[str, Bound] | None = None,
+    measure_outside: MeasureOutside | None = None,
 ) -> list[Allocation]:
     """The allocations of a booked slice, with a new limit. Lowering always succeeds."""
     resized, grows = [], False
     for booking in own:
         old = booking.allocation
-        room = find_room(old.gpu, others, policy, (bounds or {}).get(old.gpu.id), booking.turn)
+        bound = (bounds or {}).get(old.gpu.id)
+        room = find_room(old.gpu, others, policy, bound, booking.turn)
         memory_bytes = wanted_bytes(memory, room)
         if memory_bytes > old.memory_bytes:
             grows = True
+            if measure_outside and (outside := measure_outside([old.gpu]).get(old.gpu.id)):
+                room = find_room(old.gpu, others, policy, bound, booking.turn, outside)
             if isinstance(shortage := fit_memory(memory, room), Shortage):
                 raise NoRoomError(f"cannot reserve {shortage}", shortage.fix, memory_bytes <= room.card_bytes)
         resized.append(booking._replace(allocation=old._replace(memory_bytes=memory_bytes)))
@@ -170,12 +191,18 @@ def _choose(request: Request, rooms: list[Room], policy: Policy) -> list[Allocat
     return allocations
 
 
-def _preference(room: Room, spread: bool) -> tuple[bool, bool, float, int]:
+def _preference(room: Room, spread: bool) -> tuple[bool, bool, int, bool, float, int]:
     memory_load = 1 - room.free_bytes / (room.card_bytes or 1)
     cu_load = room.exclusive_cu_mask.bit_count() / room.gpu.cus
     load = memory_load + cu_load
-    # An APU is the last resort, and a group does best to overlap itself.
-    return room.gpu.is_apu, not room.reusable_cu_mask, load if spread else -load, len(room.rivals) * spread
+    return (
+        room.gpu.is_apu,  # the last resort
+        room.outside is not None,  # a program in no slice can grow, and runs on every CU
+        -room.free_bytes if room.outside else 0,
+        not room.reusable_cu_mask,  # a group does best to overlap itself
+        load if spread else -load,
+        len(room.rivals) * spread,
+    )
 
 
 def _first_fit(request: Request, position: int, rooms: list[Room], policy: Policy) -> Allocation:

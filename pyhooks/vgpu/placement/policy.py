@@ -40,12 +40,15 @@ class Policy(NamedTuple):
             )
         return max(0, total_bytes - held_bytes) // MIB * MIB
 
+    def held_back_bytes(self, gpu: Gpu) -> int:
+        return (gpu.memory_bytes or 0) - self.bookable_bytes(gpu)
+
     def overdraft_bytes(self, allocations: Iterable[Allocation]) -> int:
         """How far a slice's runtime may go past its limit: its share of the memory that is held back."""
         shares_bytes = [OVERDRAFT_BYTES]
         for allocation in allocations:
+            held_back_bytes = self.held_back_bytes(allocation.gpu)
             bookable_bytes = self.bookable_bytes(allocation.gpu)
-            held_back_bytes = (allocation.gpu.memory_bytes or 0) - bookable_bytes
             shares_bytes.append(held_back_bytes * allocation.memory_bytes // (bookable_bytes or 1))
         return min(shares_bytes)
 

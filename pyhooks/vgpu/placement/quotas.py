@@ -8,11 +8,27 @@ from vgpu.base.users import user_name
 from vgpu.errors import NoRoomError
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.policy import Policy
-from vgpu.placement.room import peak_total
+from vgpu.placement.room import Allowance, peak_total
+from vgpu.request.parse import Request
+from vgpu_shim import MIN_LIMIT_BYTES
 
 
 class OverCapError(NoRoomError):
     """The machine has room, but the user's cap does not."""
+
+
+def find_allowance(uid: int, held: list[Booking], request: Request, policy: Policy) -> Allowance:
+    """Raises OverCapError if the request leaves its memory to the allowance, and there is none."""
+    memory_bytes, cores_percent, _ = policy.caps_for(uid)
+    if (cap_bytes := memory_bytes) is not None:
+        memory_bytes = (cap_bytes - _total(held, lambda one: one.held_bytes)) // request.gpu_count
+        if request.memory is None and memory_bytes < MIN_LIMIT_BYTES:
+            raise _over_cap(
+                uid, "any memory", format_size(cap_bytes), held, "end a slice" if held else "ask the admin"
+            )
+    if cores_percent is not None:
+        cores_percent = (cores_percent * 100 - _total(held, _core_hundredths)) // (100 * request.gpu_count)
+    return Allowance(memory_bytes, cores_percent)
 
 
 def check_caps(uid: int, held: list[Booking], new: list[Booking], policy: Policy) -> None:
@@ -20,14 +36,11 @@ def check_caps(uid: int, held: list[Booking], new: list[Booking], policy: Policy
     if caps.slices is not None and len({booking.slice_name for booking in held}) >= caps.slices:
         raise _over_cap(uid, "another slice", format_count(caps.slices, "slice"), held, "end one")
     check_memory_cap(uid, held, new, policy)
-    if caps.cores_percent is not None:
-        # Hundredths of a percent, rounded down, so that four quarters are never more than a whole.
-        total = _total([*held, *new], lambda one: one.exclusive * one.cus * 10000 // (one.gpu.cus or 1 << 30))
-        if total > caps.cores_percent * 100:
-            wanted = format_count(sum(booking.allocation.cus for booking in new), "CU")
-            raise _over_cap(
-                uid, wanted, f"{caps.cores_percent} % of a GPU's CUs", held, f"lower {option('cores')}"
-            )
+    if caps.cores_percent is not None and _total([*held, *new], _core_hundredths) > caps.cores_percent * 100:
+        wanted = format_count(sum(booking.allocation.cus for booking in new), "CU")
+        raise _over_cap(
+            uid, wanted, f"{caps.cores_percent} % of a GPU's CUs", held, f"lower {option('cores')}"
+        )
 
 
 def check_memory_cap(uid: int, held: list[Booking], new: list[Booking], policy: Policy) -> None:
@@ -35,6 +48,11 @@ def check_memory_cap(uid: int, held: list[Booking], new: list[Booking], policy: 
     if cap_bytes is not None and _total([*held, *new], lambda one: one.held_bytes) > cap_bytes:
         wanted = format_size(sum(booking.allocation.memory_bytes for booking in new))
         raise _over_cap(uid, wanted, format_size(cap_bytes), held, f"lower {option('memory')}")
+
+
+def _core_hundredths(allocation: Allocation) -> int:
+    """Of a percent, rounded down, so that four quarters are never more than a whole."""
+    return allocation.exclusive * allocation.cus * 10000 // (allocation.gpu.cus or 1 << 30)
 
 
 def _total(bookings: list[Booking], amount: Callable[[Allocation], int]) -> int:

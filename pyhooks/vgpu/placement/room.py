@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vgpu.base.units import MIB
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking, Turn
+from vgpu.placement.outside import Outside
 from vgpu.placement.policy import Policy
 
 
@@ -17,6 +18,13 @@ class Bound(NamedTuple):
     memory_bytes: int | None = None
     cu_mask: int | None = None
     is_slice: bool = False  # already booked: only the slices inside it compete for it
+
+
+class Allowance(NamedTuple):
+    """What a user's caps leave for each GPU of one more slice. None is no cap."""
+
+    memory_bytes: int | None = None
+    cores_percent: int | None = None
 
 
 class Room(NamedTuple):
@@ -31,6 +39,9 @@ class Room(NamedTuple):
     shared_cu_mask: int
     reusable_cu_mask: int  # held by the new slice's own group, in other turns
     rivals: Sequence[Booking]
+    outside: Outside | None = None  # None unless it is more than is held back
+    lost_bytes: int = 0  # how much more would be free without `outside`
+    allowance: Allowance = Allowance()
 
     @property
     def free_cu_mask(self) -> int:
@@ -71,6 +82,7 @@ def find_room(
     policy: Policy,
     bound: Bound | None = None,
     turn: Turn | None = None,
+    outside: Outside | None = None,
 ) -> Room:
     """Survey `gpu`. Bookings on other GPUs are ignored."""
     here = [booking for booking in bookings if booking.allocation.gpu.id == gpu.id]
@@ -81,16 +93,26 @@ def find_room(
         card_bytes = bound_bytes if bound.is_slice else min(bound_bytes, bookable_bytes)
     capacity_bytes = card_bytes if bound and bound.is_slice else bookable_bytes
     held_bytes = peak_total((booking.turn, booking.allocation.held_bytes) for booking in rivals)
+    unbooked_bytes = free_bytes = max(0, min(card_bytes, capacity_bytes - held_bytes)) // MIB * MIB
+    # What is held back is there for a desktop, and an enclosing slice has its memory booked already.
+    if outside is None or outside.memory_bytes <= policy.held_back_bytes(gpu) or (bound and bound.is_slice):
+        outside = None
+    elif total_bytes := gpu.memory_bytes:
+        # Of the rest, hold back only the overdrafts of the slices that fit in it.
+        left_bytes = (total_bytes - outside.memory_bytes) * bookable_bytes // total_bytes
+        free_bytes = max(0, min(unbooked_bytes, left_bytes - held_bytes)) // MIB * MIB
     return Room(
         gpu=gpu,
         bound=bound,
         card_bytes=card_bytes,
         card_cu_mask=gpu.all_cus_mask & (bound.cu_mask if bound and bound.cu_mask else -1),
-        free_bytes=max(0, min(card_bytes, capacity_bytes - held_bytes)) // MIB * MIB,
+        free_bytes=free_bytes,
         exclusive_cu_mask=_union(booking for booking in rivals if booking.allocation.exclusive),
         shared_cu_mask=_union(booking for booking in rivals if not booking.allocation.exclusive),
         reusable_cu_mask=_union(booking for booking in here if _alternates(booking.turn, turn)),
         rivals=rivals,
+        outside=outside,
+        lost_bytes=unbooked_bytes - free_bytes,
     )
 
 

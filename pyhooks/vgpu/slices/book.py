@@ -1,19 +1,23 @@
 """From a request to a booked slice."""
 
+import functools
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.base.options import option
+from vgpu.base.units import format_size
 from vgpu.base.users import user_name
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.placement.allocation import Allocation, Booking
+from vgpu.placement.fit import takes_what_is_left
+from vgpu.placement.outside import MeasureOutside
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
-from vgpu.placement.room import bookings_by_gpu, crowding_warning
+from vgpu.placement.room import bookings_by_gpu, crowding_warning, find_room
 from vgpu.registry import queue, record
 from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.record import Record
@@ -22,6 +26,7 @@ from vgpu.request.parse import Request
 from vgpu.slices import environment
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
+from vgpu.slices.outside import OutsideMeter
 from vgpu.slices.waiting import when_there_is_room
 
 REPORTED_CUS = ("slice", "card")
@@ -77,8 +82,10 @@ def book(
     if len(environment.slice_links(host.environ)) >= vgpu_shim.MAX_NESTING:
         raise VgpuError(f"slices nest at most {vgpu_shim.MAX_NESTING} deep", "start from an outer one")
 
+    meter = OutsideMeter(host)
+
     def offer(live: Sequence[Entry], claims: Sequence[Entry]) -> Offer:
-        return make_offer(host, [*live, *claims], request, description, os.geteuid())
+        return make_offer(host, [*live, *claims], request, description, os.geteuid(), meter)
 
     def take(change: Transaction, offered: Offer) -> Lease:
         return Lease(host, change, change.add(offered.record), *offered)
@@ -88,14 +95,22 @@ def book(
 
 
 def make_offer(
-    host: Host, live: Sequence[Entry], request: Request, description: Description, uid: int
+    host: Host,
+    live: Sequence[Entry],
+    request: Request,
+    description: Description,
+    uid: int,
+    meter: OutsideMeter | None = None,
 ) -> Offer:
     outer, policy, name = host.outer_limits(), host.policy(), _free_name(description, live)
     parent = outer.parent(live)
     bookings = bookings_of(live, parent)
+    measure = functools.partial((meter or OutsideMeter(host)).measure, live, policy)
     allocations = [
         one._replace(cap_bytes=outer.bounds[one.gpu.id].memory_bytes) if outer.bounds else one
-        for one in place(request, host.gpus(), bookings, policy, uid=uid, bounds=outer.bounds)
+        for one in place(
+            request, host.gpus(), bookings, policy, uid=uid, bounds=outer.bounds, measure_outside=measure
+        )
     ]
     content = new_record(name, record.RUN, uid, allocations, policy)._replace(
         labels=description.labels,
@@ -105,6 +120,8 @@ def make_offer(
         report_cus=description.report_cus,
     )
     warnings = [*request.notes, *placement_warnings(allocations, bookings, host.environ)]
+    if takes_what_is_left(request) and not outer.is_slice:
+        warnings += _cut_short_warnings(allocations, bookings, policy, measure)
     if request.names_cus and (pooled := _pooled_ancestor(live, parent, allocations)):
         warnings.append(
             f"its CUs are not its own: slice {pooled.name!r} shares them (give that one {option('cores')})"
@@ -139,6 +156,15 @@ def placement_warnings(
     by_gpu = bookings_by_gpu(bookings)
     crowds = (crowding_warning(one.gpu, [*by_gpu[one.gpu.id], Booking("", one)]) for one in allocations)
     return [*filter(None, crowds), *environment.hidden_gpu_warnings(environ, len(allocations))]
+
+
+def _cut_short_warnings(
+    allocations: Sequence[Allocation], bookings: Sequence[Booking], policy: Policy, measure: MeasureOutside
+) -> Iterator[str]:
+    for gpu_id, outside in measure([one.gpu for one in allocations]).items():
+        one = next(one for one in allocations if one.gpu.id == gpu_id)
+        if one.memory_bytes == find_room(one.gpu, bookings, policy, outside=outside).free_bytes:
+            yield f"the slice gets only {format_size(one.memory_bytes)} of GPU {one.gpu.index}: {outside}"
 
 
 def _pooled_ancestor(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from vgpu.base.units import Share
@@ -13,6 +14,7 @@ from vgpu.placement.room import Bound
 from vgpu.registry.entry import Entry, bookings_of
 from vgpu.slices.host import Host
 from vgpu.slices.outer_limits import slice_bounds
+from vgpu.slices.outside import OutsideMeter
 
 
 def resize(host: Host, name: str, memory: int | Share) -> tuple[Allocation, ...]:
@@ -26,7 +28,9 @@ def resize(host: Host, name: str, memory: int | Share) -> tuple[Allocation, ...]
         on_present_gpus(entry.allocations, gpus, name)  # raises if a GPU has gone
         own = [Booking(name, allocation, entry.uid, entry.turn) for allocation in entry.allocations]
         others = bookings_of((other for other in change.live if other is not entry), entry.parent)
-        allocations = resize_memory(memory, own, others, policy, bounds=_bounds(entry, change.live, gpus))
+        bounds = _bounds(entry, change.live, gpus)
+        measure = functools.partial(OutsideMeter(host).measure, change.live, policy)
+        allocations = resize_memory(memory, own, others, policy, bounds=bounds, measure_outside=measure)
         if content.overdraft_bytes is not None:
             content = content._replace(overdraft_bytes=policy.overdraft_bytes(allocations))
         return change.resize(entry, content._replace(allocations=tuple(allocations)))

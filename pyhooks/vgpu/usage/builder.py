@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from vgpu.hardware import readings
+from vgpu.hardware.pids import PidMap
 from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.room import peak_total
 from vgpu.usage import processes, unregistered, untrusted
-from vgpu.usage.processes import PidMap
 from vgpu.usage.snapshot import GpuState, Problem, Process, ProcessGpu, Refusal, Slice, SliceGpu, Snapshot
 from vgpu.usage.sources import Source
 from vgpu_shim import GpuUsage, ProcessUsage, Usage, Use

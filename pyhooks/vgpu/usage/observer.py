@@ -6,12 +6,12 @@ import contextlib
 import time
 from collections.abc import Mapping
 
+from vgpu.hardware.pids import PidMap
 from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.slices.host import Host
 from vgpu.usage import unregistered
 from vgpu.usage.builder import Builder
-from vgpu.usage.processes import PidMap
 from vgpu.usage.snapshot import Snapshot
 from vgpu.usage.sources import read_registry
 
