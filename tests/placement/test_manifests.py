@@ -157,10 +157,10 @@ def test_a_mistake_is_explained_and_the_rest_is_planned(plan, fields, message):
 
 def test_what_is_passed_over_is_named(read):
     nvidia = pod({"name": "c", "resources": {"limits": {"nvidia.com/gpu": 1, "amd.com/gpu": 0}}})
-    manifest = read([nvidia, workload("Rollout", pod(container("c", 5)))])
+    manifest = read([nvidia, workload("PodTemplate", pod(container("c", 5)))])
     assert manifest.workloads == []
     assert "nvidia.com/gpu" in manifest.notes[0]
-    assert "Rollout/w is passed over" in manifest.notes[1]
+    assert "PodTemplate/w is passed over" in manifest.notes[1]
 
 
 @pytest.mark.parametrize(

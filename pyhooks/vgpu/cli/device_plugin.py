@@ -9,9 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import logging
-import os
 import signal
-import socket
 from pathlib import Path
 
 from vgpu.cli import slice_options
@@ -19,6 +17,7 @@ from vgpu.cli.frame import UsageError, say
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.kubernetes.deviceplugin.layouts import Layouts, read_layouts
+from vgpu.kubernetes.pods import own_node_name
 from vgpu.request.values import parse_count
 
 EXAMPLES = """
@@ -56,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    node_name = arguments.node_name or os.environ.get("NODE_NAME") or socket.gethostname().lower()
+    node_name = arguments.node_name or own_node_name()
     layouts = None if arguments.layouts is None else read_layouts(arguments.layouts)
     if not arguments.dry_run:
         _serve(arguments, node_name, layouts)

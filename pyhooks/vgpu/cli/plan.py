@@ -1,7 +1,7 @@
 """Show what each container of Kubernetes manifests would get on this machine. Nothing is booked.
 
-It reads Pods, Deployments, Jobs and their kin, in YAML or JSON, and places them in order beside the
-slices that exist. The status is 1 if a container does not fit or has a mistake.
+It finds the pods in objects of any kind, in YAML or JSON, and places them in order beside the slices
+that exist. The status is 1 if a container does not fit or has a mistake.
 """
 
 from __future__ import annotations
@@ -16,16 +16,20 @@ from vgpu.cli.frame import add_json_argument, console, plain, print_json, say
 from vgpu.errors import VgpuError
 from vgpu.hardware.geometry import aligned_count
 from vgpu.host import open_host
+from vgpu.kubernetes.deviceplugin.layouts import read_layouts
 from vgpu.kubernetes.plan.manifests import read_manifest
 from vgpu.kubernetes.plan.plan import Outcome, make_plan
+from vgpu.kubernetes.plan.slots import Stock
+from vgpu.kubernetes.pods import own_node_name
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.room import crowding_warning, find_room
-from vgpu.request.parse import ALIGNMENTS, POLICIES
+from vgpu.request.parse import ALIGNMENTS, POLICIES, Request
 from vgpu.views.cu_map import describe_holding, draw_gpu
 
 EXAMPLES = """
   vgpu plan deployment.yaml job.json
   vgpu plan --simulate mi300x:8 --policy spread deployment.yaml
+  vgpu plan --layouts layouts.yaml rayjob.yaml
   helm template chart | vgpu plan --json -
 """
 
@@ -38,28 +42,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--policy", choices=POLICIES, help="fill one GPU first (the default), or the emptiest"
     )
     parser.add_argument("--align", choices=ALIGNMENTS, help="stripe: round CUs down to whole shader engines")
+    parser.add_argument("--layouts", metavar="FILE", help="plan for the stock scheduler, with these slices")
+    parser.add_argument(
+        "--node-name", metavar="NAME", help="for --layouts (default: $NODE_NAME, else the host's)"
+    )
     add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    manifests = [read_manifest(file, arguments.policy, arguments.align) for file in arguments.files]
+    layouts = None if arguments.layouts is None else read_layouts(arguments.layouts)
+    manifests = [read_manifest(file, arguments.policy, arguments.align, layouts) for file in arguments.files]
     host = open_host(arguments.simulate)
     gpus, policy = host.gpus(), host.policy()
     if not gpus:
         raise VgpuError("there is no AMD GPU to plan for", "name a machine, such as --simulate mi300x:8")
     workloads = [workload for manifest in manifests for workload in manifest.workloads]
-    plan = make_plan(workloads, gpus, host.bookings(), policy)
+    stock = Stock(gpus, policy, layouts, arguments.node_name or own_node_name())
+    plan = make_plan(workloads, gpus, host.bookings(), policy, stock)
     rooms = [room for gpu in gpus if (room := find_room(gpu, plan.bookings, policy)).rivals]
     notes = [note for manifest in manifests for note in manifest.notes]
+    notes += stock.misfits
     notes += filter(None, (crowding_warning(room.gpu, room.rivals) for room in rooms))
     if arguments.json:
         print_json([_describe(outcome) for outcome in plan.outcomes])
     else:
-        terminal = console()
-        for line in _report(plan.outcomes):
-            terminal.print(line, soft_wrap=True)
+        lines = list(_report(plan.outcomes, any(manifest.may_want_gpu for manifest in manifests)))
         for room in rooms:
-            terminal.print(Text("\n").join([Text(), *draw_gpu(room)]), soft_wrap=True)
+            lines += [Text(), *draw_gpu(room)]
+        console().print(Text("\n").join(lines), soft_wrap=True)
     for note in notes:
         say("vgpu", note)
     return 0 if all(outcome.allocations for outcome in plan.outcomes) else 1
@@ -71,7 +81,7 @@ def _spare_cus(allocation: Allocation) -> int:
 
 
 def _request_notes(outcome: Outcome) -> Sequence[str]:
-    return outcome.container.request.notes if outcome.container.request else ()
+    return outcome.container.request.notes if isinstance(outcome.container.request, Request) else ()
 
 
 def _describe(outcome: Outcome) -> dict[str, object]:
@@ -91,9 +101,9 @@ def _describe(outcome: Outcome) -> dict[str, object]:
     }
 
 
-def _report(outcomes: Sequence[Outcome]) -> Iterator[Text]:
+def _report(outcomes: Sequence[Outcome], may_want_gpu: bool) -> Iterator[Text]:
     if not outcomes:
-        yield Text("No container asks for an AMD GPU.")
+        yield Text("Nothing was planned." if may_want_gpu else "No container asks for an AMD GPU.")
         return
     for outcome in outcomes:
         role = "" if outcome.container.role == "app" else f" ({outcome.container.role})"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,13 +14,20 @@ from vgpu.request.resources import parse_quantity
 GPU_RESOURCE = "amd.com/gpu"
 
 
+class Slots(NamedTuple):
+    """A request for fixed slices, under the stock scheduler."""
+
+    resource: str
+    number: int
+
+
 class Container(NamedTuple):
     name: str
     role: str  # "app", "init", or "sidecar" for an init container that keeps running
     limits: tuple[tuple[str, str], ...] = ()
     is_finished: bool = False  # an init container that has succeeded, and is not about to run again
     # In a manifest that is only planned, one of these two says what its limits mean.
-    request: Request | None = None
+    request: Request | Slots | None = None
     mistake: str | None = None
 
     @property
@@ -61,6 +70,10 @@ class Pod(NamedTuple):
 
     def find_container(self, name: str) -> Container | None:
         return next((container for container in self.containers if container.name == name), None)
+
+
+def own_node_name() -> str:
+    return os.environ.get("NODE_NAME") or socket.gethostname().lower()
 
 
 def container_entries(spec: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -35,11 +35,15 @@ class Sizing(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+def is_amd_resource(name: str) -> bool:
+    return name.lower().startswith(("amd.", "mthreads."))
+
+
 def is_gpu_resource(name: str) -> bool:
-    """Whether a resource is ours to understand, also if it is misspelt."""
-    return name.lower().startswith(("amd.", "mthreads.")) or (
-        "/" in name and closest(name, RESOURCES, 0.9) is not None
-    )
+    """Whether a resource is ours to understand, also if it is misspelt. AMD has others, such as its NICs."""
+    if is_amd_resource(name):
+        return re.search("gp|gu|mem|core", name.lower()) is not None
+    return "/" in name and closest(name, RESOURCES, 0.9) is not None
 
 
 def read_resources(limits: Mapping[str, object]) -> Sizing:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from vgpu.base.text import did_you_mean
@@ -24,6 +27,9 @@ _RESOURCE_NAME = r"([a-z0-9]([a-z0-9.-]{0,200}[a-z0-9])?/)?[A-Za-z0-9]([A-Za-z0-
 _SIZE_KEYS = ("memory", "cores", "cus", "align")
 _LAYOUT_KEYS = ("nodes", "model", "gpus", "slices")
 _MOST_SLICES = 256
+
+# The parts of a GPU that the Helm chart's values name.
+CHART_SIZES = {"amd.com/gpu-quarter": parse_request(cores=25), "amd.com/gpu-half": parse_request(cores=50)}
 
 
 class LayoutError(VgpuError):
@@ -78,6 +84,34 @@ class Layouts(NamedTuple):
             shape = zlib.crc32(f"{resource} {allocation.memory_bytes} {allocation.cu_mask}".encode())
             slots.append(Slot(f"{gpu.id}#{len(slots)}-{shape:08x}", resource, allocation))
         return slots
+
+
+def choose_slots(free: Iterable[Slot], count: int, beside: Iterable[Slot] = ()) -> list[Slot]:
+    """From as few GPUs as can be, since slots of one GPU merge. The fullest that will do goes first."""
+    used_gpus, by_gpu = _by_gpu(beside), _by_gpu(free)
+
+    def preference(gpu: str) -> tuple[bool, int, int]:
+        return gpu not in used_gpus, max(0, count - len(by_gpu[gpu])), len(by_gpu[gpu])
+
+    return [slot for gpu in sorted(by_gpu, key=preference) for slot in by_gpu[gpu]][: max(0, count)]
+
+
+def merge_slots(slots: Iterable[Slot]) -> list[Allocation]:
+    """One allocation for each GPU."""
+    return [
+        parts[0].allocation._replace(
+            memory_bytes=sum(part.allocation.memory_bytes for part in parts),
+            cu_mask=reduce(or_, (part.allocation.cu_mask for part in parts)),
+        )
+        for parts in _by_gpu(slots).values()
+    ]
+
+
+def _by_gpu(slots: Iterable[Slot]) -> dict[str, list[Slot]]:
+    by_gpu = defaultdict(list)
+    for slot in slots:
+        by_gpu[slot.allocation.gpu.id].append(slot)
+    return by_gpu
 
 
 def read_layouts(file: str) -> Layouts:

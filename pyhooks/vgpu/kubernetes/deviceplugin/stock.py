@@ -6,14 +6,12 @@ import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
-from operator import or_
 
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.deviceplugin.deliveries import answer_for
 from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
-from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot
+from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot, choose_slots, merge_slots
 from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import verify
@@ -52,20 +50,10 @@ class StockMode:
         self._node.sync(self._node.cluster)
 
     def choose(self, available: Sequence[str], required: Sequence[str], count: int) -> list[str]:
-        """From as few GPUs as can be, since slots of one GPU merge. The fullest that will do goes first."""
-        chosen, wanted = list(required), count - len(required)
-        used_gpus = {self._slots[name].allocation.gpu.id for name in required if name in self._slots}
-        free = defaultdict(list)
-        for name, slot in self._slots.items():
-            if name in available and name not in required:
-                free[slot.allocation.gpu.id].append(name)
-
-        def preference(gpu: str) -> tuple[bool, int, int]:
-            return gpu not in used_gpus, max(0, wanted - len(free[gpu])), len(free[gpu])
-
-        for gpu in sorted(free, key=preference):
-            chosen += free[gpu]
-        return chosen[:count]
+        kept = [slot for name, slot in self._slots.items() if name in required]
+        free = [slot for name, slot in self._slots.items() if name in available and name not in required]
+        added = choose_slots(free, count - len(required), beside=kept)
+        return [*required, *(slot.id for slot in added)]
 
     def allocate(self, device_ids: Sequence[str]) -> Answer:
         """Needs no API server. Whose slice it is shows afterwards, in the kubelet's checkpoint."""
@@ -98,18 +86,8 @@ class StockMode:
         return answer_for(host, slice_id, content)
 
     def _merge(self, slots: Sequence[Slot]) -> list[Allocation]:
-        by_gpu = defaultdict(list)
-        for slot in slots:
-            by_gpu[slot.allocation.gpu.id].append(slot.allocation)
-        return [
-            Allocation(
-                self._node.gpus[gpu],
-                sum(part.memory_bytes for part in parts),
-                reduce(or_, (part.cu_mask for part in parts)),
-                parts[0].exclusive,
-            )
-            for gpu, parts in by_gpu.items()
-        ]
+        """On the GPUs as they are now, since a reset may renumber them."""
+        return [one._replace(gpu=self._node.gpus[one.gpu.id]) for one in merge_slots(slots)]
 
     def _divide_new_gpus(self) -> list[LayoutError]:
         """One GPU that its layout does not fit, such as a display adapter, must not stop the others."""

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from vgpu.base.units import format_count
 from vgpu.hardware.topology import Gpu
+from vgpu.kubernetes.deviceplugin.layouts import CHART_SIZES, Layouts
 from vgpu.kubernetes.documents import ManifestError, read_documents
-from vgpu.kubernetes.pods import Container, container_entries
-from vgpu.request.parse import parse_request
-from vgpu.request.resources import is_gpu_resource, parse_quantity, read_resources
-from vgpu.request.values import RequestError, show, whole_number
+from vgpu.kubernetes.plan.kinds import (
+    CORE_KINDS,
+    KINDS,
+    TEMPLATE_KINDS,
+    Part,
+    count_pods,
+    read_count,
+    table_at,
+)
+from vgpu.kubernetes.plan.limits import NOT_AMD, Reader
+from vgpu.kubernetes.plan.search import FoundPod, Mention, is_container_list, search
+from vgpu.kubernetes.pods import Container
+from vgpu.request.values import RequestError, show
 
-# Where each kind keeps its pod, and its count of pods.
-_TEMPLATE = ("spec", "template")
-_KINDS: dict[str, tuple[tuple[str, ...], str | None]] = {
-    "Pod": ((), None),
-    "Deployment": (_TEMPLATE, "replicas"),
-    "StatefulSet": (_TEMPLATE, "replicas"),
-    "ReplicaSet": (_TEMPLATE, "replicas"),
-    "ReplicationController": (_TEMPLATE, "replicas"),
-    "DaemonSet": (_TEMPLATE, None),
-    "Job": (_TEMPLATE, "parallelism"),
-    "CronJob": (("spec", "jobTemplate", *_TEMPLATE), "parallelism"),
-}
+MAX_CONTAINERS = 2000
 
 
 class Workload(NamedTuple):
-    name: str  # "Deployment/web", or "Deployment/prod/web" with a namespace
+    name: str  # "Deployment/web", or "Deployment/prod/web" with a namespace, or "RayJob/tune/workers"
     replicas: int
     containers: list[Container]  # those that ask for a GPU, init containers first
     annotations: Mapping[str, str]
@@ -51,29 +52,38 @@ class Workload(NamedTuple):
 
 class Manifest(NamedTuple):
     workloads: list[Workload]
-    notes: list[str]  # what was passed over and might be missed
+    notes: list[str]  # what was passed over and might be missed, and which counts are in doubt
+
+    @property
+    def may_want_gpu(self) -> bool:
+        return bool(self.workloads) or any(not note.endswith(NOT_AMD) for note in self.notes)
 
 
-def read_manifest(file: str, policy: str | None = None, align: str | None = None) -> Manifest:
+def read_manifest(
+    file: str, policy: str | None = None, align: str | None = None, layouts: Layouts | None = None
+) -> Manifest:
     """`policy` and `align` apply to every container, unless its pod names HAMi's policy."""
     manifest = Manifest([], [])
+    reader = Reader(layouts.sizes if layouts else CHART_SIZES, layouts is not None, policy, align)
     objects = list(_objects(read_documents(file), file))
     if not objects:
         raise ManifestError(f"{file} holds no Kubernetes object", "give Pod, Deployment or Job manifests")
+    scalers = {target: one["spec"] for one in objects if (target := _scaled_name(one))}
     for document in objects:
         kind, name = document["kind"], _name(document)
-        if kind not in _KINDS:
-            if meant := [known for known in _KINDS if known.lower() == kind.lower().strip(" .")]:
-                raise ManifestError(f"{file}: there is no kind {show(kind)}", f"write {meant[0]}")
-            if _has_template(document):
-                manifest.notes.append(f"{name} is passed over: the kinds read are {', '.join(_KINDS)}")
-            continue
+        for meant in KINDS:
+            if meant != kind and meant.lower() == kind.lower().strip(" ."):
+                raise ManifestError(f"{file}: there is no kind {show(kind)}", f"write {meant}")
         try:
-            workload = _read_workload(document, name, policy, align, manifest.notes)
+            _check_core_kind(document)
+            for found in search(Part(_scaled(document, scalers.get(name)), kind)):
+                if isinstance(found, Mention):
+                    why = f"it asks for {found.what} at {found.path}, which is no container's limit"
+                    manifest.notes.append(f"{name} is passed over: {why}")
+                else:
+                    _add_pod(manifest, found, name, reader)
         except ManifestError as error:
             raise ManifestError(f"{file}: {name}: {error.problem}", error.hint) from error
-        if workload.containers:
-            manifest.workloads.append(workload)
     return manifest
 
 
@@ -106,93 +116,66 @@ def _name(document: dict[str, Any]) -> str:
     return "/".join(filter(None, (document["kind"], _text(metadata.get("namespace")), name)))
 
 
-def _has_template(document: dict[str, Any]) -> bool:
-    spec = document.get("spec")
-    return isinstance(spec, dict) and any(key in spec for key in ("template", "containers", "items"))
+def _scaled_name(document: dict[str, Any]) -> str | None:
+    """What a HorizontalPodAutoscaler scales."""
+    spec = document.get("spec") if document["kind"] == "HorizontalPodAutoscaler" else None
+    target = spec.get("scaleTargetRef") if isinstance(spec, dict) else None
+    if not isinstance(target, dict) or not isinstance(document.get("metadata"), dict):
+        return None
+    metadata = document["metadata"] | {"name": target.get("name")}
+    return _name({"kind": _text(target.get("kind")), "metadata": metadata})
 
 
-def _table(parent: dict[str, Any], *path: str) -> dict[str, Any]:
-    for depth, key in enumerate(path, 1):
-        child = parent.get(key) or {}
-        if not isinstance(child, dict):
-            raise ManifestError(
-                f"{'.'.join(path[:depth])} must be a mapping, not {show(child)}", "check its indentation"
-            )
-        parent = child
-    return parent
-
-
-def _read_workload(
-    document: dict[str, Any], name: str, policy: str | None, align: str | None, notes: list[str]
-) -> Workload:
-    path, count_key = _KINDS[document["kind"]]
-    spec = _table(document, *path, "spec")
-    if not spec.get("containers"):
-        raise ManifestError(f"{'.'.join((*path, 'spec'))}.containers is missing", "check its indentation")
-    annotations = {
-        str(key): _text(value) for key, value in _table(document, *path, "metadata", "annotations").items()
+def _scaled(document: dict[str, Any], scaler: dict[str, Any] | None) -> dict[str, Any]:
+    """The object as its autoscaler would leave it. One with 0 replicas is left alone."""
+    if scaler is None or not (replicas := read_count(table_at(document, "spec"), "replicas")):
+        return document
+    replicas = max(replicas, read_count(scaler, "minReplicas"))
+    most = read_count(scaler, "maxReplicas", replicas)
+    return document | {
+        "spec": table_at(document, "spec") | {"replicas": min(replicas, most), "maxReplicas": most}
     }
-    policy = {"binpack": "pack", "spread": "spread"}.get(
-        annotations.get("hami.io/gpu-scheduler-policy", ""), policy
-    )
+
+
+def _check_core_kind(document: dict[str, Any]) -> None:
+    """A wrong indent would hide the pod. Other API groups, such as Volcano's, reuse these kinds' names."""
+    if document["kind"] not in CORE_KINDS or "." in _text(document.get("apiVersion")):
+        return
+    path = CORE_KINDS[document["kind"]]
+    spec = table_at(document, *path.split("."))
+    if not spec.get("containers"):
+        raise ManifestError(f"{path}.containers is missing", "check its indentation")
     for key in ("initContainers", "containers"):
-        entries = spec.get(key) or []
-        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        if not is_container_list(spec.get(key)):
             raise ManifestError(f"{key} must be a list of containers", "start each with '- name:'")
+
+
+def _add_pod(manifest: Manifest, pod: FoundPod, owner: str, reader: Reader) -> None:
+    name = "/".join((owner, *pod.labels))
+    annotations = {str(key): _text(value) for key, value in pod.annotations.items()}
+    if policy := {"binpack": "pack", "spread": "spread"}.get(
+        annotations.get("hami.io/gpu-scheduler-policy", "")
+    ):
+        reader = reader._replace(policy=policy)
     containers = []
-    for role, entry in container_entries(spec):
+    for role, entry in pod.entries:
         container_name = _text(entry.get("name")) or "unnamed"
         try:
-            limits = _gpu_limits(entry)
-            if limits and read_resources(limits).gpu_count != 0:
-                request = parse_request(limits=limits, policy=policy, align=align)
+            if request := reader.read(entry):
                 containers.append(Container(container_name, role, request=request))
-            elif other := _other_gpu_resource(entry):
-                notes.append(f"{name}/{container_name} is passed over: {other} is not an AMD resource")
+            elif why := reader.why_passed_over(entry):
+                manifest.notes.append(f"{name}/{container_name} is passed over: {why}")
         except (RequestError, ManifestError) as error:
             containers.append(Container(container_name, role, mistake=str(error)))
-    return Workload(name, _count_pods(_table(document, *path[:-1]), count_key), containers, annotations)
-
-
-def _count_pods(spec: dict[str, Any], count_key: str | None) -> int:
-    def count(key: str, default: int) -> int:
-        number = default if spec.get(key) is None else whole_number(spec[key])
-        if number is None or not 0 <= number < 1 << 31:
-            raise ManifestError(f"{key} is {show(spec[key])}", "write a whole number")
-        return number
-
-    pods = count(count_key, 1) if count_key else 1
-    return min(pods, count("completions", pods))
-
-
-def _gpu_resources(table: object) -> dict[str, object]:
-    items = table.items() if isinstance(table, dict) else ()
-    return {name: value for name, value in items if isinstance(name, str) and is_gpu_resource(name)}
-
-
-def _gpu_limits(container: dict[str, Any]) -> dict[str, object]:
-    """Kubernetes takes such resources from limits, and refuses requests that differ."""
-    limits = _gpu_resources(_table(container, "resources", "limits"))
-    for name, value in _gpu_resources(_table(container, "resources", "requests")).items():
-        if name not in limits:
-            raise RequestError(f"{name} is in requests but not in limits", "put it under resources.limits")
-        if parse_quantity(value) != parse_quantity(limits[name]):
-            problem = f"{name} is {show(value)} in requests but {show(limits[name])} in limits"
-            raise RequestError(problem, "Kubernetes wants them equal: keep only the limit")
-    # A wrong indent or a misspelt key would otherwise read as a container that wants no GPU.
-    for name in _resources_within(container, depth=3):
-        if name not in limits:
-            raise RequestError(f"{name} is in the wrong place", "put it under resources.limits")
-    return limits
-
-
-def _resources_within(table: object, depth: int) -> Iterator[str]:
-    yield from _gpu_resources(table)
-    if isinstance(table, dict) and depth > 1:
-        for child in table.values():
-            yield from _resources_within(child, depth - 1)
-
-
-def _other_gpu_resource(container: dict[str, Any]) -> str | None:
-    names = map(str, _table(container, "resources", "limits"))
-    return next((name for name in names if "gpu" in name.lower() and not is_gpu_resource(name)), None)
+        if len(manifest.workloads) + len(containers) > MAX_CONTAINERS:
+            raise ManifestError(f"the plan has more than {MAX_CONTAINERS} containers", "plan fewer at a time")
+    if not containers:
+        return
+    if any(fnmatchcase(pod.part.lineage()[0].kind, kind) for kind in TEMPLATE_KINDS):
+        manifest.notes.append(f"{name} is passed over: it asks for a GPU, but starts no pod by itself")
+        return
+    count = count_pods(pod.part)
+    if count.doubts or not count.pods:
+        planned = f"{name} is planned as {format_count(count.pods, 'pod')}"
+        manifest.notes.append(f"{planned}: {'; '.join(count.doubts) or 'it is scaled to none'}")
+    manifest.workloads.append(Workload(name, count.pods, containers, annotations))

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.topology import Gpu
-from vgpu.kubernetes.plan.manifests import Workload
-from vgpu.kubernetes.pods import Container
+from vgpu.kubernetes.plan.manifests import MAX_CONTAINERS, Workload
+from vgpu.kubernetes.plan.slots import Stock, Taken
+from vgpu.kubernetes.pods import Container, Slots
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
 from vgpu.placement.room import Bound
-
-MAX_CONTAINERS = 2000
 
 
 class Outcome(NamedTuple):
@@ -37,18 +36,23 @@ class Outcome(NamedTuple):
 class Plan(NamedTuple):
     outcomes: list[Outcome]
     bookings: list[Booking]  # the machine's own, then the planned ones
+    taken_slots: Taken
 
 
 def make_plan(
-    workloads: Sequence[Workload], gpus: Sequence[Gpu], bookings: Sequence[Booking], policy: Policy
+    workloads: Sequence[Workload],
+    gpus: Sequence[Gpu],
+    bookings: Sequence[Booking],
+    policy: Policy,
+    stock: Stock | None = None,
 ) -> Plan:
     """Take the pods in order. A pod gets all that it asks for, or nothing."""
-    plan = Plan([], list(bookings))
+    plan, stock = Plan([], list(bookings), []), stock or Stock(gpus, policy)
     for workload in workloads:
         for replica in range(1, workload.replicas + 1):
             if len(plan.outcomes) >= MAX_CONTAINERS:
                 raise VgpuError(f"the plan has more than {MAX_CONTAINERS} containers", "plan fewer at a time")
-            outcomes = _place_pod(workload, replica, gpus, plan, policy)
+            outcomes = _place_pod(workload, replica, gpus, plan, policy, stock)
             if all(outcome.allocations for outcome in outcomes):
                 plan.outcomes.extend(outcomes)
                 continue
@@ -59,7 +63,7 @@ def make_plan(
 
 
 def _place_pod(
-    workload: Workload, replica: int, gpus: Sequence[Gpu], plan: Plan, policy: Policy
+    workload: Workload, replica: int, gpus: Sequence[Gpu], plan: Plan, policy: Policy, stock: Stock
 ) -> list[Outcome]:
     """Add the pod's bookings to `plan` if it fits."""
     outcomes = [
@@ -76,22 +80,24 @@ def _place_pod(
     selected = {gpu.id: Bound("the pod's GPU selection") for gpu in gpus if workload.accepts(gpu)}
     bounds = selected if len(selected) < len(gpus) else None
     if not any(container.mistake for container in workload.containers):
-        bookings, placed = list(plan.bookings), list(outcomes)
+        bookings, taken, placed = list(plan.bookings), list(plan.taken_slots), list(outcomes)
         for position in sorted(range(len(outcomes)), key=lambda i: outcomes[i].container.is_booked_last):
             outcome = outcomes[position]
-            assert outcome.container.request is not None
+            request = outcome.container.request
+            assert request is not None
             turn = outcome.container.turn(f"planned pod {len(plan.outcomes)}")
             try:
-                allocations = place(
-                    outcome.container.request, gpus, bookings, policy, bounds=bounds, turn=turn
-                )
+                if isinstance(request, Slots):
+                    allocations = stock.take(request, bookings, taken, turn)
+                else:
+                    allocations = place(request, gpus, bookings, policy, bounds=bounds, turn=turn)
             except NoRoomError as error:
                 outcomes[position] = outcome._replace(status="no-room", problem=error.problem)
                 break
             placed[position] = outcome._replace(status="placed", allocations=allocations)
             bookings += [Booking(outcome.name, allocation, turn=turn) for allocation in allocations]
         else:
-            plan.bookings[:] = bookings
+            plan.bookings[:], plan.taken_slots[:] = bookings, taken
             return placed
     blocked = "another container of its pod cannot start"
     return [outcome._replace(problem=outcome.problem or blocked) for outcome in outcomes]
