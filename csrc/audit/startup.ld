@@ -6,7 +6,7 @@ SECTIONS
         */audit.o(.text* .rodata*) */image.o(.text* .rodata*) */tls.o(.text* .rodata*) */libc.o(.text*)
         */slices.o(.text* .rodata*) */bare.o(.text* .rodata*) */settings.o(.text* .rodata*)
         */command.o(.text* .rodata*) */file.o(.text* .rodata*) */grant.o(.text* .rodata*) */text.o(.text* .rodata*)
-        */ledger_read.o(.text* .rodata*)
+        */ledger_read.o(.text* .rodata*) */hip_devices.o(.text* .rodata*)
     }
 }
 INSERT BEFORE .text;

@@ -35,6 +35,8 @@ enum vgpu_grant_flag {
     VGPU_GRANT_HAS_VISIBLE_DEVICES = 2,
     /* Recorded from the environment by the first process: gpus[i] is the i-th visible GPU and has no gpu_id. */
     VGPU_GRANT_FROM_ENVIRONMENT = 4,
+    /* An index in a process's ROCR_VISIBLE_DEVICES counts the slice's GPUs. Without it, the machine's. */
+    VGPU_GRANT_COUNTS_OWN_GPUS = 8,
 };
 
 struct vgpu_grant_gpu {

@@ -62,6 +62,7 @@ enum {
     ERR_AGAIN = 11,
     ERR_NOMEM = 12,
     ERR_ACCES = 13,
+    ERR_FAULT = 14,
     ERR_BUSY = 16,
     ERR_EXIST = 17,
     ERR_NOTDIR = 20,

@@ -1,5 +1,7 @@
 #include "visible.h"
 
+#include "region.h"
+
 #define NO_GPU UINT64_MAX
 
 /* "GPU-" and the leading digits of exactly one unique ID. An ID of zero cannot be selected. */
@@ -58,4 +60,40 @@ uint32_t vgpu_visible_select(const char *string, const uint64_t *unique_ids, uin
             break;
     }
     return count;
+}
+
+/* Drops the indices that are not in `own`, and returns how many are left. */
+static uint32_t keep_own(uint32_t *indices, uint32_t count, const uint32_t *own, uint32_t own_count)
+{
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < count; i++)
+        for (uint32_t place = 0; place < own_count; place++)
+            if (own[place] == indices[i]) {
+                indices[kept++] = own[place];
+                break;
+            }
+    return kept;
+}
+
+uint32_t vgpu_visible_select_in_slice(const char *string, const uint64_t *unique_ids, uint32_t gpu_count,
+                                      const uint32_t *own, uint32_t own_count, uint32_t *selected)
+{
+    uint64_t own_ids[VGPU_MAX_GPUS] = {0};
+    uint32_t places[VGPU_MAX_GPUS];
+    own_count = (uint32_t)min_u64(own_count, min_u64(gpu_count, VGPU_MAX_GPUS));
+    for (uint32_t place = 0; place < own_count; place++)
+        own_ids[place] = unique_ids[own[place]];
+    uint32_t place_count = vgpu_visible_select(string, own_ids, own_count, places);
+
+    uint32_t listed_count = vgpu_visible_select(string, unique_ids, gpu_count, selected);
+    uint32_t count = keep_own(selected, listed_count, own, own_count);
+    /* GPUs with no UUID of their own are exported by the machine's indices. */
+    bool is_as_exported = listed_count == own_count && count == own_count;
+    for (uint32_t i = 0; is_as_exported && i < count; i++)
+        is_as_exported = selected[i] == own[i];
+    if (is_as_exported || count > place_count)
+        return count;
+    for (uint32_t i = 0; i < place_count; i++)
+        selected[i] = own[places[i]];
+    return place_count;
 }

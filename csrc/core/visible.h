@@ -9,4 +9,9 @@
  */
 uint32_t vgpu_visible_select(const char *string, const uint64_t *unique_ids, uint32_t gpu_count, uint32_t *selected);
 
+/* The same inside a slice, whose GPUs are the `own_count` indices in `own`. An index counts the slice's GPUs, so that 0
+ * is its first. It counts the machine's only where that selects more of the slice's, or all of them in their order. */
+uint32_t vgpu_visible_select_in_slice(const char *string, const uint64_t *unique_ids, uint32_t gpu_count,
+                                      const uint32_t *own, uint32_t own_count, uint32_t *selected);
+
 #endif

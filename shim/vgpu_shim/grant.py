@@ -37,6 +37,8 @@ class Grant(NamedTuple):
     gpus: tuple[GpuGrant, ...]
     priority: Priority | None = None
     oversubscribe: bool = False
+    counts_own_gpus: bool = False
+    """Whether an index in a process's ROCR_VISIBLE_DEVICES counts the slice's GPUs, or the machine's."""
 
 
 def _set_text(field: Any, text: str, what: str) -> None:
@@ -74,6 +76,8 @@ def write_slice(grant_fd: int, ledger_fd: int, grant: Grant, variables: Mapping[
         stored.flags |= lib.VGPU_GRANT_HAS_VISIBLE_DEVICES
     if grant.oversubscribe:
         stored.flags |= lib.VGPU_GRANT_OVERSUBSCRIBE
+    if grant.counts_own_gpus:
+        stored.flags |= lib.VGPU_GRANT_COUNTS_OWN_GPUS
     stored.priority = _PRIORITIES[grant.priority]
     stored.limit_variable_hash = recorded("HIP_DEVICE_MEMORY_LIMIT")
     stored.mask_variable_hash = recorded("HSA_CU_MASK")
@@ -100,7 +104,9 @@ def read_grant(grant_fd: int) -> Grant:
         for entry in stored.gpus[0 : stored.gpu_count]
     )
     priority = next(name for name, number in _PRIORITIES.items() if number == stored.priority)
-    return Grant(from_c(stored.name), gpus, priority, bool(stored.flags & lib.VGPU_GRANT_OVERSUBSCRIBE))
+    oversubscribe = bool(stored.flags & lib.VGPU_GRANT_OVERSUBSCRIBE)
+    counts_own_gpus = bool(stored.flags & lib.VGPU_GRANT_COUNTS_OWN_GPUS)
+    return Grant(from_c(stored.name), gpus, priority, oversubscribe, counts_own_gpus)
 
 
 def set_limit(grant_fd: int, gpu_id: int, limit_bytes: int) -> None:

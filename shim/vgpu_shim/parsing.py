@@ -128,9 +128,18 @@ def repair_cu_set(
     return mask_from_c(mask)
 
 
-def select_visible(text: str | None, unique_ids: Sequence[int]) -> list[int]:
-    """The indices that this ROCR_VISIBLE_DEVICES selects among GPUs with these KFD unique IDs (0: none)."""
+def select_visible(
+    text: str | None, unique_ids: Sequence[int], slice_indices: Sequence[int] | None = None
+) -> list[int]:
+    """The indices that this ROCR_VISIBLE_DEVICES selects among GPUs with these KFD unique IDs (0: none).
+
+    With `slice_indices`, it is read as the shim reads it in a slice of those GPUs.
+    """
     selected = ffi.new("uint32_t[]", len(unique_ids))
-    string = ffi.NULL if text is None else to_c(text)
-    count = lib.vgpu_visible_select(string, list(unique_ids), len(unique_ids), selected)
+    machine = (ffi.NULL if text is None else to_c(text), list(unique_ids), len(unique_ids))
+    if slice_indices is None:
+        count = lib.vgpu_visible_select(*machine, selected)
+    else:
+        own = [index for index in slice_indices if 0 <= index < len(unique_ids)]
+        count = lib.vgpu_visible_select_in_slice(*machine, own, len(own), selected)
     return list(selected[0:count])

@@ -13,6 +13,7 @@ from containers.engine import MUSL, OWN_PRELOAD, STATIC, WORK
 from support import hip, need_prefix, need_program, wait_for
 from support.checks import assert_limited
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out, call_command
+from support.devices import CUDA, HIP, ROCR, hip_devices
 from support.images import CLIENT, USER_ID
 from vgpu.containers import install
 from vgpu.containers.client import RUN_SWITCHES
@@ -297,3 +298,22 @@ def test_every_switch_of_podman_run_is_known(engine):
     switches = re.findall(r"^ +(?:(-\w), )?(--[\w-]+)  ", listing, re.MULTILINE)
     assert len(switches) > 15
     assert {name for names in switches for name in names if name} <= RUN_SWITCHES
+
+
+def test_a_containers_own_choice_of_gpus_is_kept(make_station):
+    station = make_station("mi300x:4")
+    bench = station.bench
+    (bench.folder / "gpus.env").write_text(f"{ROCR}=3,2,1\n")
+    chosen = ["--env-file", str(bench.folder / "gpus.env"), "-e", f"{CUDA}=2,0"]
+    for options in (chosen, ["--privileged", *chosen]):
+        client = station.client("vgpu-run", "--memory=1G", "--", "podman", "run", "--rm", *options)
+        assert (hip_devices(bench, client), client.memory_info()[1]) == ([1, 3], GIB)
+
+
+def test_in_a_standing_slice_a_containers_variables_count_its_gpus(make_station):
+    station = make_station("mi300x:4")
+    by_cdi = station.create("web", "--gpu=3,1", "--memory=1G")
+    for route, name in [(by_cdi, HIP), (by_cdi, CUDA), (station.arguments("web"), ROCR)]:
+        client = station.client("podman", "run", "--rm", *route, "-e", f"{name}=1")
+        assert hip_devices(station.bench, client) == [1], name
+    assert station.run("podman", "run", "--rm", *by_cdi, WORK, "sh", "-c", f"echo ${HIP}").stdout == "0,1\n"

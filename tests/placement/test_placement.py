@@ -282,6 +282,7 @@ def test_a_users_cap_counts_all_their_gpus_and_nobody_elses(caps):
 def test_variables_of_a_quarter():
     assert exported_variables(Machine().book(memory="16G", cores=25), {}) == {
         "HIP_DEVICE_MEMORY_LIMIT": "16384m",
+        "HIP_VISIBLE_DEVICES": "0",
         "HSA_CU_MASK": "0:0-75",
         "ROCR_VISIBLE_DEVICES": "GPU-0000000000000001",
     }
@@ -293,6 +294,7 @@ def test_variables_count_gpus_in_the_slices_order():
         "HIP_DEVICE_MEMORY_LIMIT": "24064m",
         "HIP_DEVICE_MEMORY_LIMIT_0": "24064m",
         "HIP_DEVICE_MEMORY_LIMIT_1": "97792m",
+        "HIP_VISIBLE_DEVICES": "0,1",
         "HSA_CU_MASK": "0:0-47;1:0-151",
         "ROCR_VISIBLE_DEVICES": "GPU-0000000000000002,GPU-0000000000000001",
     }
@@ -320,18 +322,7 @@ def test_the_first_tenant_too_many_is_warned(model, mode, slots):
     machine = Machine()
     machine.gpus = [make_gpu(model, mode)]
     warnings = [
-        placement_warnings(machine.book(memory="1G"), machine.bookings[:-1], {}) for _ in range(slots + 1)
+        placement_warnings(machine.book(memory="1G"), machine.bookings[:-1]) for _ in range(slots + 1)
     ]
     assert not any(warnings[:-1])
     assert f"has {slots + 1} slices but runs {slots}" in warnings[-1][0]
-
-
-def test_an_inherited_hip_index_that_hides_the_slice_is_warned_of():
-    allocations = Machine().book()
-    assert (
-        placement_warnings(allocations, [], {"HIP_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "3"}) == []
-    )
-    assert (
-        "CUDA_VISIBLE_DEVICES=3 hides"
-        in placement_warnings(allocations, [], {"CUDA_VISIBLE_DEVICES": "3"})[0]
-    )

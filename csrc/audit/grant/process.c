@@ -120,11 +120,24 @@ bool process_join(const struct library *library)
     return process_is_joined();
 }
 
+/* Until the runtime starts, the program may still choose other GPUs of its slice. */
+static void forget_earlier_choice(const struct library *library)
+{
+    if (process.stage > PROCESS_WATCHING || !library->getenv)
+        return;
+    struct environment environment = slices_environment(library);
+    uint64_t hash = vgpu_hash(settings_get(&environment, VISIBLE_VARIABLE));
+    if (hash != process.watched_choice_hash)
+        __atomic_store_n(&process.stage, PROCESS_NEW, __ATOMIC_RELEASE);
+    process.watched_choice_hash = hash;
+}
+
 bool process_watch(const struct library *library)
 {
     if (must_notice_forks)
         forget_parent();
     mutex_lock(&process.lock);
+    forget_earlier_choice(library);
     if (process.stage == PROCESS_NEW)
         advance(library, PROCESS_WATCHING);
     if (process.stage == PROCESS_WATCHING || process.stage == PROCESS_JOINED)
@@ -138,11 +151,13 @@ void process_unwatch(void)
     mutex_unlock(&process.lock);
 }
 
-const char *process_visible_devices(const struct library *library)
+const char *process_visible_devices(const struct library *library, const char *value)
 {
-    if (process_watch(library))
-        process_unwatch();
-    return process.visible_devices[0] ? process.visible_devices : slice_visible_devices(&slices.list[0]);
+    if (!process_watch(library))
+        return value ? value : slice_visible_devices(&slices.list[0]);
+    value = resolve_visible_devices(value);
+    process_unwatch();
+    return value;
 }
 
 struct gpu *process_gpu(uint32_t gpu_id)

@@ -55,12 +55,13 @@ struct process {
     const struct site *kfd_site; /* how the last prefetch reached the driver */
     int kfd_fd;
     uint64_t logged_refusal_at_ns;
+    uint64_t watched_choice_hash; /* of ROCR_VISIBLE_DEVICES, when the GPUs were last listed */
     struct vgpu_tenant tenants[VGPU_MAX_NESTING];
     struct record_shard shards[RECORD_SHARDS];
     struct mark marks[MARK_COUNT];
     uint32_t gpu_ids[MAX_GPU_NODES]; /* apart from `gpus`, so that a search reads few cache lines */
     struct gpu gpus[MAX_GPU_NODES];
-    char visible_devices[sizeof "255," * VGPU_MAX_GPUS]; /* the slice's GPUs as numbered here, or empty */
+    char visible_devices[sizeof "255," * VGPU_MAX_GPUS]; /* the chosen GPUs, as ROCr numbers them */
 } __attribute__((aligned(4096)));
 
 extern struct process process;
@@ -80,8 +81,8 @@ static inline bool process_is_joined(void)
 bool process_watch(const struct library *library);
 void process_unwatch(void);
 
-/* What stands in for an unset ROCR_VISIBLE_DEVICES; NULL if nothing does. */
-const char *process_visible_devices(const struct library *library);
+/* What ROCr must read in place of this ROCR_VISIBLE_DEVICES. NULL, in or out, is unset. */
+const char *process_visible_devices(const struct library *library, const char *value);
 
 /* NULL unless the GPU is in the slice. */
 struct gpu *process_gpu(uint32_t gpu_id);

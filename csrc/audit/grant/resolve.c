@@ -17,11 +17,16 @@ struct resolution {
     struct vgpu_text *problem;
 };
 
+static void read_unique_ids(uint64_t *unique_ids)
+{
+    for (uint32_t i = 0; i < process.gpu_count; i++)
+        unique_ids[i] = process.gpus[i].node.unique_id;
+}
+
 static void select_gpus(const char *visible_devices, struct gpu_list *list)
 {
     uint64_t unique_ids[MAX_GPU_NODES] = {0};
-    for (uint32_t i = 0; i < process.gpu_count; i++)
-        unique_ids[i] = process.gpus[i].node.unique_id;
+    read_unique_ids(unique_ids);
     list->count = vgpu_visible_select(visible_devices, unique_ids, process.gpu_count, list->indices);
 }
 
@@ -183,28 +188,43 @@ static bool tighten_cus(const struct resolution *resolution, struct gpu *gpu, ui
     return true;
 }
 
-/* A grant records the host's numbering, and a container that lacks some render nodes has another. */
-static const char *renumber_visible_devices(const struct slice *slice)
+/* The innermost slice's GPUs in its order, as numbered here: a container that lacks some render nodes counts fewer. */
+static void list_own_gpus(struct gpu_list *list)
 {
-    const char *recorded = slice_visible_devices(slice);
-    if (!recorded || slice->grant->flags & VGPU_GRANT_FROM_ENVIRONMENT)
-        return recorded;
-    struct vgpu_text text = vgpu_text_in(process.visible_devices, sizeof process.visible_devices);
+    const struct slice *slice = &slices.list[0];
+    list->count = 0;
     for (uint32_t index = 0; index < slice->gpu_count; index++)
-        for (uint32_t i = 0; i < process.gpu_count; i++)
+        for (uint32_t i = 0; i < process.gpu_count && list->count < MAX_GPU_NODES; i++)
             if (process.gpu_ids[i] == slice->grant->gpus[index].gpu_id)
-                vgpu_text_format(&text, "%s%lu", text.length ? "," : "", (uint64_t)i);
-    return text.length ? text.start : recorded;
+                list->indices[list->count++] = i;
+}
+
+const char *resolve_visible_devices(const char *value)
+{
+    const struct slice *slice = &slices.list[0];
+    const char *unchanged = value ? value : slice_visible_devices(slice);
+    if (!unchanged || slice->grant->flags & VGPU_GRANT_FROM_ENVIRONMENT ||
+        (value && !(slice->grant->flags & VGPU_GRANT_COUNTS_OWN_GPUS)))
+        return unchanged;
+    /* Under process.lock; too large for a small thread's stack. */
+    static struct gpu_list own, list;
+    static uint64_t unique_ids[MAX_GPU_NODES];
+    list_own_gpus(&own);
+    read_unique_ids(unique_ids);
+    list.count =
+        vgpu_visible_select_in_slice(value, unique_ids, process.gpu_count, own.indices, own.count, list.indices);
+    struct vgpu_text text = vgpu_text_in(process.visible_devices, sizeof process.visible_devices);
+    for (uint32_t i = 0; i < list.count; i++)
+        vgpu_text_format(&text, "%s%lu", i ? "," : "", (uint64_t)list.indices[i]);
+    return list.count ? text.start : unchanged;
 }
 
 static bool apply_own_variables(const struct resolution *resolution)
 {
     const struct vgpu_grant *grant = slices.list[0].grant;
     const char *visible = settings_get(&resolution->environment, VISIBLE_VARIABLE);
-    if (!visible)
-        visible = renumber_visible_devices(&slices.list[0]);
     struct gpu_list list;
-    select_gpus(visible, &list);
+    select_gpus(resolve_visible_devices(visible), &list);
     uint32_t usable_count = 0;
     for (uint32_t index = 0; index < list.count; index++) {
         struct gpu *gpu = &process.gpus[list.indices[index]];
@@ -262,9 +282,7 @@ static void announce(const struct gpu *gpu)
 
 bool resolve_gpus(const struct library *library, bool aloud, struct vgpu_text *problem)
 {
-    struct resolution resolution = {slices.at_start, aloud, problem};
-    if (library->getenv)
-        resolution.environment.getenv = (const char *(*)(const char *)) * library->getenv;
+    struct resolution resolution = {slices_environment(library), aloud, problem};
     read_gpus(library);
     /* From the outside in, so that an inner mask is confined to the outer one. */
     for (size_t depth = slices.count; depth--;) {

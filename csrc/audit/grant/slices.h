@@ -3,6 +3,7 @@
 #define VGPU_SLICES_H
 
 #include "grant.h"
+#include "loader/library.h"
 #include "settings.h"
 
 struct slice {
@@ -27,6 +28,15 @@ static inline const char *slice_visible_devices(const struct slice *slice)
 {
     const struct vgpu_grant *grant = slice->grant;
     return grant->flags & VGPU_GRANT_HAS_VISIBLE_DEVICES && vgpu_grant_is_sound(grant) ? grant->visible_devices : NULL;
+}
+
+/* The variables as `library` sees them now. */
+static inline struct environment slices_environment(const struct library *library)
+{
+    struct environment environment = slices.at_start;
+    if (library->getenv)
+        environment.getenv = (const char *(*)(const char *)) * library->getenv;
+    return environment;
 }
 
 /* Silent, whatever goes wrong: most processes never touch the GPU. */

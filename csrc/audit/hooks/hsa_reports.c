@@ -167,7 +167,8 @@ static int pool_get_info(uint64_t pool, int attribute, uint64_t *size_bytes, SIT
 }
 
 /* The driver hooks apply the mask. ROCr would intersect it with the program's stream masks, which count from the
- * slice's first CU. And a child that lost its list of GPUs gets the slice's back. */
+ * slice's first CU. ROCr counts the machine's GPUs, so a list that counts the slice's is translated, and a child that
+ * lost its list gets the slice's back. */
 const char *rocr_getenv_hook(const char *name, SITE_AFTER_1)
 {
     if (vgpu_equal(name, MASK_VARIABLE))
@@ -178,8 +179,8 @@ const char *rocr_getenv_hook(const char *name, SITE_AFTER_1)
         log_line(LOG_WARNING, "ignoring HSA_USE_UDMABUF: that memory would not count towards the limit (unset it)");
         return "0";
     }
-    if (!value && slices.count && vgpu_equal(name, VISIBLE_VARIABLE))
-        return process_visible_devices(site->library);
+    if (slices.count && vgpu_equal(name, VISIBLE_VARIABLE))
+        return process_visible_devices(site->library, value);
     return value;
 }
 

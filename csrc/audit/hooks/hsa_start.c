@@ -1,4 +1,5 @@
 /* Refuses a runtime that reaches its GPUs without KFD, as under WSL: no limit or mask could be applied there. */
+#include "grant/hip_devices.h"
 #include "hooks.h"
 #include "hsa.h"
 #include "loader/patch.h"
@@ -16,6 +17,8 @@ static int start(SITE_AFTER_0)
     struct library *rocr = site->library;
     int (*iterate)(visitor, void *) = rocr->helpers[HSA_ITERATE_AGENTS];
     int (*shut_down)(void) = rocr->helpers[HSA_SHUT_DOWN];
+    if (library_hip_at(__builtin_return_address(0)))
+        hip_devices_update_for_hip(rocr);
     int status = call_real(site, 0, 0, 0, 0, 0);
     if (status != HSA_SUCCESS || driver_has_seen_kfd() || !iterate || iterate(stop_at_gpu, rocr) != HSA_BREAK)
         return status;

@@ -1,4 +1,5 @@
 /* The entry points that the dynamic loader calls. */
+#include "grant/hip_devices.h"
 #include "grant/process.h"
 #include "grant/slices.h"
 #include "hooks/cu_callers.h"
@@ -104,6 +105,7 @@ unsigned la_objopen(struct loaded_object *object, long namespace_id, UNUSED uint
     if (!program) {
         program = object;
         slices_enter(command.environment, (uint32_t)*instance_counter);
+        hip_devices_update_at_start(command.environment);
     }
     struct image image;
     if (!image_open(&image, object))

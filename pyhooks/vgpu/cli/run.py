@@ -108,6 +108,7 @@ def _run(arguments: argparse.Namespace, words: Sequence[str]) -> int:
     if arguments.slice is not None:
         from vgpu.slices import standing
 
+    _note_containers_choice(host, command)
     if arguments.dry_run:
         if arguments.slice is None:
             return _print_offer(host, book.preview(host, request, description), arguments.json)
@@ -136,6 +137,16 @@ def _run(arguments: argparse.Namespace, words: Sequence[str]) -> int:
         die_of_interrupt()
     # The supervisor has taken this process over, and tearing the interpreter down would only add time.
     os._exit(outcome.status)
+
+
+def _note_containers_choice(host: Host, command: Sequence[str]) -> None:
+    if "run" in command:
+        from vgpu.containers.client import parse_client_command
+
+        if (client := parse_client_command(command)) is not None:
+            from vgpu.containers.gpu_options import containers_choice
+
+            host.choose(containers_choice(host, client))
 
 
 def _program_starter(
@@ -219,6 +230,7 @@ def _print_offer(host: Host, offer: book.Offer, as_json: bool) -> int:
     for warning in offer.warnings:
         _warn(warning)
     variables = slice_variables(offer.record, host.policy(), host.environ)
+    variables |= host.choice().slice_variables(offer.record, host.choice().variables)
     if as_json:
         print_json({**slice_options.offer_json(offer), "variables": variables})
     else:

@@ -13,6 +13,7 @@ from vgpu.base import files
 from vgpu.containers.edits import Edits, Mount
 from vgpu.containers.install import HOOK_NAME
 from vgpu.errors import VgpuError
+from vgpu.slices.environment import HIP_VISIBLE
 
 KIND = "amd.com/vgpu"
 SYSTEM_FOLDER = Path("/etc/cdi")
@@ -36,8 +37,11 @@ def _make_spec(name: str, edits: Edits, libraries: Path) -> dict[str, Any]:
             mounts=[*edits.mounts, *(Mount(*node, read_only=False) for node in stand_ins)],
             devices=[node for node in edits.devices if node not in stand_ins],
         )
+    # A spec's variables override the user's -e. The shim drops this prefix where the user set none.
+    variables = dict(edits.variables)
+    variables[f"VGPU_UNLESS_SET_{HIP_VISIBLE}"] = variables.pop(HIP_VISIBLE)
     spec_edits = {
-        "env": [f"{variable}={value}" for variable, value in edits.variables.items()],
+        "env": [f"{variable}={value}" for variable, value in variables.items()],
         "deviceNodes": [
             {"path": device.container_path, "hostPath": device.host_path, "fileMode": _NODE_MODE}
             for device in edits.devices

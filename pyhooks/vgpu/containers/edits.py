@@ -16,7 +16,7 @@ from vgpu.hardware.topology import Gpu
 from vgpu.registry import folder as slice_folder
 from vgpu.registry.locations import state_errors
 from vgpu.registry.record import Record
-from vgpu.slices.environment import VISIBLE, slice_variables
+from vgpu.slices.environment import DEFAULT_HIP_VISIBLE, HIP_VISIBLE, VISIBLE, slice_variables
 from vgpu.slices.host import Host
 
 
@@ -58,6 +58,7 @@ def container_edits(host: Host, slice_id: str, record: Record, libraries: Path |
         VISIBLE: _visible_devices(gpus),
         "LD_AUDIT": f"{layout.LIBRARIES}/{vgpu_shim.LINK_NAME}",
     }
+    variables[DEFAULT_HIP_VISIBLE] = variables[HIP_VISIBLE]
     # The libraries have their own mount, so that the shim is still there to refuse the GPU after the slice.
     mounts = [
         Mount(str(libraries), layout.LIBRARIES),

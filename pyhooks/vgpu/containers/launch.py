@@ -14,8 +14,9 @@ from vgpu.containers import install
 from vgpu.containers.client import ClientCommand, engine_arguments
 from vgpu.containers.edits import container_edits
 from vgpu.containers.engine import Engine
+from vgpu.containers.gpu_options import sees_every_gpu, without_gpu_options
 from vgpu.containers.standing import remember_containers
-from vgpu.slices.environment import VISIBLE
+from vgpu.slices.environment import VISIBLE, index_list
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Child, Outcome
@@ -40,7 +41,7 @@ def launch(
     """`supervise` for containers. If one outlives its client, a background process takes over the lease."""
     try:
         label = f"vgpu.run={os.urandom(8).hex()}"
-        command = _without_gpu_devices(command, report)
+        command = without_gpu_options(command, report)
         added = [f"--label={label}", *_slice_arguments(host, lease, command, images_preloads)]
         child = Child(path, command.words("run", added), environ)
         outcome, usage = run_watched(lease, child, kill_escapes, report, is_container=True)
@@ -59,10 +60,13 @@ def _slice_arguments(host: Host, lease: Lease, command: ClientCommand, images_pr
     libraries = install.install_libraries(install.default_parent(host), images_preloads)
     remember_containers(host, lease)
     edits = container_edits(host, lease.id, lease.record, libraries)
-    volumes = [value.partition(":")[0].rstrip("/") for value in command.values("-v", "--volume")]
-    if {"", "true"} & set(command.values("--privileged")) or {"/dev", "/dev/dri"} & set(volumes):
+    choice = host.choice()
+    edits.variables.update(choice.slice_variables(lease.record, choice.variables))
+    if sees_every_gpu(command):
         # The container sees every GPU, so our indices would be wrong. Left unset, the shim sets it.
         del edits.variables[VISIBLE]
+        if VISIBLE in choice.variables:  # an --env-file may set it
+            edits.variables[VISIBLE] = index_list(range(len(lease.record.allocations)))
     is_rootless = not command.is_docker and os.geteuid() != 0 and not _runs_as_root(command)
     given_groups = command.values("--group-add")
     if "keep-groups" in given_groups or (is_rootless and given_groups):
@@ -72,18 +76,6 @@ def _slice_arguments(host: Host, lease: Lease, command: ClientCommand, images_pr
 
 def _runs_as_root(command: ClientCommand) -> bool:
     return any(os.path.basename(word) in ("sudo", "doas") for word in command.wrappers)
-
-
-def _without_gpu_devices(command: ClientCommand, report: Callable[[str], None]) -> ClientCommand:
-    """ROCm's usual `--device /dev/kfd --device /dev/dri` would add the GPUs of other slices."""
-    kept = []
-    for option in command.options:
-        device = (option.value or "") if option.name == "--device" else ""
-        if device.startswith(("/dev/dri", "amd.com/")):
-            report(f"leaving out --device {device}: the container gets its slice's devices")
-        elif not device.startswith("/dev/kfd"):
-            kept.append(option)
-    return command._replace(options=kept)
 
 
 def _hold_in_background(lease: Lease, engine: Engine, container: str, pid: int) -> None:

@@ -108,7 +108,9 @@ def write_grant(folder: int, content: Record) -> None:
             files.closing(files.create_file(LEDGER_NAME, inner, 0o666 if is_private else 0o644)) as ledger,
             files.closing(files.create_file(_DRAFT_GRANT, inner, 0o644)) as grant,
         ):
-            limits = Grant(content.name, granted, content.priority, content.oversubscribe)
+            limits = Grant(
+                content.name, granted, content.priority, content.oversubscribe, counts_own_gpus=True
+            )
             vgpu_shim.write_slice(grant, ledger, limits, content.variables)
             if content.overdraft_bytes is not None:
                 vgpu_shim.set_overdraft(grant, content.overdraft_bytes)

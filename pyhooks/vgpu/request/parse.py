@@ -27,6 +27,7 @@ class Request(NamedTuple):
     spread: bool = False
     align_stripes: bool = False
     notes: tuple[str, ...] = ()  # what was accepted but has no effect, to tell the user
+    asks_for_one_gpu: bool = False  # a `gpu_count` of 1 is otherwise only the default
 
     @property
     def names_cus(self) -> bool:
@@ -71,6 +72,7 @@ def parse_request(
         spread=_choice(policy, option("policy"), POLICIES) == "spread",
         align_stripes=_choice(align, option("align"), ALIGNMENTS) == "stripe",
         notes=sizing.notes,
+        asks_for_one_gpu=not selectors and (gpu_count or len(cu_masks)) == 1,
     )
 
 

@@ -105,13 +105,16 @@ def make_offer(
     outer, policy, name = host.outer_limits(), host.policy(), _free_name(description, live)
     parent = outer.parent(live)
     bookings = bookings_of(live, parent)
+    choice = host.choice()
+    request, bounds = choice.narrow(request, host.gpus(), outer.bounds)
     measure = functools.partial((meter or OutsideMeter(host)).measure, live, policy)
     allocations = [
         one._replace(cap_bytes=outer.bounds[one.gpu.id].memory_bytes) if outer.bounds else one
         for one in place(
-            request, host.gpus(), bookings, policy, uid=uid, bounds=outer.bounds, measure_outside=measure
+            request, host.gpus(), bookings, policy, uid=uid, bounds=bounds, measure_outside=measure
         )
     ]
+    allocations = choice.in_order(request, allocations)
     content = new_record(name, record.RUN, uid, allocations, policy)._replace(
         labels=description.labels,
         priority=description.priority or environment.inherited_priority(host.environ),
@@ -119,7 +122,7 @@ def make_offer(
         parent=parent,
         report_cus=description.report_cus,
     )
-    warnings = [*request.notes, *placement_warnings(allocations, bookings, host.environ)]
+    warnings = [*request.notes, *choice.warnings, *placement_warnings(allocations, bookings)]
     if takes_what_is_left(request) and not outer.is_slice:
         warnings += _cut_short_warnings(allocations, bookings, policy, measure)
     if request.names_cus and (pooled := _pooled_ancestor(live, parent, allocations)):
@@ -149,13 +152,11 @@ def with_allocations(content: Record, allocations: Sequence[Allocation], policy:
     )
 
 
-def placement_warnings(
-    allocations: Sequence[Allocation], bookings: Sequence[Booking], environ: Mapping[str, str]
-) -> list[str]:
+def placement_warnings(allocations: Sequence[Allocation], bookings: Sequence[Booking]) -> list[str]:
     """One line for each surprise in store for a new slice. `bookings` are the other slices'."""
     by_gpu = bookings_by_gpu(bookings)
     crowds = (crowding_warning(one.gpu, [*by_gpu[one.gpu.id], Booking("", one)]) for one in allocations)
-    return [*filter(None, crowds), *environment.hidden_gpu_warnings(environ, len(allocations))]
+    return list(filter(None, crowds))
 
 
 def _cut_short_warnings(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import vgpu_shim
 from vgpu.base.options import option
-from vgpu.base.units import MIB, format_count, format_cu_list
+from vgpu.base.units import MIB, format_cu_list
 from vgpu.errors import VgpuError
 from vgpu.placement.allocation import Allocation
 from vgpu.placement.policy import Policy
@@ -18,6 +18,10 @@ from vgpu.registry.record import Record
 LIMIT = "HIP_DEVICE_MEMORY_LIMIT"
 MASK = "HSA_CU_MASK"
 VISIBLE = "ROCR_VISIBLE_DEVICES"
+HIP_VISIBLE = "HIP_VISIBLE_DEVICES"
+CUDA_VISIBLE = "CUDA_VISIBLE_DEVICES"
+# While HIP_VISIBLE_DEVICES has this value, no program chose it, and the shim makes it follow the other two.
+DEFAULT_HIP_VISIBLE = "VGPU_DEFAULT_HIP_VISIBLE_DEVICES"
 
 _QUEUES = "GPU_MAX_HW_QUEUES"
 _HIP_DEFAULT_QUEUES = 4
@@ -50,7 +54,8 @@ def grant_variables(allocations: Sequence[Allocation]) -> dict[str, str]:
 
 def slice_variables(record: Record, policy: Policy, base: Mapping[str, str]) -> dict[str, str]:
     """All that a slice adds to the environment `base`, apart from the shim."""
-    variables = dict(record.variables)
+    # Ray refuses to start where only ROCR_VISIBLE_DEVICES is set.
+    variables = {**record.variables, HIP_VISIBLE: index_list(range(len(record.allocations)))}
     # A GPU's queue slots serve all its tenants, so a small slice takes only its share of them.
     queues = min(one.gpu.queue_slots * one.cus // one.gpu.cus for one in record.allocations) - _RUNTIME_QUEUES
     if queues < _HIP_DEFAULT_QUEUES and not base.get(_QUEUES):
@@ -61,6 +66,10 @@ def slice_variables(record: Record, policy: Policy, base: Mapping[str, str]) -> 
         names = [*policy.card_cus_for, *filter(None, base.get("VGPU_CARD_CUS_FOR", "").split(","))]
         variables["VGPU_CARD_CUS_FOR"] = ",".join(dict.fromkeys(names))
     return variables
+
+
+def index_list(indices: Iterable[int]) -> str:
+    return ",".join(map(str, indices))
 
 
 def without_grant_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -108,17 +117,6 @@ def ignored_limit_warnings(environ: Mapping[str, str]) -> list[str]:
     value = environ.get(LIMIT, "").strip()
     is_ignored = value and not environ.get("LD_AUDIT")
     return [f"ignoring {LIMIT}={value} (set the limit with {option('memory')})"] if is_ignored else []
-
-
-def hidden_gpu_warnings(environ: Mapping[str, str], gpu_count: int) -> list[str]:
-    name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environ else "CUDA_VISIBLE_DEVICES"
-    first = environ.get(name, "").partition(",")[0]
-    if not (first.isdecimal() and len(first) < 10 and int(first) >= gpu_count):
-        return []
-    return [
-        f"{name}={environ[name]} hides the slice's {format_count(gpu_count, 'GPU')}, counted from 0"
-        f" (unset it and choose with {option('gpu')})"
-    ]
 
 
 def with_static_tls(tunables: str) -> str:

@@ -18,6 +18,7 @@ from vgpu.registry.entry import bookings_of
 from vgpu.registry.locations import State
 from vgpu.registry.store import Registry
 from vgpu.registry.transaction import Transaction, transaction
+from vgpu.slices.choice import CHOOSING_VARIABLES, Choice, callers_choice
 from vgpu.slices.outer_limits import OuterLimits, find_outer_limits
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Host:
         self.environ = environ
         self.machine = machine
         self._gpus: list[Gpu] | None = None
+        self._choice: Choice | None = None
 
     def gpus(self) -> list[Gpu]:
         if self._gpus is None:
@@ -66,6 +68,19 @@ class Host:
 
     def outer_limits(self) -> OuterLimits:
         return find_outer_limits(self.require_gpus(), self.sysroot, self.environ)
+
+    def choice(self) -> Choice:
+        """The GPUs that the command would use without vgpu: by default, those of the caller's variables."""
+        if self._choice is None:
+            is_made = any(name in self.environ for name in CHOOSING_VARIABLES)
+            self._choice = (
+                callers_choice(self.gpus(), self.outer_limits(), self.environ) if is_made else Choice()
+            )
+        return self._choice
+
+    def choose(self, choice: Choice) -> None:
+        """For a command that does not inherit the caller's variables, such as a container."""
+        self._choice = choice
 
     def bookings(self) -> list[Booking]:
         """What is booked on the machine now."""

@@ -33,6 +33,7 @@ class Lease:
         self.record = record
         self.warnings = warnings
         self._policy = host.policy()
+        self._choice = host.choice()
         self.link = change.link_shim(slice_id)
         check_audit_path(host.registry.folder, self.link)
         self._hold()
@@ -45,6 +46,7 @@ class Lease:
 
     def environment(self, base: Mapping[str, str], with_shim: bool = True) -> dict[str, str]:
         environment = without_grant_variables(base) | slice_variables(self.record, self._policy, base)
+        environment |= self._choice.slice_variables(self.record, base)
         return environment | shim_variables(self.link, self.host.environ, base) if with_shim else environment
 
     def usage(self) -> Usage | None:

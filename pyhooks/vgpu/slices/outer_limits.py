@@ -25,6 +25,10 @@ class OuterLimits(NamedTuple):
     """None where nothing confines the caller."""
     grant_inode: tuple[int, int] | None = None
     """Of the innermost slice."""
+    is_pod: bool = False
+    """Whether HAMi's variables alone confine the caller."""
+    chooses_gpus: bool = False
+    """Whether ROCR_VISIBLE_DEVICES is set, other than by the enclosing slice or pod."""
 
     @property
     def is_slice(self) -> bool:
@@ -41,9 +45,9 @@ class OuterLimits(NamedTuple):
 
 def find_outer_limits(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, str]) -> OuterLimits:
     listed = environ.get(VISIBLE)
-    visible = [gpus[index] for index in vgpu_shim.select_visible(listed, [gpu.unique_id for gpu in gpus])]
     if links := slice_links(environ):
-        return _inside_slice(links, visible)
+        return _inside_slice(links, gpus, listed)
+    visible = _visible(gpus, listed)
     if not visible:
         raise VgpuError(f"ROCR_VISIBLE_DEVICES={listed!r} selects no GPU", "unset it, or see vgpu devices")
     source = "this machine" if listed is None else f"ROCR_VISIBLE_DEVICES={listed}"
@@ -57,7 +61,8 @@ def find_outer_limits(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, 
             bounds[gpu.id] = _tightened(bounds[gpu.id], name, cap_bytes)
     _apply_variables(bounds, visible, environ)
     is_free = listed is None and all(bound == Bound(source) for bound in bounds.values())
-    return OuterLimits(None if is_free else bounds)
+    is_pod = bool(environ.get("LD_AUDIT") and (environ.get(LIMIT) or environ.get(f"{LIMIT}_0")))
+    return OuterLimits(None if is_free else bounds, None, is_pod, listed is not None and not is_pod)
 
 
 def slice_bounds(grant: Grant, gpus: Sequence[Gpu]) -> dict[str, Bound]:
@@ -72,7 +77,14 @@ def slice_bounds(grant: Grant, gpus: Sequence[Gpu]) -> dict[str, Bound]:
     }
 
 
-def _inside_slice(links: Sequence[Path], visible: Sequence[Gpu]) -> OuterLimits:
+def _visible(
+    gpus: Sequence[Gpu], listed: str | None, slice_indices: Sequence[int] | None = None
+) -> list[Gpu]:
+    unique_ids = [gpu.unique_id for gpu in gpus]
+    return [gpus[index] for index in vgpu_shim.select_visible(listed, unique_ids, slice_indices)]
+
+
+def _inside_slice(links: Sequence[Path], gpus: Sequence[Gpu], listed: str | None) -> OuterLimits:
     path = links[0].with_name(vgpu_shim.GRANT_NAME)
     try:
         with files.closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as descriptor:
@@ -82,13 +94,16 @@ def _inside_slice(links: Sequence[Path], visible: Sequence[Gpu]) -> OuterLimits:
             f"LD_AUDIT names a slice that has ended or is damaged: {path.parent}",
             "start from a shell outside that slice",
         ) from error
-    bounds = slice_bounds(grant, visible)
+    own = [allocation.gpu for allocation in granted_allocations(grant, gpus)]
+    counts_own = grant.counts_own_gpus or listed is None
+    bounds = slice_bounds(grant, _visible(gpus, listed, [gpu.index for gpu in own] if counts_own else None))
     if not bounds:
         raise VgpuError(
             f"no GPU of the enclosing slice {grant.name!r} is visible here",
             "keep its ROCR_VISIBLE_DEVICES and its VGPU_SIMULATE",
         )
-    return OuterLimits(bounds, inode)
+    exported = ",".join(gpu.visible_token for gpu in own)
+    return OuterLimits(bounds, inode, chooses_gpus=listed not in (None, exported))
 
 
 def _apply_variables(bounds: dict[str, Bound], visible: Sequence[Gpu], environ: Mapping[str, str]) -> None:

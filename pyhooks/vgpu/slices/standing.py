@@ -99,7 +99,7 @@ def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
         if content.has_containers:
             # Unless it is the recorded one, a container's old limit would count as its own, lower one.
             content = content._replace(variables={**content.variables, **old_limits})
-    return Offer(content, placement_warnings(allocations, others, host.environ))
+    return Offer(content, [*placement_warnings(allocations, others), *host.choice().warnings])
 
 
 def _after_reboot(host: Host, stored: Allocation, others: Sequence[Booking]) -> Allocation:

@@ -30,11 +30,8 @@ UNCLAIMED_SECONDS = 60.0
 
 
 def answer_for(host: Host, slice_id: str, content: Record) -> Answer:
-    edits = container_edits(host, slice_id, content)
-    # Ray refuses to start where only ROCR_VISIBLE_DEVICES is set.
-    visible = ",".join(map(str, range(len(content.allocations))))
     return Answer(
-        edits._replace(variables={**edits.variables, "HIP_VISIBLE_DEVICES": visible}),
+        container_edits(host, slice_id, content),
         {ID_ANNOTATION: slice_id, RECORD_ANNOTATION: content.encode().decode().strip()},
     )
 
