@@ -23,7 +23,7 @@ from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.record import Record
 from vgpu.registry.transaction import Transaction
 from vgpu.request.parse import Request
-from vgpu.slices import environment
+from vgpu.slices import environment, slurm
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.slices.outside import OutsideMeter
@@ -67,6 +67,7 @@ def describe(
 
 def preview(host: Host, request: Request, description: Description) -> Offer:
     """Books nothing."""
+    request = _sized_for_job(request, host)
     claims = queue.read_claims(host.registry.folder, host.require_gpus())
     return make_offer(host, [*host.registry.live_entries(), *claims], request, description, os.geteuid())
 
@@ -81,6 +82,7 @@ def book(
     """A slice that lives as long as the lease or any process started in it."""
     if len(environment.slice_links(host.environ)) >= vgpu_shim.MAX_NESTING:
         raise VgpuError(f"slices nest at most {vgpu_shim.MAX_NESTING} deep", "start from an outer one")
+    request = _sized_for_job(request, host)
 
     meter = OutsideMeter(host)
 
@@ -166,6 +168,15 @@ def _cut_short_warnings(
         one = next(one for one in allocations if one.gpu.id == gpu_id)
         if one.memory_bytes == find_room(one.gpu, bookings, policy, outside=outside).free_bytes:
             yield f"the slice gets only {format_size(one.memory_bytes)} of GPU {one.gpu.index}: {outside}"
+
+
+def _sized_for_job(request: Request, host: Host) -> Request:
+    """It may ask Slurm's controller, so it must run outside the registry's lock."""
+    if not slurm.has_shards_of_unknown_size(host.environ):
+        return request
+    from vgpu.slices.slurm_shards import sized_by_shards
+
+    return sized_by_shards(request, host)
 
 
 def _pooled_ancestor(

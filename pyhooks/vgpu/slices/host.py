@@ -20,6 +20,7 @@ from vgpu.registry.store import Registry
 from vgpu.registry.transaction import Transaction, transaction
 from vgpu.slices.choice import CHOOSING_VARIABLES, Choice, callers_choice
 from vgpu.slices.outer_limits import OuterLimits, find_outer_limits
+from vgpu.slices.slurm import with_gpus_renumbered
 
 if TYPE_CHECKING:
     from vgpu.simulator import Machine
@@ -38,7 +39,7 @@ class Host:
     ) -> None:
         self.sysroot = sysroot
         self.registry = Registry(state, sysroot, self.gpus)
-        self.environ = environ
+        self.environ = with_gpus_renumbered(environ)
         self.machine = machine
         self._gpus: list[Gpu] | None = None
         self._choice: Choice | None = None
@@ -97,7 +98,7 @@ class Host:
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """What a program needs to use this machine, and a vgpu command to find the same one."""
-        environment = dict(base)
+        environment = dict(with_gpus_renumbered(base))
         for name in ("VGPU_STATE_DIR", "VGPU_SYSROOT", "VGPU_ADMIN_FILE"):
             if path := self.environ.get(name):
                 environment[name] = path if os.path.isabs(path) else os.path.abspath(path)

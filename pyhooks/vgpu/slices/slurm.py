@@ -3,9 +3,28 @@
 from collections.abc import Mapping
 
 import vgpu_shim
-from vgpu.slices.environment import parsed
+from vgpu.slices.environment import VISIBLE, parsed
 
+SHARDS = "SLURM_SHARDS_ON_NODE"
 SHARD_MEMORY = "SLURM_SHARD_MEM_PER_GPU"
+
+_COUNTED_AFTER_ROCR = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
+
+def with_gpus_renumbered(environ: Mapping[str, str]) -> Mapping[str, str]:
+    """By default Slurm writes the same GPU numbers into a variable for each vendor.
+
+    HIP applies CUDA's to the GPUs that ROCr's has left, so 1 in both selects nothing. They mean one choice.
+    """
+    listed = environ.get(VISIBLE)
+    if not listed or not ("SLURM_STEP_GPUS" in environ or "SLURM_JOB_GPUS" in environ):
+        return environ
+    from_zero = ",".join(map(str, range(listed.count(",") + 1)))
+    return {**environ, **{name: from_zero for name in _COUNTED_AFTER_ROCR if environ.get(name) == listed}}
+
+
+def has_shards_of_unknown_size(environ: Mapping[str, str]) -> bool:
+    return bool(environ.get(SHARDS)) and not environ.get(SHARD_MEMORY)
 
 
 def memory_caps(environ: Mapping[str, str]) -> dict[str, int]:
