@@ -106,7 +106,7 @@ class Node(Sandbox):
                 raise AssertionError(f"no task of `{line}` started:\n{log.read_text()}") from None
             self._tasks.append(Client(channel, (log.open("rb"), log.open("rb"))))
             self._tasks[-1]._greet()
-        return self._tasks[-tasks:]
+        return self._tasks[len(self._tasks) - tasks :]
 
     def cancel_jobs(self) -> None:
         self.run("scancel", "--user=root", check=True)

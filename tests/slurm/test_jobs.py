@@ -144,3 +144,33 @@ def test_each_type_of_gpu_has_its_own_number_of_shards(toolchain, rocm):
         (three_eighths,) = node.submit("srun --gres=shard:3 vgpu-run python train.py")
         assert_has(node, half, part_bytes(node, 1, 2), gpu=0)
         assert_has(node, three_eighths, part_bytes(node, 3, 8), gpu=1)
+
+
+_SAVES_ON_SIGTERM = """import pathlib, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+log = pathlib.Path(sys.argv[1])
+log.touch()
+names = [signal.Signals(signal.sigwait([signal.SIGTERM, signal.SIGUSR1])).name]
+while again := signal.sigtimedwait([signal.SIGTERM, signal.SIGUSR1], 0.3):
+    names.append(signal.Signals(again.si_signo).name)
+log.write_text(" ".join(names))
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "options", "name"),
+    [
+        ("srun --gres=shard:1 {}", [], "SIGTERM"),
+        ("srun --gres=shard:1 {}", ["--signal=USR1"], "SIGUSR1"),
+        ("sbatch --gres=shard:1 --wrap 'exec {}'", [], "SIGTERM"),
+        ("sbatch --gres=shard:1 --wrap 'exec {}'", ["--batch", "--signal=USR1"], "SIGUSR1"),
+    ],
+)
+def test_scancel_s_signal_arrives_once(node, start, options, name):
+    (node.folder / "saves.py").write_text(_SAVES_ON_SIGTERM)
+    log = node.folder / "signals"
+    log.unlink(missing_ok=True)
+    node.submit(start.format(f"vgpu-run -- python saves.py {log}"), tasks=0)
+    wait_for(log.exists, "the task to start")
+    node.run("scancel", *options, "--user=root", check=True)
+    assert wait_for(log.read_text, "the task to save") == name
