@@ -182,6 +182,13 @@ def test_an_autoscaler_raises_the_count(read):
     assert "maxReplicas is 5" in manifest.notes[0]
 
 
+def test_an_object_whose_owner_is_in_the_file_is_not_counted_again(read):
+    pod = "---\nkind: Pod\nmetadata: {name: w%s, ownerReferences: [{kind: Job, name: %s}]}\n"
+    pod += "spec: {containers: [BOX]}\n"
+    manifest = read("batch/Job", "template: POD", pod % (1, "w") + pod % (2, "elsewhere"))
+    assert [one.name for one in manifest.workloads] == ["Job/w", "Pod/w2"]
+
+
 def test_any_damage_to_a_sample_gives_a_plan_or_an_error(read):
     def places(value):
         for key in list(value) if isinstance(value, dict) else range(len(value)):

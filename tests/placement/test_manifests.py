@@ -169,6 +169,8 @@ def test_what_is_passed_over_is_named(read):
         ("", "no Kubernetes object"),
         ("just words", "document 1 has no kind"),
         ("kind: deployment", "write Deployment"),
+        ("kind: \uff32ayJob", "write RayJob"),
+        ("```yaml\nkind: Pod\n```", "remove the lines of ```"),
         ("kind:\xa0Pod\nspec: {}", "no-break"),
         ("kind: Pod\nkind: Job", "line 2.*--- missing"),
         ("kind: Pod\nspec:\n\tcontainers: []", "line 3.*tabs"),

@@ -146,6 +146,8 @@ def _check_expanded_size(documents: list[Any]) -> None:
 def _yaml_fix(text: str, line: int) -> str:
     if any(re.match(" *\t", row) for row in text.splitlines()[line : line + 1]):
         return "indent with spaces, not tabs"
+    if text.lstrip().startswith("```"):
+        return "remove the lines of ``` around it"
     if "\xa0" in text:
         return "retype its no-break spaces"
     if text.lstrip().startswith(("{", "[", "//")) and "{{" not in text:

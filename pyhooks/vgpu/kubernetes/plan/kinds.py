@@ -30,17 +30,17 @@ class Part(NamedTuple):
         """From the outermost object down to this."""
         return [*self.parent.lineage(), self] if self.parent else [self]
 
-    def within(self, *keys: str) -> dict[Any, Any]:
-        """Empty unless it is a mapping: an unknown kind may use these names for anything."""
-        table = self.table
-        for key in keys:
-            table = child if isinstance(child := table.get(key), dict) else {}
-        return table
-
 
 class Count(NamedTuple):
     pods: int
     doubts: list[str]  # why the cluster may run another number
+
+
+def within(table: dict[Any, Any], *path: str) -> dict[Any, Any]:
+    """Empty unless it is a mapping: an unknown kind may use these names for anything."""
+    for key in path:
+        table = child if isinstance(child := table.get(key), dict) else {}
+    return table
 
 
 def table_at(parent: dict[Any, Any], *path: str) -> dict[Any, Any]:
@@ -98,7 +98,7 @@ def _set_workers(template: Part) -> int:
 
 def _knative_pods(template: Part) -> int:
     """One that scales to zero still needs a pod to answer."""
-    annotations = template.within("metadata", "annotations")
+    annotations = within(template.table, "metadata", "annotations")
     keys = ("min-scale", "minScale", "initial-scale", "initialScale")
     return max(1, *(read_count(annotations, f"autoscaling.knative.dev/{key}") for key in keys))
 
@@ -112,7 +112,7 @@ def _kserve_workers(workers: Part) -> int:
 
 
 def _llm_workers(worker: Part) -> int:
-    parallelism = worker.up.within("parallelism")
+    parallelism = within(worker.up.table, "parallelism")
     size = read_count(parallelism, "pipeline")
     if parallelism.keys() & {"data", "dataLocal"}:
         size = read_count(parallelism, "data") // (read_count(parallelism, "dataLocal") or 1)
@@ -209,7 +209,7 @@ def _matches(path: tuple[str, ...], pattern: str) -> bool:
 
 def _doubts(part: Part) -> Iterator[str]:
     table, where = part.table, (part.kind, part.path[-1:])
-    settings = table | part.within("metadata", "annotations")
+    settings = table | within(part.table, "metadata", "annotations")
     least = max(whole_number(table.get(key)) or 0 for key in ("replicas", "minReplicas"))
     for key in _CEILING_KEYS:
         if (most := whole_number(settings.get(key)) or 0) > least:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from vgpu.base.units import format_count
 from vgpu.hardware.topology import Gpu
@@ -18,6 +19,8 @@ from vgpu.kubernetes.plan.kinds import (
     count_pods,
     read_count,
     table_at,
+    tables_in,
+    within,
 )
 from vgpu.kubernetes.plan.limits import NOT_AMD, Reader
 from vgpu.kubernetes.plan.search import FoundPod, Mention, is_container_list, search
@@ -25,6 +28,8 @@ from vgpu.kubernetes.pods import Container
 from vgpu.request.values import RequestError, show
 
 MAX_CONTAINERS = 2000
+
+_KINDS_BY_LOWER_CASE = {kind.lower(): kind for kind in KINDS}
 
 
 class Workload(NamedTuple):
@@ -63,27 +68,37 @@ def read_manifest(
     file: str, policy: str | None = None, align: str | None = None, layouts: Layouts | None = None
 ) -> Manifest:
     """`policy` and `align` apply to every container, unless its pod names HAMi's policy."""
-    manifest = Manifest([], [])
     reader = Reader(layouts.sizes if layouts else CHART_SIZES, layouts is not None, policy, align)
     objects = list(_objects(read_documents(file), file))
     if not objects:
         raise ManifestError(f"{file} holds no Kubernetes object", "give Pod, Deployment or Job manifests")
     scalers = {target: one["spec"] for one in objects if (target := _scaled_name(one))}
-    for document in objects:
-        kind, name = document["kind"], _name(document)
-        for meant in KINDS:
-            if meant != kind and meant.lower() == kind.lower().strip(" ."):
-                raise ManifestError(f"{file}: there is no kind {show(kind)}", f"write {meant}")
-        try:
-            _check_core_kind(document)
-            for found in search(Part(_scaled(document, scalers.get(name)), kind)):
-                if isinstance(found, Mention):
-                    why = f"it asks for {found.what} at {found.path}, which is no container's limit"
-                    manifest.notes.append(f"{name} is passed over: {why}")
-                else:
-                    _add_pod(manifest, found, name, reader)
-        except ManifestError as error:
-            raise ManifestError(f"{file}: {name}: {error.problem}", error.hint) from error
+    found = [(one, _read_object(one, scalers.get(_name(one)), reader, file)) for one in objects]
+    # `kubectl get all` lists a Deployment, its ReplicaSet and its Pods.
+    counted = {_name(one) for one, own in found if own.workloads}
+    kept = [own for one, own in found if counted.isdisjoint(_owner_names(one))]
+    return Manifest(
+        [one for own in kept for one in own.workloads], [one for own in kept for one in own.notes]
+    )
+
+
+def _read_object(
+    document: dict[str, Any], scaler: dict[str, Any] | None, reader: Reader, file: str
+) -> Manifest:
+    manifest, kind, name = Manifest([], []), document["kind"], _name(document)
+    meant = _KINDS_BY_LOWER_CASE.get(normalize("NFKC", kind).lower().strip(" ."), kind)
+    if meant != kind:
+        raise ManifestError(f"{file}: there is no kind {show(kind)}", f"write {meant}")
+    try:
+        _check_core_kind(document)
+        for found in search(Part(_scaled(document, scaler), kind)):
+            if isinstance(found, Mention):
+                why = f"it asks for {found.what} at {found.path}, which is no container's limit"
+                manifest.notes.append(f"{name} is passed over: {why}")
+            else:
+                _add_pod(manifest, found, name, reader)
+    except ManifestError as error:
+        raise ManifestError(f"{file}: {name}: {error.problem}", error.hint) from error
     return manifest
 
 
@@ -111,19 +126,26 @@ def _text(value: object) -> str:
 
 
 def _name(document: dict[str, Any]) -> str:
-    metadata = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
+    metadata = within(document, "metadata")
     name = _text(metadata.get("name") or metadata.get("generateName")) or "unnamed"
     return "/".join(filter(None, (document["kind"], _text(metadata.get("namespace")), name)))
 
 
+def _referent(document: dict[str, Any], reference: dict[str, Any]) -> str:
+    """The name of an object that this one refers to, in its own namespace."""
+    metadata = within(document, "metadata") | {"name": reference.get("name")}
+    return _name({"kind": _text(reference.get("kind")), "metadata": metadata})
+
+
+def _owner_names(document: dict[str, Any]) -> list[str]:
+    references = tables_in(within(document, "metadata").get("ownerReferences"))
+    return [_referent(document, reference) for reference in references]
+
+
 def _scaled_name(document: dict[str, Any]) -> str | None:
     """What a HorizontalPodAutoscaler scales."""
-    spec = document.get("spec") if document["kind"] == "HorizontalPodAutoscaler" else None
-    target = spec.get("scaleTargetRef") if isinstance(spec, dict) else None
-    if not isinstance(target, dict) or not isinstance(document.get("metadata"), dict):
-        return None
-    metadata = document["metadata"] | {"name": target.get("name")}
-    return _name({"kind": _text(target.get("kind")), "metadata": metadata})
+    target = within(document, "spec", "scaleTargetRef")
+    return _referent(document, target) if target and document["kind"] == "HorizontalPodAutoscaler" else None
 
 
 def _scaled(document: dict[str, Any], scaler: dict[str, Any] | None) -> dict[str, Any]:

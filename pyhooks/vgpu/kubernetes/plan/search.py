@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vgpu.kubernetes.plan.kinds import Part, tables_in
+from vgpu.kubernetes.plan.kinds import Part, tables_in, within
 from vgpu.kubernetes.pods import container_entries
 from vgpu.request.resources import is_amd_resource
 
@@ -38,8 +38,12 @@ class FoundPod(NamedTuple):
     @property
     def annotations(self) -> dict[Any, Any]:
         """A pod's spec has them beside it, but KServe and Argo keep them in it."""
-        beside = self.part.up.within("metadata", "annotations")
-        return beside | self.part.within("metadata", "annotations") | self.part.within("annotations")
+        beside = within(self.part.up.table, "metadata", "annotations")
+        return (
+            beside
+            | within(self.part.table, "metadata", "annotations")
+            | within(self.part.table, "annotations")
+        )
 
 
 class Mention(NamedTuple):
@@ -93,16 +97,16 @@ def _containers(part: Part) -> tuple[list[tuple[str, dict[str, Any]]], list[str]
         ]:
             entries += [("app", {"name": key} | entry) for entry in found]
             keys.append(key)
-    if not entries and (own := _own_resources(part)):
+    if not entries and (own := _own_resources(table)):
         return [("app", {"name": "main", "resources": own[1]})], [own[0]]
     return entries, keys
 
 
-def _own_resources(part: Part) -> tuple[str, dict[Any, Any]] | None:
+def _own_resources(table: dict[Any, Any]) -> tuple[str, dict[Any, Any]] | None:
     for key in _RESOURCE_KEYS:
-        if part.within(key, "limits") or part.within(key, "requests"):
-            return key, part.within(key)
-    gpu = part.within("gpu")  # Spark's way
+        if within(table, key, "limits") or within(table, key, "requests"):
+            return key, within(table, key)
+    gpu = within(table, "gpu")  # Spark's way
     if isinstance(gpu.get("name"), str) and "quantity" in gpu:
         return "gpu", {"limits": {gpu["name"]: gpu["quantity"]}}
     return None
