@@ -29,6 +29,11 @@ def test_a_replay_shows_the_same_gpus(tree, tmp_path, encoding):
     assert replayed(record(tree.root).replace("\n", "\r\n"), tmp_path, encoding) == read_gpus(tree.root)
 
 
+def test_a_null_is_an_absent_file(tree, tmp_path):
+    gpus = replayed(record(tree.root).replace('"NPS4"', "null"), tmp_path)
+    assert gpus[0].memory_partition is None
+
+
 def test_a_recording_made_in_a_container_has_no_gaps(tree, tmp_path):
     (tree.root / "dev/dri/renderD128").unlink()
     [gpu] = replayed(record(tree.root), tmp_path)

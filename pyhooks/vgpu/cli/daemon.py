@@ -67,7 +67,7 @@ async def _serve_until_stopped(routes: Routes, listener: socket.socket) -> None:
         serving.result()
 
 
-def _run(argv: Sequence[str]) -> int:
+def _run(argv: Sequence[str] | None) -> int:
     arguments = _parser().parse_args(argv)
     if arguments.version:
         return print_version(_PROGRAM)
@@ -85,8 +85,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    return guarded(_PROGRAM, lambda: _run(words), failure_status=1, usage_status=2)
+    return guarded(_PROGRAM, lambda: _run(argv), failure_status=1, usage_status=2)
 
 
 if __name__ == "__main__":

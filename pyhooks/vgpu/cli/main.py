@@ -70,7 +70,7 @@ def _unknown(name: str) -> UsageError:
     return UsageError(f"there is no command {name!r}", did_you_mean(name, COMMANDS) or "see vgpu --help")
 
 
-def _dispatch(argv: Sequence[str]) -> int:
+def _dispatch(argv: Sequence[str] | None) -> int:
     if "_ARGCOMPLETE" in os.environ:
         command_module("completion").complete()
     parser = _top_parser()
@@ -90,5 +90,4 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    return guarded("vgpu", lambda: _dispatch(words), failure_status=1, usage_status=2)
+    return guarded("vgpu", lambda: _dispatch(argv), failure_status=1, usage_status=2)

@@ -9,7 +9,6 @@ from http import HTTPStatus
 
 from vgpu.daemon.sampler import Sampler, View
 from vgpu.daemon.server import Response, failure
-from vgpu.daemon.timeline import Timeline
 from vgpu.errors import VgpuError
 from vgpu.usage.snapshot import JSON_VERSION, Snapshot, as_json
 from vgpu.views import metrics, page
@@ -24,8 +23,6 @@ class Routes:
     def __init__(self, sampler: Sampler, settings: metrics.Settings) -> None:
         self._sampler = sampler
         self._settings = settings
-        self._timeline = Timeline()
-        sampler.subscribers.append(self._timeline.add)
         self._paths = {
             "/metrics": (metrics.CONTENT_TYPE, View(self._metrics, needs_processes=False)),
             "/api/v1/timeline": (_JSON, View(self._timeline_json, needs_processes=False)),
@@ -60,11 +57,11 @@ class Routes:
         return metrics.render(snapshot, self._settings, is_listening=self._sampler.uevents.problem is None)
 
     def _timeline_json(self, _: Snapshot) -> bytes:
-        gpus = {gpu: as_json(tuple(points)) for gpu, points in self._timeline.points.items()}
+        gpus = {gpu: as_json(tuple(points)) for gpu, points in self._sampler.timeline.points.items()}
         return _json({"version": JSON_VERSION, "gpus": gpus})
 
     def _page(self, snapshot: Snapshot) -> bytes:
-        return page.render(snapshot, self._timeline.points, self._settings.node).encode()
+        return page.render(snapshot, self._sampler.timeline.points, self._settings.node).encode()
 
 
 def _json(value: object) -> bytes:

@@ -1,4 +1,4 @@
-"""The one thread that takes snapshots, for requests and for subscribers."""
+"""The one thread that takes snapshots, for requests and for the timeline."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from vgpu.daemon.timeline import STEP_SECONDS
+from vgpu.daemon.timeline import STEP_SECONDS, Timeline
 from vgpu.errors import VgpuError
 from vgpu.hardware.uevents import GpuEvent, Listener
 from vgpu.usage.observer import Observer
@@ -31,8 +31,7 @@ class Sampler:
     """
 
     def __init__(self, observer: Observer, report: Callable[[str], None]) -> None:
-        self.subscribers: list[Callable[[Snapshot], None]] = []
-        """Each is given every snapshot, on the sampler's thread."""
+        self.timeline = Timeline()
         self.problem: str | None = None
         """Why the latest snapshot failed."""
         self.busy_since: float | None = None
@@ -85,8 +84,7 @@ class Sampler:
         try:
             snapshot = self._observer.take(any(view.needs_processes for view in requests), resets)
             self.problem = None
-            for subscriber in self.subscribers:
-                subscriber(snapshot)
+            self.timeline.add(snapshot)
             # The cheap views go first, so that a scrape does not wait for the page.
             for view in sorted(requests, key=lambda view: view.needs_processes):
                 requests[view].set_result(view.render(snapshot))

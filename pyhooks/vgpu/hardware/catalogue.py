@@ -59,12 +59,8 @@ class Model(NamedTuple):
 
 def gfx_name(gfx_target_version: int) -> str:
     """Spell KFD's number as the compiler does: 90010 is gfx90a."""
-    major, minor, step = (
-        gfx_target_version // 10000,
-        gfx_target_version // 100 % 100,
-        gfx_target_version % 100,
-    )
-    return f"gfx{major}{minor:x}{step:x}"
+    major, rest = divmod(gfx_target_version, 10000)
+    return f"gfx{major}{rest // 100:x}{rest % 100:x}"
 
 
 def cus_per_wgp(gfx_target_version: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,11 @@ _FIRST_MADE_UP_GPU_ID = 40000
 _MADE_UP_SYSTEM_BYTES = 256 << 30
 
 _Properties = dict[str, int]
+
+SYSTEM_FILES = {
+    f"{sysfs.TOPOLOGY}/generation_id": "1\n",
+    f"{sysfs.TOPOLOGY}/system_properties": "platform_oem 0\nplatform_id 0\nplatform_rev 0\n",
+}
 
 
 class RecordingError(VgpuError):
@@ -77,10 +83,26 @@ def replay(file: Path | str, sysroot: Path) -> None:
         ) from error
     for address, texts in pci_devices.items():
         files.update((f"{sysfs.PCI_DEVICES}/{address}/{name}", f"{text}\n") for name, text in texts.items())
+    write_files(sysroot, files)
+
+
+def write_files(folder: Path, files: Mapping[str, str]) -> None:
     for name, text in files.items():
-        path = sysroot / name
+        path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
+
+
+def node_files(
+    number: int, gpu_id: int | None, properties: _Properties, **lists: list[_Properties]
+) -> dict[str, str]:
+    """One KFD node's files, by path under the sysroot."""
+    folder, counts = f"{sysfs.TOPOLOGY}/nodes/{number}", {f"{name}_count": len(lists[name]) for name in lists}
+    tables = {folder: properties | counts}
+    for name, entries in lists.items():
+        tables |= {f"{folder}/{name}/{i}": entry for i, entry in enumerate(entries)}
+    files = {f"{path}/properties": properties_text(table) for path, table in tables.items()}
+    return files | {f"{folder}/gpu_id": f"{gpu_id}\n"}
 
 
 def _read_list(folder: Path) -> list[_Properties]:
@@ -116,9 +138,8 @@ def _parse(recording: Any) -> tuple[list[_Node], dict[str, dict[str, str]]]:
     for address, texts in _checked(recording.get("pci_devices", {}), dict, "pci_devices").items():
         if not re.fullmatch(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", address):
             raise ValueError(f"{address!r:.40} is not a PCI address")
-        known = {
-            name: str(text) for name, text in _checked(texts, dict, address).items() if name in _PCI_FILES
-        }
+        _checked(texts, dict, address)
+        known = {name: str(texts[name]) for name in _PCI_FILES if texts.get(name) is not None}
         if not all(re.fullmatch(r"[\w-]{1,32}", text, re.ASCII) for text in known.values()):
             raise ValueError(f"the files of {address} must hold one word each")
         pci_devices[address] = known
@@ -169,25 +190,16 @@ def _topology_files(nodes: list[_Node]) -> dict[str, str]:
     minors = {node.properties.get("drm_render_minor") for node in gpu_nodes} - {None, 0}
     if len(minors) < len(gpu_nodes):
         raise ValueError("each GPU needs a drm_render_minor of its own")
-    files = {f"{sysfs.RENDER_NODES}/renderD{minor}": "" for minor in minors}
-    files[f"{sysfs.TOPOLOGY}/generation_id"] = "1\n"
-    files[f"{sysfs.TOPOLOGY}/system_properties"] = "platform_oem 0\nplatform_id 0\nplatform_rev 0\n"
+    files = SYSTEM_FILES | {f"{sysfs.RENDER_NODES}/renderD{minor}": "" for minor in minors}
     has_gpu_ids = len({node.gpu_id for node in gpu_nodes} - {None, 0}) == len(gpu_nodes)
     # ROCr wants nodes numbered without gaps, and a recording made in a container has some.
     numbers = {node.number: position for position, node in enumerate(nodes)}
     for position, node in enumerate(nodes):
-        folder = f"{sysfs.TOPOLOGY}/nodes/{position}"
         is_gpu = bool(node.properties.get("simd_count"))
         gpu_id = (node.gpu_id if has_gpu_ids else _FIRST_MADE_UP_GPU_ID + position) if is_gpu else 0
         properties, banks = _complete_gpu(node) if is_gpu else _complete_cpu(node)
-        lists = {
-            name: _renumbered(node.lists[name], position, numbers) for name in _LISTS if name != "mem_banks"
-        }
-        for name, entries in {**lists, "mem_banks": banks, "caches": []}.items():
-            properties[f"{name}_count"] = len(entries)
-            files.update((f"{folder}/{name}/{i}/properties", _text(entry)) for i, entry in enumerate(entries))
-        files[f"{folder}/gpu_id"] = f"{gpu_id}\n"
-        files[f"{folder}/properties"] = _text(properties)
+        links = {name: _renumbered(node.lists[name], position, numbers) for name in ("io_links", "p2p_links")}
+        files |= node_files(position, gpu_id, properties, **links, mem_banks=banks, caches=[])
     return files
 
 
@@ -220,5 +232,5 @@ def _renumbered(links: list[_Properties], position: int, numbers: dict[int, int]
     return [link | {"node_from": position, "node_to": numbers[link["node_to"]]} for link in kept]
 
 
-def _text(properties: _Properties) -> str:
+def properties_text(properties: _Properties) -> str:
     return "".join(f"{key} {value}\n" for key, value in properties.items())

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vgpu.base.units import MIB
 from vgpu.hardware import catalogue, sysfs
+from vgpu.hardware.recording import SYSTEM_FILES, node_files
 from vgpu.simulator.spec import Cards
 
 AMD_VENDOR_ID = 0x1002
@@ -41,16 +42,12 @@ class _Node(NamedTuple):
 def preset_files(groups: Sequence[Cards]) -> dict[str, str]:
     """File contents by path under the sysroot."""
     nodes = list(_nodes(groups))
-    files = {
-        f"{sysfs.TOPOLOGY}/generation_id": "1\n",
-        f"{sysfs.TOPOLOGY}/system_properties": properties_text(
-            {"platform_oem": 0, "platform_id": 0, "platform_rev": 0}
-        ),
-    }
     cpu = {"cpu_cores_count": os.cpu_count() or 1, "simd_count": 0, "max_engine_clk_ccompute": 3000}
     system_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     links = [_link(0, node.number, _PCIE, 20) for node in nodes]
-    files |= _node_files(0, 0, cpu, {"heap_type": _SYSTEM_HEAP, "size_in_bytes": system_bytes}, links)
+    files = SYSTEM_FILES | _node_files(
+        0, 0, cpu, {"heap_type": _SYSTEM_HEAP, "size_in_bytes": system_bytes}, links
+    )
     for node in nodes:
         size_bytes = node.cards.memory_bytes // node.cards.partitions // MIB * MIB
         bank = {"heap_type": _LARGE_BAR_HEAP, "size_in_bytes": size_bytes, "width": 4096, "mem_clk_max": 1300}
@@ -138,23 +135,13 @@ def _link(source: int, target: int, kind: int, weight: int) -> dict[str, int]:
 def _node_files(
     number: int, gpu_id: int, properties: dict[str, int], bank: dict[str, int], links: list[dict[str, int]]
 ) -> dict[str, str]:
-    folder = f"{sysfs.TOPOLOGY}/nodes/{number}"
     # KFD lists a peer that is reached through the CPU apart from the direct links.
     indirect = [link for link in links if link["type"] == _PCIE and link["node_from"] and link["node_to"]]
     direct = [link for link in links if link not in indirect]
-    lists = {"mem_banks": [bank], "caches": [], "io_links": direct, "p2p_links": indirect}
-    files = {
-        f"{folder}/gpu_id": f"{gpu_id}\n",
-        f"{folder}/name": "ip discovery\n" if gpu_id else "\n",
-        f"{folder}/properties": properties_text(
-            properties | {f"{name}_count": len(lists[name]) for name in lists}
-        ),
-    }
-    for name, entries in lists.items():
-        files |= {
-            f"{folder}/{name}/{i}/properties": properties_text(entry) for i, entry in enumerate(entries)
-        }
-    return files
+    files = node_files(
+        number, gpu_id, properties, mem_banks=[bank], caches=[], io_links=direct, p2p_links=indirect
+    )
+    return files | {f"{sysfs.TOPOLOGY}/nodes/{number}/name": "ip discovery\n" if gpu_id else "\n"}
 
 
 def _pci_files(node: _Node) -> dict[str, str]:
@@ -168,7 +155,3 @@ def _pci_files(node: _Node) -> dict[str, str]:
             "available_memory_partition": "NPS1",
         }
     return {f"{sysfs.PCI_DEVICES}/0000:{node.bus:02x}:00.0/{name}": f"{files[name]}\n" for name in files}
-
-
-def properties_text(properties: Mapping[str, int]) -> str:
-    return "".join(f"{key} {value}\n" for key, value in properties.items())

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from vgpu.hardware import recording, sysfs
+from vgpu.hardware import sysfs
+from vgpu.hardware.recording import properties_text, replay, write_files
 from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.simulator import layout
 from vgpu.simulator.errors import SimulatorError
-from vgpu.simulator.presets import AMD_VENDOR_ID, FIRST_RENDER_MINOR, preset_files, properties_text
+from vgpu.simulator.presets import AMD_VENDOR_ID, FIRST_RENDER_MINOR, preset_files
 from vgpu.simulator.spec import MAX_GPUS, Spec
 
 _DRM_MAJOR = 226
@@ -41,9 +42,9 @@ def build_machine(spec: Spec, folder: Path) -> None:
     """Fill the empty `folder`. Every link in it is relative, so that it can be renamed and mounted."""
     sysroot = folder / layout.SYSROOT
     if spec.cards:
-        _write(sysroot, preset_files(spec.cards))
+        write_files(sysroot, preset_files(spec.cards))
     else:
-        recording.replay(spec.text, sysroot)
+        replay(spec.text, sysroot)
         shutil.rmtree(sysroot / sysfs.RENDER_NODES)
     gpus = [_with_address(gpu) for gpu in read_gpus(sysroot)]
     minors = range(FIRST_RENDER_MINOR, FIRST_RENDER_MINOR + MAX_GPUS)
@@ -52,7 +53,7 @@ def build_machine(spec: Spec, folder: Path) -> None:
             f"cannot simulate {spec.text}: a drm_render_minor is not from {minors[0]} to {minors[-1]}"
         )
     nodes = {"dev/kfd": _KFD_NODE_BYTES}
-    _write(sysroot, {"sys/module/amdgpu/initstate": "live\n"})
+    write_files(sysroot, {"sys/module/amdgpu/initstate": "live\n"})
     _link(sysroot, "sys/class/kfd/kfd", _KFD)
     cards: dict[str | None, list[Gpu]] = {}
     for gpu in gpus:
@@ -85,9 +86,7 @@ def _with_address(gpu: Gpu) -> Gpu:
 
 
 def _gpu_record(sysroot: Path, gpu: Gpu) -> bytes:
-    version = sysfs.read_properties(f"{sysroot}/{sysfs.TOPOLOGY}/nodes/{gpu.node}").get(
-        "gfx_target_version", 0
-    )
+    version = sysfs.read_properties(f"{sysroot}/{sysfs.TOPOLOGY}/nodes/{gpu.node}").get("gfx_target_version")
     numbers = (gpu.gpu_id, gpu.render_minor, version, gpu.device_id, gpu.cus, gpu.xcds)
     return layout.GPU_RECORD.pack(
         *((number or 0) & 0xFFFFFFFF for number in numbers),
@@ -106,7 +105,7 @@ def _add_caches(node: Path) -> None:
         files[f"caches/{index}/properties"] = properties_text(
             {"processor_id_low": properties.get("simd_id_base", 0), **cache}
         )
-    _write(node, files)
+    write_files(node, files)
 
 
 def _add_card(sysroot: Path, number: int, partitions: Sequence[Gpu]) -> None:
@@ -140,7 +139,7 @@ def _add_card(sysroot: Path, number: int, partitions: Sequence[Gpu]) -> None:
     files |= {f"hwmon/hwmon{number}/{name}": value for name, value in _HWMON_FILES.items()}
     if gpu.model:
         files["product_name"] = gpu.model.product
-    _write(sysroot / folder, {n: f"{files[n]}\n" for n in files if not (sysroot / folder / n).exists()})
+    write_files(sysroot / folder, {n: f"{files[n]}\n" for n in files if not (sysroot / folder / n).exists()})
     _link(sysroot, f"{folder}/subsystem", "sys/bus/pci")
     _link(sysroot, f"{folder}/hwmon/hwmon{number}/subsystem", "sys/class/hwmon")
     _link(sysroot, f"sys/class/hwmon/hwmon{number}", f"{folder}/hwmon/hwmon{number}")
@@ -166,7 +165,7 @@ def _add_drm_devices(sysroot: Path, partitions: Sequence[Gpu]) -> dict[str, int]
         ):
             folder = f"{device}/drm/{name}"
             uevent = f"MAJOR={_DRM_MAJOR}\nMINOR={minor}\nDEVNAME=dri/{name}\n"
-            _write(sysroot / folder, {"dev": f"{_DRM_MAJOR}:{minor}\n", "uevent": uevent})
+            write_files(sysroot / folder, {"dev": f"{_DRM_MAJOR}:{minor}\n", "uevent": uevent})
             _link(sysroot, f"{folder}/device", device)
             _link(sysroot, f"sys/class/drm/{name}", folder)
             _link(sysroot, f"sys/dev/char/{_DRM_MAJOR}:{minor}", folder)
@@ -175,14 +174,6 @@ def _add_drm_devices(sysroot: Path, partitions: Sequence[Gpu]) -> dict[str, int]
             if is_first:
                 _link(sysroot, f"{sysfs.RENDER_NODES}/by-path/pci-{gpu.pci_address}-{kind}", node)
     return nodes
-
-
-def _write(folder: Path, files: Mapping[str, str]) -> None:
-    for name, text in files.items():
-        path = f"{folder}/{name}"
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "w") as file:
-            file.write(text)
 
 
 def _link(sysroot: Path, name: str, target: str) -> None:

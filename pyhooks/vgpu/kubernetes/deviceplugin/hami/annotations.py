@@ -89,7 +89,7 @@ def format_cu_masks(masks: Iterable[tuple[str, int]]) -> str:
     merged: dict[str, int] = {}
     for name, cu_mask in masks:
         merged[name] = merged.get(name, 0) | cu_mask
-    return _compact({name: format_cu_list(merged[name]) for name in sorted(merged)})
+    return compact_json({name: format_cu_list(merged[name]) for name in sorted(merged)})
 
 
 def lock_holder(lock: str | None) -> str | None:
@@ -129,9 +129,5 @@ def parse_register(text: str | None) -> list[dict[str, Any]]:
     return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
 
 
-def format_register(entries: Sequence[Mapping[str, Any]]) -> str:
-    return _compact(entries)
-
-
-def _compact(value: object) -> str:
+def compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))

@@ -119,7 +119,7 @@ class HamiMode:
         # Given an empty list, HAMi keeps the GPUs that it knew.
         known = protocol.parse_register(now.get(protocol.REGISTER))
         entries = entries or [{**entry, "health": False} for entry in known]
-        return {} if entries == known else {protocol.REGISTER: protocol.format_register(entries)}
+        return {} if entries == known else {protocol.REGISTER: protocol.compact_json(entries)}
 
     def _correct_cu_lists(self, pods: Sequence[Pod]) -> None:
         """A finished init container may have given CUs back."""
