@@ -43,7 +43,8 @@ struct vgpu_grant_gpu {
     uint64_t limit_bytes;         /* or VGPU_UNLIMITED. Changes in place, by an atomic store */
     uint64_t limit_variable_hash; /* of HIP_DEVICE_MEMORY_LIMIT_<i> */
     uint32_t gpu_id;              /* KFD's */
-    uint32_t reserved[27];
+    uint32_t machine_number;      /* for messages: its index in `vgpu devices` plus 1, or 0 if that is not recorded */
+    uint32_t reserved[26];
     struct vgpu_mask cus; /* empty: all of them */
 };
 

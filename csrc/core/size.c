@@ -91,3 +91,19 @@ void vgpu_size_hint(const char *string, char *hint, size_t capacity)
     /* No GPU has 500 GiB, and few slices have under 500 MiB. */
     vgpu_text_format(&text, whole < 500 ? "G?" : "M?");
 }
+
+struct vgpu_size_text vgpu_size_text(uint64_t bytes)
+{
+    static const char units[][6] = {"bytes", "KiB", "MiB", "GiB", "TiB"};
+    size_t power = 0;
+    while (power + 1 < COUNT_OF(units) && bytes >> 10 * (power + 1))
+        power++;
+    uint64_t whole = bytes >> 10 * power, hundredths = (bytes - (whole << 10 * power)) * 100 >> 10 * power;
+    struct vgpu_size_text result;
+    struct vgpu_text text = vgpu_text_in(result.text, sizeof result.text);
+    vgpu_text_format(&text, "%lu", whole);
+    if (hundredths)
+        vgpu_text_format(&text, hundredths % 10 ? ".%lu%lu" : ".%lu", hundredths / 10, hundredths % 10);
+    vgpu_text_format(&text, " %s", units[power]);
+    return result;
+}

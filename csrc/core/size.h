@@ -32,6 +32,13 @@ enum vgpu_size_result vgpu_size_parse(const char *string, uint64_t *bytes);
 const char *vgpu_size_problem(enum vgpu_size_result result);
 void vgpu_size_hint(const char *string, char *hint, size_t capacity);
 
+struct vgpu_size_text {
+    char text[24];
+};
+
+/* As the commands spell it: "16 GiB", "1.5 GiB", "512 MiB". It rounds down. */
+struct vgpu_size_text vgpu_size_text(uint64_t bytes);
+
 /* The part of a limit that only the runtime's own allocations may use. */
 static inline uint64_t vgpu_reserve_bytes(uint64_t limit_bytes)
 {

@@ -51,6 +51,7 @@ enum {
     NR_FSTATFS = 138,
     NR_PRCTL = 157,
     NR_FUTEX = 202,
+    NR_GETDENTS64 = 217,
     NR_CLOCK_GETTIME = 228,
     NR_FALLOCATE = 285,
 };

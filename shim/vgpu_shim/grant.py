@@ -1,7 +1,7 @@
 """A slice's limits. The caller opens the files, and so decides about links, owners and modes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ._core import ffi, lib
@@ -55,11 +55,14 @@ def _check_limit(limit_bytes: int) -> None:
         raise RegionError(f"cannot store a limit of {limit_bytes} bytes", "the most is 16 TiB")
 
 
-def write_slice(grant_fd: int, ledger_fd: int, grant: Grant, variables: Mapping[str, str]) -> None:
+def write_slice(
+    grant_fd: int, ledger_fd: int, grant: Grant, variables: Mapping[str, str], gpu_indices: Sequence[int] = ()
+) -> None:
     """Fills two new, empty files with a grant and the ledger that belongs to it.
 
     ``variables`` are those exported for the slice. While a process has these values the grant alone counts,
-    so that a resize reaches it; other values can only tighten the grant.
+    so that a resize reaches it; other values can only tighten the grant. ``gpu_indices`` are the
+    machine's numbers of its GPUs, for messages.
     """
     if len(grant.gpus) > MAX_GPUS:
         raise RegionError(f"cannot grant {len(grant.gpus)} GPUs", f"a slice has at most {MAX_GPUS}")
@@ -91,6 +94,8 @@ def write_slice(grant_fd: int, ledger_fd: int, grant: Grant, variables: Mapping[
         entry.limit_bytes = gpu.limit_bytes
         entry.limit_variable_hash = recorded(f"HIP_DEVICE_MEMORY_LIMIT_{index}")
         entry.cus = mask_to_c(gpu.cus or ())[0]
+    for entry, machine_index in zip(stored.gpus, gpu_indices, strict=False):
+        entry.machine_number = machine_index + 1
     checked(lib.vgpu_ledger_create(ledger_fd, ledger_id), "write the ledger")
     checked(lib.vgpu_grant_write(grant_fd, stored), "write the grant")
 

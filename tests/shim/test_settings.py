@@ -8,6 +8,7 @@ import vgpu_shim
 from support import hip, unshare
 from support.bench import application_bytes
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
+from vgpu.base.units import format_size
 
 LIMIT = "HIP_DEVICE_MEMORY_LIMIT"
 
@@ -83,7 +84,7 @@ def test_a_variable_can_tighten_a_limit_but_not_raise_it(bench, tenant):
     tenant.client()
     raised, tightened, cleared = (tenant.client(**{LIMIT: value}) for value in ("99g", "512m", None))
     assert [client.memory_info()[1] for client in (raised, tightened, cleared)] == [GIB, 512 * MIB, GIB]
-    assert "cannot raise the limit of 1024 MiB" in raised.stderr
+    assert "cannot raise the limit of 1 GiB" in raised.stderr
     tightened.fill()
     assert bench.used_bytes() == application_bytes(512 * MIB)
     raised.fill()
@@ -203,11 +204,11 @@ def test_success_is_silent_and_refusals_share_one_line(bench):
     client = held.client()
     hip.copy_round_trip(client, client.allocate(512 * MIB))
     assert (client.stdout, client.stderr) == ("", "")
-    used_mib = -(-bench.used_bytes() // MIB)
     assert [client.try_allocate(600 * MIB) for _ in range(50)] == [OUT_OF_MEMORY] * 50
     lines = client.messages
     assert lines[0].startswith(
-        f"vgpu: out of memory on GPU 0: 600 MiB requested, {used_mib} MiB in use, limit 1024 MiB"
+        f"vgpu: out of memory on GPU 0: 600 MiB requested, and slice 'test' is using"
+        f" {format_size(bench.used_bytes())} of its 1 GiB"
     )
     assert len(lines) < 5
     usage = held.usage()
@@ -225,7 +226,7 @@ def test_the_log_level_chooses_what_is_said(bench):
     quiet, talkative = held.client(LIBHIP_LOG_LEVEL="1"), held.client(LIBHIP_LOG_LEVEL="3")
     assert quiet.try_allocate(GIB) == talkative.try_allocate(GIB) == OUT_OF_MEMORY
     assert quiet.messages == []
-    assert talkative.stderr.splitlines()[0] == "vgpu: GPU 0: limit 1024 MiB, CUs 0-75"
+    assert talkative.stderr.splitlines()[0] == "vgpu: GPU 0: limit 1 GiB, CUs 0-75"
 
 
 def test_a_refusal_survives_a_stderr_that_nobody_reads(bench):

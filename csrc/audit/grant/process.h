@@ -22,6 +22,7 @@ struct share {
 struct gpu {
     struct gpu_node node;
     bool is_granted, is_masked, is_whole_card;
+    uint64_t machine_index; /* its number in messages, as in `vgpu devices` */
     uint32_t position; /* among the GPUs that HSA lists in this process, or UNLISTED */
     struct vgpu_mask cus;
     uint64_t own_limit_bytes; /* where this process's variables tighten the innermost slice's */

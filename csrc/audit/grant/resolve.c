@@ -37,6 +37,7 @@ static void read_gpus(const struct library *library)
     for (uint32_t i = 0; i < process.gpu_count; i++) {
         process.gpu_ids[i] = nodes[i].gpu_id;
         process.gpus[i] = (struct gpu){.node = nodes[i],
+                                       .machine_index = i,
                                        .cus = vgpu_mask_first(nodes[i].geometry.cu_count),
                                        .own_limit_bytes = VGPU_UNLIMITED,
                                        .position = UNLISTED};
@@ -65,6 +66,9 @@ static bool apply_entry(const struct resolution *resolution, size_t depth, struc
     const struct vgpu_grant_gpu *entry = index < slice->gpu_count ? &slice->grant->gpus[index] : NULL;
     gpu->shares[depth] = (struct share){
         .limit_bytes = entry ? &entry->limit_bytes : &slice->grant->other_gpus_limit_bytes, .grant_index = index};
+    /* A container counts only the GPUs that it has. */
+    if (entry && entry->machine_number)
+        gpu->machine_index = entry->machine_number - 1;
     if (!entry || !vgpu_mask_count(&entry->cus))
         return true;
     struct vgpu_mask all = vgpu_mask_first(gpu->node.geometry.cu_count), real = vgpu_mask_common(&entry->cus, &all);
@@ -170,8 +174,8 @@ static bool tighten_limit(const struct resolution *resolution, struct gpu *gpu, 
     if (wanted_bytes)
         gpu->own_limit_bytes = wanted_bytes;
     if (wanted_bytes > granted_bytes && resolution->aloud)
-        log_line(LOG_WARNING, "%s='%q' cannot raise the limit of %lu MiB on GPU %lu%s", name, value,
-                 granted_bytes / MIB, (uint64_t)gpu->shares[0].grant_index,
+        log_line(LOG_WARNING, "%s='%q' cannot raise the limit of %s on GPU %lu%s", name, value,
+                 vgpu_size_text(granted_bytes).text, gpu->machine_index,
                  slice->grant->flags & VGPU_GRANT_FROM_ENVIRONMENT
                      ? ", which a running process set (for a separate budget, set " LEDGER_VARIABLE ")"
                      : "");
@@ -272,12 +276,12 @@ static void announce(const struct gpu *gpu)
 {
     char cus[256];
     vgpu_mask_format(&gpu->cus, cus, sizeof cus);
-    uint64_t index = gpu->shares[0].grant_index,
+    uint64_t index = gpu->machine_index,
              limit_bytes = min_u64(*gpu->shares[0].limit_bytes, gpu->own_limit_bytes);
     if (limit_bytes == VGPU_UNLIMITED)
         log_line(LOG_INFO, "GPU %lu: no memory limit, CUs %s", index, cus);
     else
-        log_line(LOG_INFO, "GPU %lu: limit %lu MiB, CUs %s", index, limit_bytes / MIB, cus);
+        log_line(LOG_INFO, "GPU %lu: limit %s, CUs %s", index, vgpu_size_text(limit_bytes).text, cus);
 }
 
 bool resolve_gpus(const struct library *library, bool aloud, struct vgpu_text *problem)

@@ -118,7 +118,7 @@ static int create_user_queue(const struct driver_call *call)
         request->engine != AMDGPU_ENGINE_COMPUTE)
         return driver_forward(call);
     log_line(LOG_ERROR, "refusing a queue on GPU %lu: DRM user queues have no CU mask (unset HSA_ENABLE_DRM_DEBUG)",
-             (uint64_t)gpu->shares[0].grant_index);
+             gpu->machine_index);
     return driver_refuse(call, ERR_PERM);
 }
 

@@ -36,7 +36,7 @@ static int allocate_array(void **array, word b, word c, word d, word e, SITE_AFT
     struct mark_scope scope = budget_begin_call(), inner = mark_enter(MARK_VRAM_ONLY);
     int status = allocate((word)array, b, c, d, e, site, extent);
     mark_leave(inner);
-    if (status != HIP_SUCCESS && scope.mark && scope.mark->refusal.gpu)
+    if (status != HIP_SUCCESS && mark_met_a_limit(scope.mark))
         status = fail_as_out_of_memory(site->library, array);
     return budget_end_call(scope, status);
 }

@@ -7,7 +7,7 @@
 /* A card tells a request that is larger than all its memory from one that does not fit now. */
 static int as_on_a_small_card(int status, const struct mark *mark, uint64_t request_bytes)
 {
-    bool is_refused = status == HSA_OUT_OF_RESOURCES && mark && mark->refusal.gpu;
+    bool is_refused = status == HSA_OUT_OF_RESOURCES && mark_met_a_limit(mark);
     return is_refused && request_bytes > budget_limit_bytes(mark->refusal.gpu) ? HSA_INVALID_ALLOCATION : status;
 }
 
@@ -20,7 +20,7 @@ __attribute__((noinline)) static int allocate_for(const void *caller, word a, wo
         return budget_end_call(scope, as_on_a_small_card(call_real(site, a, b, c, d, e), scope.mark, b));
     }
     struct mark *mark = mark_for(MARK_VRAM_ONLY);
-    if (mark && mark->refusal.gpu)
+    if (mark_met_a_limit(mark))
         return HSA_OUT_OF_RESOURCES;
     int status = call_real(site, a, b, c, d, e);
     if (mark && status == HSA_SUCCESS)

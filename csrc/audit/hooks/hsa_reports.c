@@ -87,7 +87,7 @@ static void report_cooperation_to_hip(const struct library *rocr, const struct g
     log_line(LOG_WARNING,
              "cooperative launches are off on GPU %lu: with this ROC_GLOBAL_CU_MASK, HIP would allow grids that do not "
              "fit (unset it, or select at most %lu CUs, as many on each XCD)",
-             (uint64_t)gpu->shares[0].grant_index, (uint64_t)cu_count_fillable(gpu, &gpu->cus));
+             gpu->machine_index, (uint64_t)cu_count_fillable(gpu, &gpu->cus));
 }
 
 static void report_free(const struct library *rocr, struct gpu *gpu, struct library *hip, uint64_t *free_bytes)

@@ -59,7 +59,7 @@ int queues_create(const struct driver_call *call)
         return result;
 
     log_line(LOG_ERROR, "refusing a queue on GPU %lu: the driver did not take its CU mask%s%s",
-             (uint64_t)gpu->shares[0].grant_index,
+             gpu->machine_index,
              library_errno(call->site->library) == ERR_BUSY ? " (under a debugger, use a slice with all CUs)" : "",
              refuses_in_rocr ? "; a call that is under way may still use every CU" : "");
     if (refuses_in_rocr) {

@@ -2,6 +2,7 @@
 
 #include "buffers.h"
 #include "log.h"
+#include "refusals.h"
 #include "spills.h"
 
 static struct record_key kfd_handle(const struct driver_call *call, uint64_t handle)
@@ -50,7 +51,7 @@ static int spill(const struct driver_call *call, const struct gpu *gpu, struct c
         log_line(LOG_WARNING,
                  "GPU %lu has no room for the ROCm runtime's own buffers, so they go to host memory, which is slower "
                  "(free some memory, or raise the limit)",
-                 (uint64_t)gpu->shares[0].grant_index);
+                 gpu->machine_index);
     return result;
 }
 
@@ -68,8 +69,12 @@ static int allocate(const struct driver_call *call, struct gpu *gpu, uint64_t by
     }
     budget_refund(&claim->charge);
     /* The card can be full although the slice is not, if programs outside any slice use it. */
-    bool is_card_full = library_errno(call->site->library) == ERR_NOMEM;
-    return is_card_full && budget_is_vital(owner, bytes) ? spill(call, gpu, &claim->charge) : result;
+    if (library_errno(call->site->library) != ERR_NOMEM)
+        return result;
+    if (budget_is_vital(owner, bytes))
+        return spill(call, gpu, &claim->charge);
+    refusals_note((struct refusal){.gpu = gpu, .request_bytes = whole_pages(bytes), .card_asker = call->site->library});
+    return result;
 }
 
 /* It carries some GPU's id too, even that of one outside the slice. */

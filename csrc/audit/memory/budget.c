@@ -162,7 +162,7 @@ bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct clai
             refund_slices(&claim->charge, depth);
             claim->should_spill = should_spill(gpu, depth, &claim->charge);
             if (!claim->should_spill)
-                refusals_note((struct refusal){gpu, bytes, depth});
+                refusals_note((struct refusal){.gpu = gpu, .request_bytes = bytes, .depth = depth});
             return false;
         }
         if (owner != OWNER_APPLICATION)

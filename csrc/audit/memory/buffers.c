@@ -158,7 +158,7 @@ static enum import_verdict hold_as_importer(struct gpu *gpu, uint64_t id)
         hold(gpu, depth, id, bytes, false);
         if (!is_held && !budget_admit(gpu, depth)) {
             let_go(gpu, id);
-            refusals_report(&(struct refusal){gpu, bytes, depth});
+            refusals_report(&(struct refusal){.gpu = gpu, .request_bytes = bytes, .depth = depth});
             return IMPORT_REFUSED;
         }
         verdict = IMPORT_HELD;

@@ -4,6 +4,8 @@
 
 #include "sys.h"
 
+struct library;
+
 enum { MARK_COUNT = 1024 };
 
 enum mark_reason {
@@ -12,11 +14,12 @@ enum mark_reason {
     MARK_ASKING_FREE = 4, /* so the driver's figure is wanted as it is */
 };
 
-/* What the limit refused. It is reported only if the call fails: ROCr empties its caches and tries again. */
+/* What a limit or the card refused. It is reported only if the call fails: ROCr empties its caches and tries again. */
 struct refusal {
     struct gpu *gpu;
     uint64_t request_bytes;
     uint32_t depth; /* of the slice that had no room */
+    const struct library *card_asker; /* not NULL: the slices had room, and the driver refused this library */
 };
 
 struct mark {
@@ -24,5 +27,10 @@ struct mark {
     unsigned reasons;
     struct refusal refusal;
 } __attribute__((aligned(64)));
+
+static inline bool mark_met_a_limit(const struct mark *mark)
+{
+    return mark && mark->refusal.gpu && !mark->refusal.card_asker;
+}
 
 #endif

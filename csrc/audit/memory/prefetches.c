@@ -57,7 +57,7 @@ static int place_save_area(const struct driver_call *call, struct gpu *gpu, stru
     if (result < 0)
         return result;
     log_line(LOG_INFO, "GPU %lu: a queue's save area of %lu MiB stays in host memory",
-             (uint64_t)gpu->shares[0].grant_index, request->bytes / MIB);
+             gpu->machine_index, request->bytes / MIB);
     struct record area = {.key = key_at(request->address, RECORD_SAVE_AREA),
                           .charge = spills_note(gpu, request->bytes)};
     store(&area, &process.save_area_count);
@@ -222,7 +222,7 @@ void prefetches_note_xnack_mode(int32_t mode)
         log_line(LOG_WARNING,
                  "XNACK is on: ordinary memory that a kernel touches moves to GPU %lu without counting towards the "
                  "limit (set HSA_XNACK=0, or allocate it with hipMallocManaged)",
-                 (uint64_t)gpu->shares[0].grant_index);
+                 gpu->machine_index);
         return;
     }
 }

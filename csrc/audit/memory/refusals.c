@@ -1,15 +1,83 @@
 #include "refusals.h"
 
 #include "budget.h"
+#include "grant/slices.h"
+#include "holders.h"
 #include "log.h"
 #include "size.h"
 
 #define RETRY_WINDOW_NS (100 * MILLISECOND_NS)
 #define LOG_INTERVAL_NS (5000 * MILLISECOND_NS)
 
-static uint64_t mib_rounded_up(uint64_t bytes)
+static bool is_time_to_log(uint64_t now_ns)
 {
-    return bytes / MIB + (bytes % MIB != 0);
+    uint64_t logged_at_ns = __atomic_load_n(&process.logged_refusal_at_ns, __ATOMIC_RELAXED);
+    return log_threshold >= LOG_WARNING && now_ns - logged_at_ns >= LOG_INTERVAL_NS &&
+           __atomic_compare_exchange_n(&process.logged_refusal_at_ns, &logged_at_ns, now_ns, false, __ATOMIC_RELAXED,
+                                       __ATOMIC_RELAXED);
+}
+
+/* NULL for a slice that variables alone made. */
+static const char *slice_name(uint32_t depth)
+{
+    const struct vgpu_grant *grant = slices.list[depth].grant;
+    return grant->flags & VGPU_GRANT_FROM_ENVIRONMENT ? NULL : grant->name;
+}
+
+static void describe_slice(uint32_t depth, struct vgpu_text *text)
+{
+    vgpu_text_format(text, slice_name(depth) ? "slice '%q'" : "the slice", slice_name(depth));
+}
+
+/* Names the setting that made the limit, and a value with which the request would have fitted. */
+static void describe_fix(const struct refusal *refusal, const struct vgpu_refusal *event, struct vgpu_text *text)
+{
+    const struct gpu *gpu = refusal->gpu;
+    uint64_t wanted_bytes = event->used_bytes + min_u64(event->request_bytes, VGPU_MAX_SIZE_BYTES);
+    /* The reserve grows with the limit: it is a seventh of the rest. */
+    uint64_t needed_bytes = wanted_bytes + min_u64(vgpu_reserve_bytes(VGPU_UNLIMITED), wanted_bytes / 7 + 1);
+    uint64_t needed_mib = (needed_bytes + MIB - 1) / MIB, needed_gib = (needed_mib + 1023) / 1024;
+    uint64_t amount = needed_gib > 1 ? needed_gib : needed_mib;
+    const char *unit = needed_gib > 1 ? "G" : "M";
+    bool is_own_limit = !refusal->depth && gpu->own_limit_bytes == event->limit_bytes;
+    if (gpu->total_bytes && needed_gib * 1024 * MIB > gpu->total_bytes - vgpu_held_back_bytes(gpu->total_bytes))
+        vgpu_text_format(text, "use less: the whole GPU has %s", vgpu_size_text(gpu->total_bytes).text);
+    else if (!is_own_limit && settings_get(&slices.at_start, "KUBERNETES_SERVICE_HOST"))
+        vgpu_text_format(text, "use less, or give the container %lu %siB of GPU memory", amount, unit);
+    else if (is_own_limit || !slice_name(refusal->depth))
+        vgpu_text_format(text, "use less, or start with " LIMIT_VARIABLE "=%lu%s", amount, unit);
+    else
+        vgpu_text_format(text, "use less, or run: vgpu resize %q --memory %lu%s", slice_name(refusal->depth), amount,
+                         unit);
+}
+
+static void describe_full_slice(const struct refusal *refusal, const struct vgpu_refusal *event, struct vgpu_text *text)
+{
+    vgpu_text_format(text, "and ");
+    describe_slice(refusal->depth, text);
+    vgpu_text_format(text, " is using %s of its %s, of which %s is kept for the ROCm runtime (",
+                     vgpu_size_text(event->used_bytes).text, vgpu_size_text(event->limit_bytes).text,
+                     vgpu_size_text(vgpu_reserve_bytes(event->limit_bytes)).text);
+    describe_fix(refusal, event, text);
+    vgpu_text_format(text, ")");
+}
+
+static void describe_full_card(const struct refusal *refusal, struct vgpu_text *text)
+{
+    const struct gpu *gpu = refusal->gpu;
+    vgpu_text_format(text, "and ");
+    describe_slice(0, text);
+    vgpu_text_format(text, " has room, but the card refused it");
+    uint64_t free_bytes = gpu->is_whole_card ? topology_card_free_bytes(refusal->card_asker, &gpu->node) : UINT64_MAX;
+    if (free_bytes != UINT64_MAX)
+        vgpu_text_format(text, " with %s free", vgpu_size_text(free_bytes).text);
+    /* The driver has other limits: a cgroup's, and the memory that it keeps for page tables. */
+    if (free_bytes != UINT64_MAX && free_bytes / 2 > refusal->request_bytes) {
+        vgpu_text_format(text, " (see dmem.max and the kernel's log)");
+        return;
+    }
+    holders_describe(refusal->card_asker, gpu, text);
+    vgpu_text_format(text, " (vgpu ps shows what runs outside any slice; end that, or use another GPU)");
 }
 
 void refusals_report(const struct refusal *refusal)
@@ -23,20 +91,20 @@ void refusals_report(const struct refusal *refusal)
         .limit_bytes = budget_limit_at(gpu, refusal->depth),
         .gpu_id = gpu->node.gpu_id,
     };
-    /* The slices within the full one were refused too. */
-    for (size_t depth = 0; depth <= refusal->depth; depth++)
+    /* The slices within the full one were refused too. A ledger counts only what a limit refused. */
+    for (size_t depth = 0; !refusal->card_asker && depth <= refusal->depth; depth++)
         vgpu_ledger_note_refusal(&process.tenants[depth], gpu->shares[depth].column, event);
-
-    uint64_t logged_at_ns = __atomic_load_n(&process.logged_refusal_at_ns, __ATOMIC_RELAXED);
-    if (event.at_ns - logged_at_ns < LOG_INTERVAL_NS ||
-        !__atomic_compare_exchange_n(&process.logged_refusal_at_ns, &logged_at_ns, event.at_ns, false, __ATOMIC_RELAXED,
-                                     __ATOMIC_RELAXED))
+    if (!is_time_to_log(event.at_ns))
         return;
-    log_line(LOG_WARNING,
-             "out of memory on GPU %lu: %lu MiB requested, %lu MiB in use, limit %lu MiB (%lu MiB of it is kept for "
-             "the ROCm runtime)",
-             (uint64_t)gpu->shares[0].grant_index, mib_rounded_up(event.request_bytes),
-             mib_rounded_up(event.used_bytes), event.limit_bytes / MIB, vgpu_reserve_bytes(event.limit_bytes) / MIB);
+
+    char cause[640];
+    struct vgpu_text text = vgpu_text_in(cause, sizeof cause);
+    if (refusal->card_asker)
+        describe_full_card(refusal, &text);
+    else
+        describe_full_slice(refusal, &event, &text);
+    log_line(LOG_WARNING, "out of memory on GPU %lu: %s requested, %s", gpu->machine_index,
+             vgpu_size_text(event.request_bytes).text, cause);
 }
 
 void refusals_note(struct refusal refusal)

@@ -1,4 +1,4 @@
-/* Tells the ledger and the user what a limit refused. */
+/* Tells the ledger and the user what a limit refused, and the user what the card did. */
 #ifndef VGPU_REFUSALS_H
 #define VGPU_REFUSALS_H
 

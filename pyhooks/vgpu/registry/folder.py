@@ -111,7 +111,8 @@ def write_grant(folder: int, content: Record) -> None:
             limits = Grant(
                 content.name, granted, content.priority, content.oversubscribe, counts_own_gpus=True
             )
-            vgpu_shim.write_slice(grant, ledger, limits, content.variables)
+            indices = [allocation.gpu.index for allocation in content.allocations]
+            vgpu_shim.write_slice(grant, ledger, limits, content.variables, indices)
             if content.overdraft_bytes is not None:
                 vgpu_shim.set_overdraft(grant, content.overdraft_bytes)
             # Take the space now, so that a file system that fills up later cannot refuse the slice its GPU.
