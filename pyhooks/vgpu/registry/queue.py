@@ -38,11 +38,14 @@ SILENCE_SECONDS = 4.0
 _TICKET = "queue."
 _CLAIM = "claim."
 _TURN_POLL_SECONDS = 0.02
-# Woken waiters start one after another, so that the first has a processor to itself.
-_STAGGER_SECONDS = 0.002
+# Woken waiters try one after another, so that the first has a processor to itself.
+_STAGGER_SECONDS = 0.005
+# Even waking a crowd takes a while, so the first few get this long before the rest are woken.
+_HEAD_START_SECONDS = 0.05
 # Nobody announces a killed slice or a new admin file. So the first few waiters check by themselves, and the
 # others seldom, in case those are stopped. By the number of waiters ahead:
 _CHECK_SECONDS = (0.5, 4.0, 15.0, 30.0, 60.0, 120.0, 240.0)
+_FIRST_FEW = len(_CHECK_SECONDS)
 
 
 class _Waiter(NamedTuple):
@@ -54,7 +57,11 @@ class _Waiter(NamedTuple):
 def wake_all(registry: Path) -> None:
     """A failure only delays the waiters, until the first of them checks by itself."""
     with contextlib.suppress(OSError):
-        _wake(registry, _tickets(registry))
+        tickets = _tickets(registry)
+        _wake(registry, tickets[:_FIRST_FEW])
+        if tickets[_FIRST_FEW:]:
+            time.sleep(_HEAD_START_SECONDS)
+            _wake(registry, tickets[_FIRST_FEW:])
 
 
 def read_claims(registry: Path, gpus: Sequence[Gpu], before: str | None = None) -> list[Entry]:
@@ -76,7 +83,7 @@ class Ticket:
         os.close(state.open_registry())
         registry = state.registry
         self.name = f"{_TICKET}{time.monotonic_ns():020}.{os.urandom(4).hex()}"
-        self.has_claim = False
+        self.claimed: Record | None = None
         self._registry = registry
         self._claim = _claim_of(registry, self.name)
         # Under another name until it has a reader, or it would be cleared as dead.
@@ -94,12 +101,15 @@ class Ticket:
         # Those behind move up, and so must check more often.
         with contextlib.suppress(OSError):
             behind = [name for name in _tickets(self._registry) if name > self.name]
-            _wake(self._registry, behind if self.has_claim else behind[: len(_CHECK_SECONDS)])
+            _wake(self._registry, behind if self.claimed else behind[:_FIRST_FEW])
 
     def begin_try(self) -> bool:
         """Returns whether this try answers a waking. Pass that to `sleep` if there is no room."""
         os.utime(self._fifo)
-        return self._poll(0)
+        unread_bytes = _count_unread(self._fifo)
+        if unread_bytes > 1:
+            os.read(self._fifo, unread_bytes - 1)  # one try answers them all
+        return unread_bytes > 0
 
     def sleep(self, answers_waking: bool, most_seconds: float) -> None:
         """Until something changes, or it is time to check."""
@@ -107,10 +117,11 @@ class Ticket:
             os.read(self._fifo, 1)
         ahead = self._ahead()
         awake = (one for one in _waiters(self._registry, ahead) if not (one.unread_bytes and one.is_silent))
-        check_seconds = _CHECK_SECONDS[len(list(itertools.islice(awake, len(_CHECK_SECONDS) - 1)))]
-        if self._poll(
-            min(most_seconds, check_seconds, SILENCE_SECONDS / 2 if self.has_claim else most_seconds)
-        ):
+        check_seconds = _CHECK_SECONDS[len(list(itertools.islice(awake, _FIRST_FEW - 1)))]
+        poller = select.poll()
+        poller.register(self._fifo, select.POLLIN)
+        seconds = min(most_seconds, check_seconds, SILENCE_SECONDS / 2 if self.claimed else most_seconds)
+        if poller.poll(max(0.0, seconds) * 1000):
             time.sleep(min(len(ahead) * _STAGGER_SECONDS, SILENCE_SECONDS / 4))
 
     def wait_for_turn(self, deadline: float) -> None:
@@ -130,21 +141,21 @@ class Ticket:
             files.remove_tree(str(self._claim))
             with files.closing(files.make_folder(self._claim, 0o755)) as folder:
                 slice_folder.write_record(folder, content._replace(kind=record.WAITING))
-            self.has_claim = True
+            self.claimed = content
+
+    def note_booked(self, content: Record) -> None:
+        """A claim that became a booking frees nothing, so the crowd behind need not be woken for it."""
+        if self.claimed and self.claimed.allocations == content.allocations:
+            self.claimed = None
 
     def drop_claim(self) -> None:
-        if self.has_claim:
+        if self.claimed:
             files.remove_tree(str(self._claim))
-            self.has_claim = False
+            self.claimed = None
             wake_all(self._registry)
 
     def _ahead(self) -> list[str]:
         return [name for name in _tickets(self._registry) if name < self.name]
-
-    def _poll(self, seconds: float) -> bool:
-        poller = select.poll()
-        poller.register(self._fifo, select.POLLIN)
-        return bool(poller.poll(max(0.0, seconds) * 1000))
 
 
 def _tickets(registry: Path) -> list[str]:
@@ -180,7 +191,9 @@ def _waiters(registry: Path, tickets: Iterable[str]) -> Iterator[_Waiter]:
             with files.closing(fifo):
                 status = os.fstat(fifo)
                 if stat.S_ISFIFO(status.st_mode) and status.st_nlink == 1:
-                    unread_bytes = int.from_bytes(
-                        fcntl.ioctl(fifo, termios.FIONREAD, bytes(4)), sys.byteorder
-                    )
-                    yield _Waiter(fifo, unread_bytes, abs(time.time() - status.st_mtime) > SILENCE_SECONDS)
+                    is_silent = abs(time.time() - status.st_mtime) > SILENCE_SECONDS
+                    yield _Waiter(fifo, _count_unread(fifo), is_silent)
+
+
+def _count_unread(fifo: int) -> int:
+    return int.from_bytes(fcntl.ioctl(fifo, termios.FIONREAD, bytes(4)), sys.byteorder)

@@ -52,7 +52,11 @@ def when_there_is_room(
                 ticket.wait_for_turn(deadline)
                 with host.transaction(_LOCK_TRY_SECONDS) as change:
                     claims = queue.read_claims(registry.folder, host.gpus(), before=ticket.name)
-                    return take(change, offer(change.live, claims))
+                    taken = take(change, offered := offer(change.live, claims))
+                ticket.note_booked(offered.record)
+                if before is not None and not is_woken:
+                    queue.wake_all(registry.folder)  # room came free unannounced, and some may be left
+                return taken
             except LockedError as error:
                 if is_last_try:
                     raise LockedError(
@@ -80,7 +84,7 @@ def when_there_is_room(
                 ticket.drop_claim()  # keeping room from others would not help
             elif (
                 claim_in_seconds <= 0
-                and not ticket.has_claim
+                and not ticket.claimed
                 and (room := _room_to_claim(offer, live, claims))
             ):
                 ticket.claim(room)
