@@ -50,8 +50,9 @@ _FREESTANDING = ["-ffreestanding", "-fno-stack-protector", "-U_FORTIFY_SOURCE", 
 # Two segments and no RELRO: every mapping and mprotect adds to the start of every process.
 _NO_LIBC = ["-nostdlib", "-Wl,-z,defs", "-Wl,-z,noseparate-code", "-Wl,-z,norelro", "-Wl,--as-needed"]
 
+# With no debug sections, which are most of the file: every vgpu-run compares it with its copy.
 shim = _library(
-    "libvgpu", ("audit", "core"), _FREESTANDING, [*_NO_LIBC, f"-Wl,-T,{_CSRC / 'audit/startup.ld'}"]
+    "libvgpu", ("audit", "core"), _FREESTANDING, [*_NO_LIBC, "-Wl,-S", f"-Wl,-T,{_CSRC / 'audit/startup.ld'}"]
 )
 
 # It restarts the process, so its constructor must run before any other.

@@ -133,6 +133,9 @@ def test_container_made_from_an_old_cdi_spec(host, has_rebooted):
     if has_rebooted:
         stored.reboot(host.folder)
     host.output("vgpu", "container-args", "boxed")
+    # The container keeps its shim, which crashes a program whose overdraft is smaller.
+    (record,) = host.folder.glob("**/standing/boxed@*/record.json")
+    assert json.loads(record.read_text()).get("overdraft_bytes") is None
     variables = dict(word.split("=", 1) for word in edits["env"])
     mounts = {mount["containerPath"]: mount["hostPath"] for mount in edits["mounts"]}
     client = host.container_client(variables, mounts)

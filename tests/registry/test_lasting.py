@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -22,7 +24,7 @@ from cli.commands import (
     kill_supervisor,
     variable_of,
 )
-from support import need_root, unshare
+from support import DEADLINE_SECONDS, need_root, unshare
 from support.bench import Launcher
 from support.client import GIB, MIB, OUT_OF_MEMORY
 from vgpu.request.parse import parse_request
@@ -51,6 +53,26 @@ def test_a_job_stays_limited_when_an_install_that_joined_its_slice_is_deleted(be
     client.receive()
     assert client.try_allocate(2 * GIB) == OUT_OF_MEMORY
     assert bench.used_bytes() <= GIB
+
+
+@pytest.mark.parametrize("is_copy_deleted_too", [False, True])
+def test_a_job_whose_install_goes_while_it_waits_is_limited_or_refused(
+    bench, second_install, is_copy_deleted_too
+):
+    running = bench.run_client()
+    command = [VGPU_RUN, "--memory", "1G", "--wait", "--", "cat", "/proc/self/maps"]
+    environment = {**bench.command_environment, "PYTHONPATH": str(second_install)}
+    with subprocess.Popen(command, env=environment, stdout=PIPE, stderr=PIPE, text=True) as waiter:
+        assert "waiting" in waiter.stderr.readline()
+        (second_install / "vgpu_shim" / vgpu_shim.shim_path().name).unlink()
+        if is_copy_deleted_too:
+            next(host_of(bench).registry.folder.glob("shim-*")).unlink()
+        running.finish()
+        maps, complaint = waiter.communicate(timeout=DEADLINE_SECONDS)
+    if is_copy_deleted_too:
+        assert (waiter.returncode, maps, "has gone" in complaint) == (125, "", True)
+    else:
+        assert f"/{vgpu_shim.GRANT_NAME}" in maps
 
 
 def test_a_damaged_install_does_not_replace_the_shim_of_a_running_slice(bench, second_install):
@@ -83,10 +105,16 @@ def test_the_shim_s_copy_avoids_a_registry_that_forbids_execution(bench):
     assert client.try_allocate(2 * GIB) == OUT_OF_MEMORY
 
 
+def test_with_no_folder_for_a_copy_the_installed_shim_serves(bench):
+    script = 'mkdir -p "$VGPU_STATE_DIR/standing"; '
+    script += 'mount -t tmpfs -o ro tmpfs "$VGPU_STATE_DIR/standing"; '
+    client = on_own_tmpfs(bench, "noexec", script + 'XDG_DATA_HOME=/dev/null exec "$3" --memory 1G "$4"')
+    assert client.try_allocate(2 * GIB) == OUT_OF_MEMORY
+
+
 def test_a_full_file_system_takes_no_gpu_from_a_booked_slice_and_blocks_no_removal(bench):
     script = """
         for name in web idle busy; do "$2" create $name --memory 2G >/dev/null; done
-        "$3" --slice web true
         "$2" resize web --memory 1G >/dev/null
         fill() { cat /dev/zero >>"$1/fill" 2>/dev/null || true; }
         fill "$1"; "$2" remove idle

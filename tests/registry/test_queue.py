@@ -174,3 +174,29 @@ def test_a_slice_inside_another_is_not_held_up_by_a_claim_on_the_machine(bench, 
     wait_for(lambda: claims(bench), "the claim")
     done = bench.vgpu_run("--slice", "web", VGPU_RUN, "--cores", "50", "--wait", "--", "true")
     assert done.returncode == 0, done.stderr
+
+
+def test_a_claim_ends_when_a_standing_slice_grows_into_it(bench, holder, waiter):
+    overtake_for(bench, 0)
+    bench.vgpu("create", "web", "--memory", "10%")
+    holder("job", "--memory", "30%")
+    waiter("large", "--memory", "80%")
+    wait_for(lambda: claims(bench), "the claim")
+    assert bench.vgpu("resize", "web", "--memory", "30%").returncode == 0
+    wait_for(lambda: not claims(bench), "the claim to end")
+    assert bench.vgpu_run("--memory", "1G", "true").returncode == 0
+
+
+def test_a_waiter_outlasts_a_mistake_in_the_admin_file(bench, monkeypatch):
+    host, admin_file = host_of(bench), bench.folder / "admin.toml"
+    running = book.book(host, parse_request(), book.Description())
+
+    def mend_and_free(seconds):
+        admin_file.write_text("")
+        running.release(False)
+
+    monkeypatch.setattr(queue.Ticket, "sleep", lambda *_: admin_file.write_text("overtake_seconds ="))
+    monkeypatch.setattr("vgpu.slices.waiting.time.sleep", mend_and_free)
+    lease = book.book(host, parse_request(), book.Description("patient"), DEADLINE_SECONDS)
+    assert booked(bench) == ["patient"]
+    lease.release(False)

@@ -102,6 +102,15 @@ def test_a_prefetch_of_ordinary_memory_is_charged_or_left_in_the_host(bench):
     assert held.ledger_bytes() == bench.used_bytes() <= bench.peak_bytes() <= GIB
 
 
+def test_a_prefetch_that_the_driver_rejects_refunds_nothing(bench):
+    held = bench.make_slice(GIB)
+    client, route = held.light_client()
+    start, to_gpu = svm.anonymous(client, 64 * MIB), (svm.PREFETCH, bench.gpus[0].gpu_id)
+    assert svm.call(client, route.extra >> 32, svm.SET, start, 64 * MIB, to_gpu)[0] == 0
+    assert svm.call(client, route.extra >> 32, svm.SET, start, 1 << 40, to_gpu)[0] != 0
+    assert held.ledger_bytes() == bench.used_bytes() == 64 * MIB
+
+
 def test_overlapping_prefetches_are_charged_once(make_bench):
     bench = make_bench(count=3)
     held = bench.make_slice([64 * MIB, 64 * MIB])

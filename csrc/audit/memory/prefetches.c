@@ -146,10 +146,23 @@ static bool is_managed_on(const struct gpu *gpu, struct span span)
     return search.is_found;
 }
 
+/* The same call with nothing to move. One that the driver rejects must refund nothing. */
+static int try_without_moving(const struct driver_call *call, struct kfd_svm_attribute *location)
+{
+    const struct kfd_svm_attribute asked = *location;
+    *location = (struct kfd_svm_attribute){KFD_SVM_SET_FLAGS, 0};
+    int result = driver_forward(call);
+    *location = asked;
+    return result;
+}
+
 static int prefetch(const struct driver_call *call, struct gpu *gpu, struct kfd_svm_attribute *location)
 {
     const struct kfd_svm *request = call->arguments;
     const struct span span = {request->address, request->address + request->bytes};
+    int result = __atomic_load_n(&process.prefetch_count, __ATOMIC_RELAXED) ? try_without_moving(call, location) : 0;
+    if (result < 0)
+        return result;
     refund_span(span);
     if (gpu && is_managed_on(gpu, span))
         return driver_forward(call);

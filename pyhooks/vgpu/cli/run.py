@@ -22,7 +22,7 @@ from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, p
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.preflight.command import CommandError, UnenforceableError, check_command, find_command
-from vgpu.preflight.shim import check_shim
+from vgpu.registry.shim_copy import lasting_shim
 from vgpu.slices import book
 from vgpu.slices.environment import slice_variables
 from vgpu.slices.host import Host
@@ -152,7 +152,7 @@ def _note_containers_choice(host: Host, command: Sequence[str]) -> None:
 def _program_starter(
     host: Host, path: str, command: Sequence[str], inherited: Mapping[str, str], allow: bool
 ) -> _Starter:
-    with_shim = _check_enforcement(path, command, inherited, allow)
+    with_shim = _check_enforcement(host, path, command, inherited, allow)
     base = host.environment(inherited)
     return lambda lease, kill: supervise(
         lease, path, command, lease.environment(base, with_shim), kill_escapes=kill, report=_warn
@@ -206,12 +206,12 @@ def _parse_wait(text: str) -> float:
 
 
 def _check_enforcement(
-    path: str, command: Sequence[str], environment: Mapping[str, str], allow: bool
+    host: Host, path: str, command: Sequence[str], environment: Mapping[str, str], allow: bool
 ) -> bool:
     """Returns whether the shim can be named in LD_AUDIT; a damaged one would crash the command."""
     with_shim = False
     try:
-        check_shim(vgpu_shim.shim_path())
+        host.registry.shim = lasting_shim(host.registry.state)  # now, since an install may go during a wait
         with_shim = True
         check_command(path, command, environment)
     except UnenforceableError as error:

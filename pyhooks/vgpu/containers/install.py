@@ -19,7 +19,7 @@ from vgpu.base import files
 from vgpu.containers import layout
 from vgpu.errors import VgpuError
 from vgpu.preflight.shim import check_shim
-from vgpu.registry.shim_copy import executable_folder
+from vgpu.registry.shim_copy import lasting_folder
 from vgpu.slices.host import Host
 
 PRELOAD_LIST_NAME = os.path.basename(layout.PRELOAD_LIST)
@@ -65,7 +65,7 @@ def own_libraries(parent: Path) -> list[Path]:
 
 def default_parent(host: Host) -> Path:
     """Beside the standing slices, unless that file system forbids execution."""
-    return executable_folder(host.registry.state)
+    return lasting_folder(host.registry.state)
 
 
 def _fill(folder: int, contents: Mapping[str, bytes]) -> None:

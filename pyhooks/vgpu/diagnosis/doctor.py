@@ -30,6 +30,7 @@ from vgpu.registry.locations import (
     check_audit_path,
     state_errors,
 )
+from vgpu.registry.shim_copy import is_open_to_all
 from vgpu.request.parse import parse_request
 from vgpu.slices import book
 from vgpu.slices.host import Host
@@ -155,6 +156,9 @@ def _state_folder(host: Host) -> Result:
         os.rmdir(draft, dir_fd=folder)
     if status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX:
         return Result("warning", f"anyone can remove anyone's slice in {registry}", f"chmod 1777 {registry}")
+    if os.geteuid() == 0 and not host.machine and not is_open_to_all(registry):
+        problem = f"a job that drops to another user cannot reach {registry}, and so has no limit"
+        return Result("warning", problem, "chmod o+x it and each folder above it")
     if registry == FALLBACK_REGISTRY:
         weakness = "its first user owns it, and logind's RemoveIPC deletes a user's slices at logout"
         return Result("warning", f"{registry} is fine for one user, but {weakness}", _MAKE_SHARED_FOLDERS)

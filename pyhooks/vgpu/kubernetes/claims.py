@@ -34,7 +34,7 @@ def of_pods(live: Sequence[Entry]) -> list[tuple[Entry, Record]]:
     ]
 
 
-def new_record(stem: str, allocations: Sequence[Allocation], policy: Policy) -> Record:
+def new_pod_record(stem: str, allocations: Sequence[Allocation], policy: Policy) -> Record:
     name = f"{record.name_like(stem)[:_LONGEST_STEM]}-{os.urandom(2).hex()}"
     return book.new_record(name, record.POD, os.geteuid(), allocations, policy)
 

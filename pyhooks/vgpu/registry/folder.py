@@ -129,8 +129,13 @@ def link_shim(folder: int, shim: Path | None) -> Path:
     It is a link, not a copy, because /run and /dev/shm may forbid execution.
     """
     with _workload_folder(folder) as (inner, path):
-        if shim is not None:
-            files.replace_link(LINK_NAME, inner, shim)
+        try:
+            if shim is not None and shim.exists():
+                files.replace_link(LINK_NAME, inner, shim)
+        except OSError:
+            # On a full file system, the shim that the slice already has will do.
+            if not os.access(LINK_NAME, os.R_OK, dir_fd=inner):
+                raise
         return path / LINK_NAME
 
 

@@ -14,6 +14,7 @@ import contextlib
 import errno
 import fcntl
 import itertools
+import math
 import os
 import select
 import stat
@@ -111,16 +112,18 @@ class Ticket:
             os.read(self._fifo, unread_bytes - 1)  # one try answers them all
         return unread_bytes > 0
 
-    def sleep(self, answers_waking: bool, most_seconds: float) -> None:
-        """Until something changes, or it is time to check."""
+    def sleep(self, answers_waking: bool, most_seconds: float, claim_in_seconds: float = 0) -> None:
+        """Until something changes, or it is time to check. One far back claims when it next wakes anyway."""
         if answers_waking:
             os.read(self._fifo, 1)
         ahead = self._ahead()
         awake = (one for one in _waiters(self._registry, ahead) if not (one.unread_bytes and one.is_silent))
-        check_seconds = _CHECK_SECONDS[len(list(itertools.islice(awake, _FIRST_FEW - 1)))]
+        place = len(list(itertools.islice(awake, _FIRST_FEW - 1)))
+        seconds = min(most_seconds, _CHECK_SECONDS[place], SILENCE_SECONDS / 2 if self.claimed else math.inf)
+        if claim_in_seconds > 0 and place < _FIRST_FEW - 1:
+            seconds = min(seconds, claim_in_seconds)
         poller = select.poll()
         poller.register(self._fifo, select.POLLIN)
-        seconds = min(most_seconds, check_seconds, SILENCE_SECONDS / 2 if self.claimed else most_seconds)
         if poller.poll(max(0.0, seconds) * 1000):
             time.sleep(min(len(ahead) * _STAGGER_SECONDS, SILENCE_SECONDS / 4))
 
@@ -135,24 +138,22 @@ class Ticket:
                 os.utime(self._fifo)
                 time.sleep(_TURN_POLL_SECONDS)
 
-    def claim(self, content: Record) -> None:
+    def set_claim(self, content: Record | None) -> None:
         """On a full file system the waiter goes without, and tries again later."""
-        with contextlib.suppress(OSError):
-            files.remove_tree(str(self._claim))
-            with files.closing(files.make_folder(self._claim, 0o755)) as folder:
-                slice_folder.write_record(folder, content._replace(kind=record.WAITING))
-            self.claimed = content
+        earlier, self.claimed = self.claimed, None
+        files.remove_tree(str(self._claim))
+        if content:
+            with contextlib.suppress(OSError):
+                with files.closing(files.make_folder(self._claim, 0o755)) as folder:
+                    slice_folder.write_record(folder, content._replace(kind=record.WAITING))
+                self.claimed = content
+        if earlier:
+            wake_all(self._registry)
 
     def note_booked(self, content: Record) -> None:
         """A claim that became a booking frees nothing, so the crowd behind need not be woken for it."""
         if self.claimed and self.claimed.allocations == content.allocations:
             self.claimed = None
-
-    def drop_claim(self) -> None:
-        if self.claimed:
-            files.remove_tree(str(self._claim))
-            self.claimed = None
-            wake_all(self._registry)
 
     def _ahead(self) -> list[str]:
         return [name for name in _tickets(self._registry) if name < self.name]

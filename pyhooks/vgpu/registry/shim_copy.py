@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,44 +16,54 @@ from pathlib import Path
 import vgpu_shim
 from vgpu.base import files
 from vgpu.errors import VgpuError
-from vgpu.preflight.command import UnenforceableError
 from vgpu.preflight.shim import check_shim
-from vgpu.registry.locations import State, state_errors
-from vgpu.registry.store import Registry
+from vgpu.registry.locations import State
 
 
-def lasting_shim(registry: Registry) -> Path | None:
-    """None if the installed shim is missing or damaged, which whoever starts a program reports.
+def lasting_shim(state: State) -> Path:
+    """Raises UnenforceableError if the installed shim is missing or damaged.
 
-    A copy is named after its content, so an upgrade adds one and changes none.
+    A copy is named after its content, so an upgrade adds one and changes none. It is tried in the loader
+    only as it is made. Where no folder takes a copy, as on a read-only root, the installed shim must do.
     """
-    with files.unless_absent(or_denied=True), contextlib.suppress(UnenforceableError):
-        content = vgpu_shim.shim_path().read_bytes()
-        parent = executable_folder(registry.state, beside_slices=True)
-        path = parent / f"shim-{os.geteuid()}-{len(content)}-{zlib.crc32(content):08x}.so"
-        with state_errors(parent), files.closing(files.open_folder(parent)) as folder:
-            if not files.has_content(path.name, folder, content, os.geteuid()):
-                check_shim(vgpu_shim.shim_path())
-                files.replace_file(path.name, folder, content, uid=os.geteuid())
-        return path
-    return None
+    installed = vgpu_shim.shim_path()
+    with contextlib.suppress(OSError):
+        content = installed.read_bytes()
+        name = f"shim-{os.geteuid()}-{len(content)}-{zlib.crc32(content):08x}.so"
+        for parent in _executable_folders(state, beside_slices=True):
+            # Root's job may drop to another user.
+            if os.geteuid() == 0 and is_open_to_all(state.registry) and not is_open_to_all(parent):
+                continue
+            with contextlib.suppress(OSError), files.closing(files.open_folder(parent)) as folder:
+                if not files.has_content(name, folder, content, os.geteuid()):
+                    check_shim(installed)
+                    files.replace_file(name, folder, content, uid=os.geteuid())
+                return parent / name
+    check_shim(installed)
+    return installed
 
 
-def executable_folder(state: State, beside_slices: bool = False) -> Path:
-    """Where copies of the shim can be loaded from. Only the stores outlive a reboot."""
-    for folder in _candidates(state, beside_slices):
-        with state_errors(folder):
-            files.ensure_folder(folder, 0o755)
-            if files.allows_execution(folder):
-                return folder
+def lasting_folder(state: State) -> Path:
+    """Where copies of the shim can be loaded from, also after a reboot."""
+    for folder in _executable_folders(state, beside_slices=False):
+        return folder
     raise VgpuError(
-        f"cannot install the shim: {folder} is mounted noexec",
+        f"cannot install the shim: {state.data_folder} cannot be made, or is mounted noexec",
         "set XDG_DATA_HOME to a folder that allows execution",
     )
 
 
-def _candidates(state: State, beside_slices: bool) -> Iterator[Path]:
+def is_open_to_all(folder: Path) -> bool:
+    return all(os.stat(path).st_mode & stat.S_IXOTH for path in (folder, *folder.parents))
+
+
+def _executable_folders(state: State, beside_slices: bool) -> Iterator[Path]:
     if beside_slices:
-        yield state.registry
-    yield state.writable_store()
-    yield state.data_folder
+        os.close(state.open_registry())
+        if files.allows_execution(state.registry):
+            yield state.registry
+    for find in (state.writable_store, lambda: state.data_folder):
+        with contextlib.suppress(OSError, VgpuError):
+            files.ensure_folder(folder := find(), 0o755)
+            if files.allows_execution(folder):
+                yield folder

@@ -28,6 +28,8 @@ class Registry:
         self.folder = state.registry
         self.sysroot = sysroot
         self.gpus = gpus
+        self.shim: Path | None = None
+        """What this process's slices link to, once it has been chosen."""
 
     def all_entries(self, gpus: Sequence[Gpu] | None = None) -> list[Entry]:
         """Never waits. It includes slices that have ended, and those that are half made."""

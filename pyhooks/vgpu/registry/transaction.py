@@ -18,6 +18,7 @@ from vgpu.base.users import user_name
 from vgpu.errors import VgpuError
 from vgpu.hardware import dmem
 from vgpu.placement.allocation import Allocation
+from vgpu.preflight.command import UnenforceableError
 from vgpu.registry import folder as slice_folder
 from vgpu.registry import history, queue, record, sweep
 from vgpu.registry.entry import Entry, find_entry, with_usage
@@ -187,10 +188,11 @@ class Transaction:
 
     def link_shim(self, slice_id: str) -> Path:
         """The path for LD_AUDIT. From now on the slice's new processes load this installation's shim."""
-        with self.registry.opened(slice_id) as folder:
-            return (
-                self.registry.folder / slice_id / slice_folder.link_shim(folder, lasting_shim(self.registry))
-            )
+        registry = self.registry
+        with contextlib.suppress(UnenforceableError):  # whoever starts a program reports that
+            registry.shim = registry.shim or lasting_shim(registry.state)
+        with registry.opened(slice_id) as folder:
+            return registry.folder / slice_id / slice_folder.link_shim(folder, registry.shim)
 
     def roll_back(self) -> None:
         for path in self._added:

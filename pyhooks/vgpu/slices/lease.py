@@ -45,6 +45,10 @@ class Lease:
         return lease
 
     def environment(self, base: Mapping[str, str], with_shim: bool = True) -> dict[str, str]:
+        if with_shim and not os.access(self.link, os.R_OK):
+            raise VgpuError(
+                f"the shim of slice {self.record.name!r} has gone", "reinstall vgpu, and try again"
+            )
         environment = without_grant_variables(base) | slice_variables(self.record, self._policy, base)
         environment |= self._choice.slice_variables(self.record, base)
         return environment | shim_variables(self.link, self.host.environ, base) if with_shim else environment

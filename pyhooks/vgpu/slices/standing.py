@@ -33,7 +33,8 @@ def create(host: Host, request: Request, description: Description, user: str | i
         raise VgpuError("cannot make a standing slice inside another slice", "use vgpu-run here")
 
     def take(change: Transaction, offer: Offer) -> Offer:
-        change.add(offer.record._replace(kind=record.STANDING), uid)
+        slice_id = change.add(offer.record._replace(kind=record.STANDING), uid)
+        change.link_shim(slice_id)  # while there is space for it
         return offer
 
     return when_there_is_room(
@@ -95,10 +96,13 @@ def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
     else:
         # An idle slice gets a fresh grant if a resize or a reboot has outdated its variables.
         old_limits = {key: value for key, value in content.variables.items() if key.startswith(LIMIT)}
+        has_first_shim = content.overdraft_bytes is None
         content = with_allocations(content, allocations, host.policy())
         if content.has_containers:
             # Unless it is the recorded one, a container's old limit would count as its own, lower one.
             content = content._replace(variables={**content.variables, **old_limits})
+            if has_first_shim:  # containers keep theirs, which needs the whole overdraft
+                content = content._replace(overdraft_bytes=None)
     return Offer(content, [*placement_warnings(allocations, others), *host.choice().warnings])
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from vgpu.errors import NoRoomError
+from vgpu.placement.admin_file import AdminFileError
 from vgpu.placement.quotas import OverCapError
 from vgpu.registry import queue
 from vgpu.registry.entry import Entry
-from vgpu.registry.locations import LockedError, state_errors
+from vgpu.registry.locations import LockedError, StateError, state_errors
 from vgpu.registry.record import Record
 from vgpu.registry.transaction import Transaction
 from vgpu.slices.host import Host
@@ -39,15 +39,15 @@ def when_there_is_room(
         with host.transaction() as change:
             return take(change, offer(change.live, queue.read_claims(registry.folder, host.gpus())))
 
-    arrived_at, before = time.monotonic(), None
+    arrived_at, before, claimed_beside = time.monotonic(), None, None
     deadline = arrived_at + wait_seconds
     with state_errors(registry.folder), contextlib.closing(queue.Ticket(registry.state)) as ticket:
         while True:
             is_last_try, is_woken = time.monotonic() >= deadline, ticket.begin_try()
-            # Without the lock, so that a waiter for which there is no room can hold up nobody.
-            live, policy = registry.live_entries(), host.policy()
-            claims = queue.read_claims(registry.folder, host.gpus(), before=ticket.name)
             try:
+                # Without the lock, so that a waiter for which there is no room can hold up nobody.
+                live, policy = registry.live_entries(), host.policy()
+                claims = queue.read_claims(registry.folder, host.gpus(), before=ticket.name)
                 offer(live, claims)
                 ticket.wait_for_turn(deadline)
                 with host.transaction(_LOCK_TRY_SECONDS) as change:
@@ -62,6 +62,12 @@ def when_there_is_room(
                     raise LockedError(
                         f"after {wait_seconds:g} s, {registry.folder} is locked", error.hint
                     ) from None
+                continue
+            except (AdminFileError, StateError):
+                # A file that is being edited, or a full disk, must not cost a waiter its place.
+                if is_last_try or before is None:
+                    raise
+                time.sleep(_LOCK_TRY_SECONDS)
                 continue
             except NoRoomError as error:
                 refusal = error
@@ -80,16 +86,15 @@ def when_there_is_room(
             before = policy, booked
 
             claim_in_seconds = arrived_at + policy.overtake_seconds - time.monotonic()
+            # Only these can keep a claimed room from ever coming free.
+            lasting = policy, [(entry.id, entry.allocations) for entry in live if entry.is_standing]
             if isinstance(refusal, OverCapError):
-                ticket.drop_claim()  # keeping room from others would not help
-            elif (
-                claim_in_seconds <= 0
-                and not ticket.claimed
-                and (room := _room_to_claim(offer, live, claims))
-            ):
-                ticket.claim(room)
-            until_claim_seconds = claim_in_seconds if claim_in_seconds > 0 else math.inf
-            ticket.sleep(is_woken, min(deadline - time.monotonic(), until_claim_seconds))
+                ticket.set_claim(None)  # keeping room from others would not help
+            elif claim_in_seconds <= 0 and not (ticket.claimed and lasting == claimed_beside):
+                with contextlib.suppress(AdminFileError):
+                    ticket.set_claim(_room_to_claim(offer, live, claims))
+                    claimed_beside = lasting
+            ticket.sleep(is_woken, deadline - time.monotonic(), claim_in_seconds)
 
 
 def _room_to_claim(

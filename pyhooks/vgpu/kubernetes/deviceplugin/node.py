@@ -84,7 +84,7 @@ class Node:
         return pods
 
 
-def when_there_is_room(attempt: Callable[[], _T]) -> _T:
+def retry_while_room_is_held(attempt: Callable[[], _T]) -> _T:
     """A scheduler counts a deleted pod's room as free at once, while its processes may linger."""
     deadline = time.monotonic() + ROOM_WAIT_SECONDS
     while True:

@@ -12,7 +12,7 @@ from vgpu.kubernetes import claims
 from vgpu.kubernetes.deviceplugin.deliveries import answer_for
 from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot, choose_slots, merge_slots
-from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
+from vgpu.kubernetes.deviceplugin.node import Node, retry_while_room_is_held
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import verify
 from vgpu.placement.room import bookings_by_gpu
@@ -66,12 +66,12 @@ class StockMode:
         slots = [slot for name, slot in self._slots.items() if name in device_ids]
         if not slots:
             raise VgpuError("the kubelet asks for no slot")
-        return when_there_is_room(lambda: self._book(slots))
+        return retry_while_room_is_held(lambda: self._book(slots))
 
     def _book(self, slots: Sequence[Slot]) -> Answer:
         host, names = self._node.host, [slot.id for slot in slots]
         allocations = self._merge(slots)
-        content = claims.new_record(slots[0].resource.partition("/")[2], allocations, host.policy())
+        content = claims.new_pod_record(slots[0].resource.partition("/")[2], allocations, host.policy())
         content = content._replace(labels={_SLOTS: " ".join(names)})
         with host.transaction() as change:
             # An idle slice of the same slot is an init container's, or that of a pod which has just ended.

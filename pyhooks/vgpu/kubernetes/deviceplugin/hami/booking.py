@@ -47,7 +47,7 @@ def book_pod(node: Node, pod: Pod) -> dict[Container, Booked]:
             if container.name not in found:
                 placed[container] = _place(node, pod, container, requests[container], bookings)
         for owner, allocations in placed.items():
-            content = claims.new_record(f"{pod.name}.{owner.name}", allocations, host.policy())
+            content = claims.new_pod_record(f"{pod.name}.{owner.name}", allocations, host.policy())
             content = claims.owned_by(content, pod, owner)
             found[owner.name] = Booked(change.add(content), content)
     return {container: found[container.name] for container in requests}

@@ -16,7 +16,7 @@ from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
 from vgpu.kubernetes.deviceplugin.hami.annotations import LOCK, PHASE, AnnotationError
 from vgpu.kubernetes.deviceplugin.hami.booking import Booked, book_pod
-from vgpu.kubernetes.deviceplugin.node import Node, when_there_is_room
+from vgpu.kubernetes.deviceplugin.node import Node, retry_while_room_is_held
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
 
 _log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class HamiMode:
             self._node.sync(cluster)
             return book_pod(self._node, pod)
 
-        booked = when_there_is_room(attempt)
+        booked = retry_while_room_is_held(attempt)
         answer = answer_for(self._node.host, *booked[container])
         rest = protocol.format_assignments(pod, {other: assigned[other] for other in later})
         masks = ((one.gpu.id, one.cu_mask) for each in booked.values() for one in each.record.allocations)
