@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import re
 from typing import Any
@@ -125,7 +126,11 @@ def _yaml_documents(text: str) -> list[Any]:
         values += isinstance(event, yaml.NodeEvent)
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         _check_size(values, depth)
-    return list(yaml.load_all(text, _Loader))
+    gc.disable()  # it would walk the growing tree again and again, which doubles the time
+    try:
+        return list(yaml.load_all(text, _Loader))
+    finally:
+        gc.enable()
 
 
 def _check_expanded_size(documents: list[Any]) -> None:
