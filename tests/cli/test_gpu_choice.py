@@ -119,6 +119,7 @@ def test_the_variables_in_the_slice_agree(bench):
     assert CUDA not in dry_run(bench, *SMALL)["variables"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [({}, [3]), ({CUDA: "1,0"}, [1, 3]), ({HIP: "1"}, [1]), ({ROCR: "1"}, [1])],
@@ -154,6 +155,7 @@ def test_a_standing_slice_is_made_and_joined_by_the_same_choice(bench):
         assert host.choice().slice_variables(record, variables)[HIP] == places, variables
 
 
+@pytest.mark.slow
 def test_the_api_books_the_callers_gpus_and_env_chooses_among_them(bench):
     program = """if True:
         import os, sys, vgpu

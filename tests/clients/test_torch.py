@@ -1,6 +1,7 @@
 """PyTorch's allocators in a slice. This is its CUDA build on torch_adapter.c, not its ROCm build."""
 
 import importlib.util
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from clients.job import BLOCK_BYTES, LIMIT_BYTES, Job
 from support import need_module
 from support.bench import application_bytes
 from support.client import GIB, MIB
+from support.devices import CUDA, ROCR
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +93,14 @@ def test_a_tensor_from_a_worker_that_has_exited_stays_charged(bench, start_torch
         assert bench.used_bytes() < BLOCK_BYTES
     job.fill_to_the_limit()
     job.assert_ends_well()
+
+
+@pytest.mark.parametrize(("name", "expected"), [(CUDA, "[1]"), (ROCR, "[0]")])
+def test_accepts_a_launchers_choice_among_the_slices_gpus(make_bench, name, expected):
+    """Both builds have the ROCm build's reading of the variables, which is in Python."""
+    need_module("torch")
+    program = "import torch; torch.version.hip = '7'; print(torch.cuda._parse_visible_devices())"
+    done = make_bench(count=3).vgpu_run(
+        "--gpu", "2,1", "--", "env", f"{name}=1", sys.executable, "-c", program
+    )
+    assert done.stdout == f"{expected}\n", done.stderr

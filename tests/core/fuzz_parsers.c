@@ -91,6 +91,11 @@ static void fuzz_visible(const char *string)
         assert(selected[i] < COUNT_OF(unique_ids) && !(seen >> selected[i] & 1));
         seen |= 1U << selected[i];
     }
+    static const uint32_t own[] = {4, 1};
+    count = vgpu_visible_select_in_slice(string, unique_ids, COUNT_OF(unique_ids), own, COUNT_OF(own), selected);
+    assert(count <= COUNT_OF(own) && (count < 2 || selected[0] != selected[1]));
+    for (uint32_t i = 0; i < count; i++)
+        assert(selected[i] == own[0] || selected[i] == own[1]);
 }
 
 /* Random bytes never get past a magic number, so the input is a list of edits to a good file:

@@ -34,7 +34,6 @@ def client_that_chose(held, variables, is_late):
     return client
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("is_late", [False, True], ids=["inherited", "setenv"])
 @pytest.mark.parametrize(("name", "place"), [(ROCR, 0), (ROCR, 1), (CUDA, 1), (HIP, 1)])
 def test_an_index_gives_that_gpu_of_the_slice_with_its_limit_and_mask(bench, name, place, is_late):
@@ -48,6 +47,7 @@ def test_an_index_gives_that_gpu_of_the_slice_with_its_limit_and_mask(bench, nam
     assert masks(bench, gpu) == {CUS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_late", [False, True], ids=["inherited", "setenv"])
 @pytest.mark.parametrize(
     ("variables", "expected"),
@@ -65,11 +65,12 @@ def test_lists_and_combinations_work_as_on_a_machine_of_those_gpus(bench, variab
     assert hip_devices(bench, client) == expected
 
 
-@pytest.mark.parametrize(("earlier", "expected"), [("1", [3, 1]), ("", [3, 1])])
-def test_a_program_can_replace_its_parents_choice(bench, earlier, expected):
+@pytest.mark.core
+@pytest.mark.parametrize("earlier", ["1", ""])
+def test_a_program_can_replace_its_parents_choice(bench, earlier):
     client = slice_of(bench).client(**{CUDA: earlier})
     client.check("setenv", CUDA, "0,1", 1)
-    assert hip_devices(bench, client) == expected
+    assert hip_devices(bench, client) == [3, 1]
 
 
 def test_a_constant_in_the_environment_is_the_programs_own_choice(bench):
@@ -87,6 +88,8 @@ def test_a_constant_in_the_environment_is_the_programs_own_choice(bench):
     [
         ("", "0,1|"),
         (f"{CUDA}=1", "1|1"),
+        (f"{CUDA}=", "|"),
+        (f"{CUDA}= env {CUDA}=1", "1|1"),
         (f"{CUDA}=1 env {CUDA}=0", "0|0"),
         (f"{CUDA}=1 env -u {CUDA}", "0,1|"),
         (f"{ROCR}=1", "0|"),

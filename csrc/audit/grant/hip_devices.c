@@ -10,6 +10,9 @@
 
 enum { LIST_BYTES = sizeof "GPU-0123456789abcdef" * VGPU_MAX_GPUS };
 
+/* Without its prefix, it is also the entry of HIP_VISIBLE_DEVICES. */
+static char default_entry[sizeof DEFAULT_PREFIX HIP_VARIABLE + LIST_BYTES];
+
 /* NULL if there is no such variable, or if a program chose its value. */
 static const char *default_list(const struct environment *environment)
 {
@@ -63,7 +66,6 @@ static char *make_entry(char *storage, size_t capacity, const char *prefix, cons
 
 void hip_devices_update_at_start(char **environment)
 {
-    static char default_entry[sizeof DEFAULT_PREFIX HIP_VARIABLE + LIST_BYTES];
     static char cuda_entry[sizeof CUDA_VARIABLE + LIST_BYTES];
     char **offered = find_entry(environment, UNLESS_SET_PREFIX HIP_VARIABLE "=");
     if (offered && !find_entry(environment, HIP_VARIABLE "="))
@@ -72,20 +74,25 @@ void hip_devices_update_at_start(char **environment)
     const char *list = default_list(&slices.at_start);
     if (!list)
         return;
-    /* An empty list is applied only as HIP starts: HIP would keep no pointer to it, so it could not change again. */
     const char *chosen = settings_get(&slices.at_start, CUDA_VARIABLE);
-    chosen = chosen && *chosen ? chosen : NULL;
     char wanted[LIST_BYTES];
     struct vgpu_text text = vgpu_text_in(wanted, sizeof wanted);
     write_list(&text, chosen, count_listed(&slices.at_start));
     if (chosen && !vgpu_equal(chosen, wanted))
         replace_entries(environment, CUDA_VARIABLE "=",
                         make_entry(cuda_entry, sizeof cuda_entry, CUDA_VARIABLE "=", wanted));
-    if (vgpu_equal(list, wanted))
+    if (*wanted && vgpu_equal(list, wanted))
         return;
     make_entry(default_entry, sizeof default_entry, DEFAULT_PREFIX HIP_VARIABLE "=", wanted);
     replace_entries(environment, DEFAULT_PREFIX HIP_VARIABLE "=", default_entry);
     replace_entries(environment, HIP_VARIABLE "=", default_entry + sizeof DEFAULT_PREFIX - 1);
+}
+
+/* HIP keeps no pointer to an empty value, which could then not change any more. This one also selects no GPU. */
+void hip_devices_update_at_load(void)
+{
+    if (vgpu_equal(default_entry, DEFAULT_PREFIX HIP_VARIABLE "="))
+        make_entry(default_entry, sizeof default_entry, DEFAULT_PREFIX HIP_VARIABLE "=", "-1");
 }
 
 /* putenv can put a constant in the environment. So the kernel writes the first byte, and fails where we would crash. */

@@ -70,6 +70,7 @@ static void hook_if_rocm(struct image *image)
             {"ioctl", ioctl_hook, 0}, {"munmap", munmap_hook, 0}, {"getenv", rocr_getenv_hook, 0}};
         patch_imports(library, image, imports, 2 * (size_t)calls_driver + is_rocr);
         if (is_hip) {
+            hip_devices_update_at_load();
             hook_hip_memory(library, image);
             hook_hip_reports(library, image);
         }

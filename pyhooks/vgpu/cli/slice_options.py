@@ -21,7 +21,7 @@ def add_slice_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cores", metavar="PERCENT", help="its own share of the CUs, 1 to 100 (default: shared CUs)")
     add("--cus", metavar="N", help="its own CUs, by count")
     add("--cu-mask", metavar="MASK", help="its own CUs, by number: 0:0-75")
-    add("--gpus", metavar="N", help="how many GPUs (default: 1)")
+    add("--gpus", metavar="N", help="how many GPUs (default: those that *_VISIBLE_DEVICES name, else 1)")
     add("--gpu", metavar="ID[,ID]", help="which GPUs, by index or id")
     add("--limit", metavar="RESOURCE=VALUE", action="append", help="as in Kubernetes: amd.com/gpumem=16384")
     add("--policy", choices=POLICIES, help="fill one GPU first (the default), or use the emptiest")
