@@ -75,6 +75,7 @@ def test_a_command_gets_the_same_gpus_in_the_same_order(bench, variables, expect
         ({ROCR: "2,3"}, {"gpu": "1"}, [3]),
         ({ROCR: "2,3"}, {"gpu": "3"}, [3]),
         ({ROCR: "2,3", HIP: "1"}, {"gpu": "1"}, [3]),
+        ({ROCR: "1,2", HIP: "0"}, {"gpu": "1"}, [1]),
     ],
     ids=str,
 )
@@ -167,3 +168,13 @@ def test_the_api_books_the_callers_gpus_and_env_chooses_among_them(bench):
     for changes, expected in [([], [3, 1]), ([f"{CUDA}=0"], [3]), ([f"{HIP}=1"], [1]), ([f"{ROCR}=0"], [3])]:
         client = caller.client(launcher=[sys.executable, "-c", program, *changes])
         assert hip_devices(bench, client) == expected, changes
+
+
+@pytest.mark.slow
+def test_the_demo_and_the_doctor_keep_to_the_choice(bench):
+    demo = Launcher(bench, bench.command_environment).run(
+        sys.executable, "-m", "vgpu.cli.demo", **{CUDA: "2"}
+    )
+    assert demo.returncode == 0, demo.stderr
+    assert [index for index in range(4) if bench.peak_bytes(index)] == [2]
+    assert f"{CUDA}=-1 hides every GPU" in bench.vgpu("doctor", **{CUDA: "-1"}).stdout

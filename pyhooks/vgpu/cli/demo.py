@@ -35,7 +35,9 @@ def demo() -> int:
         if status := vgpu_main.main(["sim", "fetch"]):
             return status
         runtime = host.runtime()
-    device = max(vgpu.devices(simulate=spec), key=lambda device: device.free_memory_bytes)
+    devices = vgpu.devices(simulate=spec)
+    chosen = [devices[gpu.index] for gpu in host.choice().gpus or ()]
+    device = max(chosen or devices, key=lambda device: device.free_memory_bytes)
     limit_bytes = min(16 * GIB, device.free_memory_bytes // 4 // (256 * MIB) * 256 * MIB) or 256 * MIB
     print(
         f"Using {'a simulated' if host.machine else 'the real'} {device.model or device.gfx}"

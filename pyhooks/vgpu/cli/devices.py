@@ -158,5 +158,5 @@ def _notes(sysroot: Path, rooms: Sequence[Room]) -> list[str]:
             f"Not listed: {format_count(hidden, 'GPU')} that this process may not use, as in a container."
         )
     if rooms and "ROCR_VISIBLE_DEVICES" in os.environ:
-        notes.append("ROCR_VISIBLE_DEVICES is set: vgpu-run stays within it, and --gpu counts in its order.")
+        notes.append("ROCR_VISIBLE_DEVICES is set: vgpu-run takes its GPUs, and --gpu counts in its order.")
     return ["", *notes] if notes else []

@@ -231,6 +231,8 @@ def _selinux(host: Host) -> Result:
 
 
 def _trial(host: Host) -> Result:
+    if host.choice().warnings:
+        return Result("warning", f"no trial: {host.choice().source} hides every GPU", "unset it")
     environment = host.environment(host.environ)
     try:
         lease = _book_trial(host)

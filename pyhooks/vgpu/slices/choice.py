@@ -93,17 +93,14 @@ class Choice(NamedTuple):
         return f"{self.source} selects {f'GPU {indices}' if indices else 'no GPU'}"
 
     def _named_by(self, selectors: Sequence[str], gpus: Sequence[Gpu], reach: Sequence[Gpu]) -> Sequence[Gpu]:
-        """Indices count the GPUs in reach. If one is past those, they all count the machine's."""
-        named = [find_gpu(reach, selector) for selector in selectors]
-        if None in named:
-            named = [find_gpu(gpus, selector) for selector in selectors]
-        chosen = [gpu for gpu in named if gpu and gpu in (self.gpus or ())]
-        if len(chosen) < len(named):
-            raise NoRoomError(
-                f"{option('gpu', ','.join(selectors)[:80])} contradicts the other choice: {self._selects}",
-                "leave one out",
-            )
-        return chosen
+        """Indices count the GPUs in reach, or else the machine's, if only that agrees with the choice."""
+        for counted in (reach, gpus):
+            named = (find_gpu(counted, selector) for selector in selectors)
+            chosen = [gpu for gpu in named if gpu and gpu in (self.gpus or ())]
+            if len(chosen) == len(selectors):
+                return chosen
+        asked = option("gpu", ",".join(selectors)[:80])
+        raise NoRoomError(f"{asked} is not among the chosen GPUs: {self._selects}", "leave one out")
 
     def _places_in(self, record: Record) -> Sequence[int]:
         own = [allocation.gpu for allocation in record.allocations]
