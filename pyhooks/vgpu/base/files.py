@@ -20,35 +20,41 @@ _DEEPEST_TREE = 4
 _MOST_ENTRIES = 256
 
 
-@contextlib.contextmanager
-def closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+# Classes, since a booking enters these ten times for each slice, and a generator takes five times as long.
+class closing:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __enter__(self) -> int:
+        return self._descriptor
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        os.close(self._descriptor)
 
 
-@contextlib.contextmanager
-def closing_on_error(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    except BaseException:
-        os.close(descriptor)
-        raise
+class closing_on_error(closing):
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            os.close(self._descriptor)
 
 
 def is_absent(error: OSError) -> bool:
     return error.errno in _ABSENT_OR_DAMAGED
 
 
-@contextlib.contextmanager
-def unless_absent(or_denied: bool = False) -> Iterator[None]:
+class unless_absent:
     """Skips the rest of the block if a file is missing or of the wrong kind. Other failures are raised."""
-    try:
-        yield
-    except OSError as error:
-        if not is_absent(error) and not (or_denied and isinstance(error, PermissionError)):
-            raise
+
+    def __init__(self, or_denied: bool = False) -> None:
+        self._or_denied = or_denied
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if isinstance(error, PermissionError):
+            return self._or_denied
+        return isinstance(error, OSError) and is_absent(error)
 
 
 def xdg_folder(environ: Mapping[str, str], variable: str, in_home: str) -> Path:

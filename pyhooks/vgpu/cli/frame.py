@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
+# vgpu speaks English only, and argparse's search for translations would slow every start.
+vars(argparse)["_"] = lambda text: text
+
+
 class UsageError(VgpuError):
     """The command line itself is wrong."""
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +55,7 @@ def make_parser() -> Parser:
         metavar="SECONDS",
         nargs="?",
         type=_parse_wait,
-        const=math.inf,
+        const=float("inf"),
         default=0.0,
         help="queue for room (default: with no end)",
     )
@@ -197,7 +196,7 @@ def _parse_wait(text: str) -> float:
     try:
         seconds = float(text.removesuffix("s"))
     except ValueError:
-        seconds = math.nan
+        seconds = -1
     if not seconds >= 0:
         raise UsageError(
             f"--wait {text!r} is not a number of seconds", "write --wait 60, or --wait -- COMMAND"

@@ -146,17 +146,18 @@ def with_usage(allocation: Allocation, usage: Usage | None, most_bytes: int) -> 
 
 
 def _read_folder(slice_id: str, folder: int, gpus: Sequence[Gpu]) -> Entry:
-    entry, content = Entry(slice_id, os.fstat(folder).st_uid, None), None
+    uid, is_held = os.fstat(folder).st_uid, False
+    content = grant = inode = None
     with files.unless_absent(or_denied=True), contextlib.suppress(record.RecordError):
-        content = record.decode(files.read_file(record.FILE_NAME, folder, record.MOST_BYTES), gpus)
+        content = record.decode(files.read_file(record.FILE_NAME, folder, record.MOST_BYTES, uid), gpus)
     with files.unless_absent(), contextlib.suppress(ShimError):
         try:
-            with files.closing(slice_folder.open_grant(folder)) as grant:
-                inode, is_held = slice_folder.inode_of(grant), vgpu_shim.is_held(grant)
-                entry = entry._replace(grant_inode=inode, is_held=is_held)
-                entry = entry._replace(grant=vgpu_shim.read_grant(grant))
+            with files.closing(slice_folder.open_grant(folder)) as file:
+                inode, is_held = slice_folder.inode_of(file), vgpu_shim.is_held(file)
+                grant = vgpu_shim.read_grant(file)
         except PermissionError:
-            entry = entry._replace(is_held=True)
+            is_held = True
+    entry = Entry(slice_id, uid, None, (), grant, inode, is_held)
     return _with_memory_still_used(with_record(entry, content, gpus), folder)
 
 

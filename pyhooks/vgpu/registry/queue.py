@@ -14,12 +14,9 @@ import contextlib
 import errno
 import fcntl
 import itertools
-import math
 import os
-import select
 import stat
 import sys
-import termios
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -119,9 +116,11 @@ class Ticket:
         ahead = self._ahead()
         awake = (one for one in _waiters(self._registry, ahead) if not (one.unread_bytes and one.is_silent))
         place = len(list(itertools.islice(awake, _FIRST_FEW - 1)))
-        seconds = min(most_seconds, _CHECK_SECONDS[place], SILENCE_SECONDS / 2 if self.claimed else math.inf)
+        seconds = min(most_seconds, _CHECK_SECONDS[place], SILENCE_SECONDS / 2 if self.claimed else most_seconds)
         if claim_in_seconds > 0 and place < _FIRST_FEW - 1:
             seconds = min(seconds, claim_in_seconds)
+        import select  # like termios, only where somebody waits
+
         poller = select.poll()
         poller.register(self._fifo, select.POLLIN)
         if poller.poll(max(0.0, seconds) * 1000):
@@ -197,4 +196,6 @@ def _waiters(registry: Path, tickets: Iterable[str]) -> Iterator[_Waiter]:
 
 
 def _count_unread(fifo: int) -> int:
+    import termios
+
     return int.from_bytes(fcntl.ioctl(fifo, termios.FIONREAD, bytes(4)), sys.byteorder)

@@ -70,10 +70,11 @@ def decode(content: bytes, gpus: Sequence[Gpu]) -> Record:
     try:
         fields = _typed(json.loads(content), dict)
         version, name, kind = _count(fields["version"]), fields["name"], fields["kind"]
-        record = Record(_typed(name, str), _typed(kind, str), "", 0.0, (), version=version)
         if version != VERSION:
-            return record
-        return record._replace(
+            return Record(_typed(name, str), _typed(kind, str), "", 0.0, (), version=version)
+        return Record(
+            name=_typed(name, str),
+            kind=_typed(kind, str),
             owner=_typed(fields["owner"], str),
             created_at=float(fields["created_at"]),
             allocations=tuple(_decode_allocation(stored, gpus) for stored in _typed(fields["gpus"], list)),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import os
 from collections.abc import Mapping, Sequence
 
@@ -40,6 +39,8 @@ class Lease:
 
     def held_again(self) -> Lease:
         """A lease of its own for a forked process, whose copy of this one shares its parent's hold."""
+        import copy
+
         lease = copy.copy(self)
         lease._hold()
         return lease
