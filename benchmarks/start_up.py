@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
-import sys
 import time
+import venv
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
+import _cffi_backend
 import psutil
 
+import vgpu
+import vgpu_shim
 from comparison import BASELINE, OURS, Row, alone, compare, interleave
 from stage import Options, open_stage
 from support import wait_for
 from support.bench import SCRIPTS, Launcher, changed
 from support.client import Client
+from vgpu.host import open_host
+from vgpu.request.parse import parse_request
+from vgpu.slices import book
 
 _IDLE_SECONDS = 15
+_BOOKED_SLICES = 100
 
 
 def _loading_only(launcher: Launcher) -> dict[str, str]:
@@ -74,10 +83,22 @@ def _private_memory(case: str, environments: Mapping[str, Mapping[str, str]], ro
 def _wall_time(command: Sequence[str | Path], environment: Mapping[str, str]) -> Callable[[], float]:
     def measure() -> float:
         start_ns = time.perf_counter_ns()
-        subprocess.run(command, env=environment, check=True)
+        subprocess.run(command, env=environment, stderr=subprocess.DEVNULL, check=True)
         return time.perf_counter_ns() - start_ns
 
     return measure
+
+
+def _as_installed(folder: Path) -> Path:
+    """As from a wheel. In an editable install, `python -c pass` already imports much of what we need."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for path in (*vgpu.__path__, *vgpu_shim.__path__, *psutil.__path__, _cffi_backend.__file__):
+        (packages / Path(path).name).symlink_to(path)
+    shutil.copy(SCRIPTS / "vgpu-run", folder / "bin")
+    script = (SCRIPTS / ".vgpu-run.py").read_text().partition("\n")[2]
+    (folder / "bin/.vgpu-run.py").write_text(f"#!{folder}/bin/python\n{script}")
+    return folder / "bin"
 
 
 def supervisor(options: Options) -> Iterator[Row]:
@@ -93,10 +114,20 @@ def supervisor(options: Options) -> Iterator[Row]:
                 "PYTHONPYCACHEPREFIX": bench.folder / "bytecode",
             },
         )
-        run = [SCRIPTS / "vgpu-run", "--memory", "256M", "--"]
-        commands = {BASELINE: [sys.executable, "-c", "pass"], OURS: [*run, "true"]}
+        scripts = _as_installed(bench.folder / "venv")
+        run = [scripts / "vgpu-run", "--memory", "256M", "--"]
+        commands = {BASELINE: [scripts / "python", "-c", "pass"], OURS: [*run, "true"]}
         timers = {column: _wall_time(command, environment) for column, command in commands.items()}
-        yield compare("vgpu-run -- true, over python -c pass", "ms", interleave(timers, stage.rounds), 50)
+        yield compare("vgpu-run -- true, over python -c pass", "ms", interleave(timers, stage.rounds), 40)
+        with ExitStack() as stack:
+            host = open_host(environ=environment)
+            for _ in range(_BOOKED_SLICES):
+                stack.callback(
+                    book.book(host, parse_request(memory="256M"), book.Description()).release, False
+                )
+            yield compare(
+                f"  with {_BOOKED_SLICES} slices booked", "ms", interleave(timers, stage.rounds), 40
+            )
 
         with subprocess.Popen([*run, "cat"], env=environment, stdin=subprocess.PIPE) as idle:
             process = psutil.Process(idle.pid)

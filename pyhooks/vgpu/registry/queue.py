@@ -116,7 +116,9 @@ class Ticket:
         ahead = self._ahead()
         awake = (one for one in _waiters(self._registry, ahead) if not (one.unread_bytes and one.is_silent))
         place = len(list(itertools.islice(awake, _FIRST_FEW - 1)))
-        seconds = min(most_seconds, _CHECK_SECONDS[place], SILENCE_SECONDS / 2 if self.claimed else most_seconds)
+        seconds = min(
+            most_seconds, _CHECK_SECONDS[place], SILENCE_SECONDS / 2 if self.claimed else most_seconds
+        )
         if claim_in_seconds > 0 and place < _FIRST_FEW - 1:
             seconds = min(seconds, claim_in_seconds)
         import select  # like termios, only where somebody waits
