@@ -68,9 +68,10 @@ def test_probe_fills_an_unlimited_card_only_when_told(bench):
 
 
 def test_probe_does_not_take_a_full_card_for_a_limit(bench):
+    bench.vgpu("create", "first", "--memory", "4G")
     neighbour, route = bench.light_client()
     neighbour.allocate(bench.gpus[0].memory_bytes - 512 * MIB, route)
-    (found,) = probe(bench, "vgpu-run", "--memory", "4G")
+    (found,) = probe(bench, "vgpu-run", "--slice", "first")
     assert found["limit"] == "unproven"
 
 

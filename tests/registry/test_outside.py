@@ -5,7 +5,7 @@ import os
 import pickle
 
 import vgpu
-from cli.commands import ALICE, BOB, VGPU, assert_refused, become, dry_run, host_of, public_client
+from cli.commands import ALICE, BOB, VGPU, assert_refused, become, dry_run, folder_of, host_of, public_client
 from support import need_root, unshare
 from support.bench import SCRIPTS, Launcher
 from support.client import GIB, MIB, Out
@@ -78,6 +78,16 @@ def test_what_is_booked_beside_an_outsider_can_be_used_and_cannot_grow_into_it(m
     assert_refused(bench.vgpu("resize", "job", "--memory", "50G"), f"PID {outsider.pid}", status=1)
 
 
+def test_joining_a_standing_slice_whose_room_was_taken_warns(make_bench):
+    bench = make_bench("mi210")
+    bench.vgpu("create", "web", "--memory", "16G")
+    outsider = hold(bench, 60 * GIB)
+    done = bench.vgpu_run("--slice", "web", "true")
+    assert done.returncode == 0
+    assert "gets only 3.93 GiB of GPU 0" in done.stderr
+    assert f"PID {outsider.pid}" in done.stderr
+
+
 def test_a_waiter_starts_when_the_outsider_ends(make_bench):
     bench = make_bench("mi210")
     outsider, heard = hold(bench, 60 * GIB), []
@@ -140,11 +150,22 @@ def test_a_user_who_cannot_read_roots_ledgers_counts_each_byte_once(make_bench):
     bench = make_bench("mi210")
     hold_in_slice(bench, 4 * GIB, "--memory", "16G")
     hold_in_slice(bench, 2 * GIB, "--memory", "16G", inner=become(BOB))
+    # As in a container: another user's process, with the slice mounted and no vgpu-run above it.
+    lease = book.book(host_of(bench), parse_request(memory="8G"), book.Description("boxed"))
+    inner = next(path for path in folder_of(bench, "boxed").iterdir() if path.is_dir())
+    mounting = [*unshare("--mount"), "sh", "-c", 'mount --bind "$0" "$0" && exec "$@"', inner, *become(BOB)]
+    hold(
+        Launcher(bench, lease.environment(bench.environment)),
+        GIB,
+        launcher=mounting,
+        program=public_client(bench),
+    )
     assert outside_as_seen_by(bench, ALICE) == (0, ())
     # Less than the slices have booked and are not using, so the card's figure alone would not show it.
     outsider = hold(bench, 10 * GIB, launcher=become(BOB), program=public_client(bench))
     outside = outside_as_seen_by(bench, ALICE)
     assert outside == (10 * GIB, ((outsider.pid, 10 * GIB, "client", BOB),))
+    lease.release(processes_may_remain=True)
 
 
 def test_another_pid_namespace_counts_each_byte_once(make_bench):
@@ -153,9 +174,20 @@ def test_another_pid_namespace_counts_each_byte_once(make_bench):
     hold_in_slice(bench, 4 * GIB, "--memory", "16G")
     hold_in_slice(bench, 2 * GIB, "--memory", "16G", inner=apart)
     hold(bench, 10 * GIB)
+    commands = Launcher(bench, bench.command_environment)
     for prefix in ([], apart):
-        done = Launcher(bench, bench.command_environment).run(*prefix, VGPU, "devices", "--json")
+        done = commands.run(*prefix, VGPU, "devices", "--json")
         assert json.loads(done.stdout)[0]["outside_memory_bytes"] == 10 * GIB
+
+
+def test_from_a_container_the_hosts_pids_are_not_looked_up(make_bench):
+    bench = make_bench("mi210")
+    outsider = hold(bench, 10 * GIB)
+    bench.machine.refresh_sysfs()
+    as_real = {"VGPU_SIMULATE": None, "VGPU_SYSROOT": bench.sysroot}
+    apart = unshare("--pid", "--fork", "--mount-proc")
+    done = Launcher(bench, bench.command_environment).run(*apart, VGPU, "devices", **as_real)
+    assert f"10 GiB is in use outside any slice, by host PID {outsider.pid} (10 GiB)" in done.stdout
 
 
 def test_a_capped_user_who_gives_no_size_gets_the_allowance(bench):

@@ -170,7 +170,7 @@ def _candidates(
             )
         if gpu not in allowed:
             raise NoRoomError(
-                f"GPU {selector} is excluded by the admin file", f"choose another with {option('gpu')}"
+                f"GPU {gpu.index} is excluded by the admin file", f"choose another with {option('gpu')}"
             )
         if gpu in chosen:
             raise NoRoomError(f"GPU {gpu.index} is named twice", "name each GPU once")

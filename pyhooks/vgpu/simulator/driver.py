@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -56,6 +55,8 @@ def call(folder: Path, name: str, *arguments: int | bytes) -> int:
 
 def read_records(folder: Path, name: str) -> list[list[Any]]:
     """What one of the `write_` functions writes: a JSON array on each line."""
+    import tempfile  # slow, and every booking loads this module
+
     with tempfile.TemporaryFile() as file:
         if error := call(folder, name, file.fileno()):
             raise SimulatorError(f"cannot read the books in {folder}: {os.strerror(error)}")

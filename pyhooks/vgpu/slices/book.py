@@ -126,7 +126,7 @@ def make_offer(
     )
     warnings = [*request.notes, *choice.warnings, *placement_warnings(allocations, bookings)]
     if takes_what_is_left(request) and not outer.is_slice:
-        warnings += _cut_short_warnings(allocations, bookings, policy, measure)
+        warnings += outside_warnings(allocations, bookings, policy, measure)
     if request.names_cus and (pooled := _pooled_ancestor(live, parent, allocations)):
         warnings.append(
             f"its CUs are not its own: slice {pooled.name!r} shares them (give that one {option('cores')})"
@@ -161,13 +161,15 @@ def placement_warnings(allocations: Sequence[Allocation], bookings: Sequence[Boo
     return list(filter(None, crowds))
 
 
-def _cut_short_warnings(
+def outside_warnings(
     allocations: Sequence[Allocation], bookings: Sequence[Booking], policy: Policy, measure: MeasureOutside
 ) -> Iterator[str]:
-    for gpu_id, outside in measure([one.gpu for one in allocations]).items():
-        one = next(one for one in allocations if one.gpu.id == gpu_id)
-        if one.memory_bytes == find_room(one.gpu, bookings, policy, outside=outside).free_bytes:
-            yield f"the slice gets only {format_size(one.memory_bytes)} of GPU {one.gpu.index}: {outside}"
+    """For each GPU on which programs outside any slice leave no more than the allocation."""
+    measured = measure([one.gpu for one in allocations])
+    for one in (one for one in allocations if one.gpu.id in measured):
+        room = find_room(one.gpu, bookings, policy, outside=measured[one.gpu.id])
+        if room.lost_bytes and one.memory_bytes >= room.free_bytes:
+            yield f"the slice gets only {format_size(room.free_bytes)} of GPU {one.gpu.index}: {room.outside}"
 
 
 def _sized_for_job(request: Request, host: Host) -> Request:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 
@@ -16,10 +17,18 @@ from vgpu.registry import record
 from vgpu.registry.entry import Entry, bookings_of, find_entry
 from vgpu.registry.transaction import Transaction
 from vgpu.request.parse import Request
-from vgpu.slices.book import Description, Offer, make_offer, placement_warnings, with_allocations
+from vgpu.slices.book import (
+    Description,
+    Offer,
+    make_offer,
+    outside_warnings,
+    placement_warnings,
+    with_allocations,
+)
 from vgpu.slices.environment import LIMIT
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
+from vgpu.slices.outside import OutsideMeter
 from vgpu.slices.waiting import when_there_is_room
 
 
@@ -86,7 +95,7 @@ def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
         raise VgpuError(
             f"cannot join slice {name!r}: its grant is damaged", "end its processes, and try again"
         )
-    others = bookings_of(other for other in live if other.id != entry.id)
+    policy, others = host.policy(), bookings_of(other for other in live if other.id != entry.id)
     allocations = on_present_gpus(entry.allocations, host.gpus(), name)
     if entry.grant_inode is None:
         allocations = [_after_reboot(host, allocation, others) for allocation in allocations]
@@ -97,13 +106,15 @@ def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
         # An idle slice gets a fresh grant if a resize or a reboot has outdated its variables.
         old_limits = {key: value for key, value in content.variables.items() if key.startswith(LIMIT)}
         has_first_shim = content.overdraft_bytes is None
-        content = with_allocations(content, allocations, host.policy())
+        content = with_allocations(content, allocations, policy)
         if content.has_containers:
             # Unless it is the recorded one, a container's old limit would count as its own, lower one.
             content = content._replace(variables={**content.variables, **old_limits})
             if has_first_shim:  # containers keep theirs, which needs the whole overdraft
                 content = content._replace(overdraft_bytes=None)
-    return Offer(content, [*placement_warnings(allocations, others), *host.choice().warnings])
+    measure = functools.partial(OutsideMeter(host).measure, live, policy)
+    taken = outside_warnings(allocations, others, policy, measure)
+    return Offer(content, [*placement_warnings(allocations, others), *taken, *host.choice().warnings])
 
 
 def _after_reboot(host: Host, stored: Allocation, others: Sequence[Booking]) -> Allocation:
