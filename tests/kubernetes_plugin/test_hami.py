@@ -38,6 +38,12 @@ def test_it_registers_what_can_be_booked(stage):
     assert "0 bytes is free; held by whole.app" in stage.refusal(full)
 
 
+def test_a_pod_that_the_scheduler_placed_is_not_refused_for_memory_outside(stage):
+    stage.host.machine.hold_for_graphics(0, stage.gpus[0].memory_bytes)
+    stage.host.machine.refresh_sysfs()
+    assert stage.run("placed", QUARTER, gpus=[0]).shares == [(0, 1024, "0-75")]
+
+
 def test_masks_follow_the_order_of_allocation(stage):
     stage.run("first", QUARTER, gpus=[0])
     pod = stage.schedule("both", container(gpus=2, memory_mib=16000, cores=33), gpus=[1, 0])

@@ -110,6 +110,15 @@ def test_memory_that_the_driver_is_still_freeing_refuses_nobody(make_bench, monk
     assert (offer.record.allocations[0].memory_bytes, offer.warnings) == (63 * GIB, [])
 
 
+def test_a_figure_that_one_reading_alone_shows_is_not_counted(make_bench, monkeypatch):
+    """As when a slice frees a buffer before its ledger is read, and takes another afterwards."""
+    bench = make_bench("mi210")
+    figures = iter([6 * GIB, 6 * GIB])
+    monkeypatch.setattr(census, "card_used_bytes", lambda *_: next(figures, 0))
+    host = host_of(bench)
+    assert survey(host, host.policy())[0][1] == (0, ())
+
+
 def test_a_desktop_counts_only_beyond_what_is_held_back(make_bench):
     bench = make_bench("w7900")
     whole = dry_run(bench)["gpus"]

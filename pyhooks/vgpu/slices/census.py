@@ -17,6 +17,7 @@ from vgpu.registry.entry import Entry, granted_allocations
 from vgpu.slices.host import Host
 
 _SUPERVISOR = "vgpu-run"
+_MOST_COUNTS = 4
 
 
 class Census(NamedTuple):
@@ -39,6 +40,21 @@ def take_census(
     host: Host, sysroot: Path, live: Sequence[Entry], gpu: Gpu, ignored_bytes: int | None = None
 ) -> Census | None:
     """None if the driver gives no figure, or if the ledgers show that at most `ignored_bytes` are outside."""
+    # The figures are not read at one instant, so what a busy slice has just freed can seem to be outside.
+    counts = []
+    for _ in range(_MOST_COUNTS):
+        if (census := _count(host, sysroot, live, gpu, ignored_bytes)) is None:
+            return None
+        counts.append(census)
+        unnamed_bytes = census.outside.memory_bytes - sum(one.memory_bytes for one in census.outside.holders)
+        if unnamed_bytes <= (ignored_bytes or 0):
+            break
+    return min(counts, key=lambda census: census.outside.memory_bytes)
+
+
+def _count(
+    host: Host, sysroot: Path, live: Sequence[Entry], gpu: Gpu, ignored_bytes: int | None
+) -> Census | None:
     card_bytes = card_used_bytes(sysroot, gpu)
     # Read before the ledgers. A process joins its ledger first, so one that holds memory now will be there.
     with contextlib.closing(KfdProcesses(sysroot)) as kfd:
