@@ -33,7 +33,8 @@ def containers_choice(host: Host, command: ClientCommand) -> Choice:
         named = {}
     deciding = in_force(given)
     if not named and not deciding:
-        counts = [int(count) for option in options if (count := _requested(option, "count")).isdecimal()]
+        texts = (_requested(option, "count") for option in options)
+        counts = [int(text) for text in texts if re.fullmatch("[0-9]{1,4}", text)]
         callers = host.choice()
         return callers if callers.gpus else Choice(default_count=max([1, *counts]))
     present = [gpu for gpu in gpus if not named or any(gpu in found for found in named.values())]
