@@ -94,6 +94,21 @@ def test_a_newcomer_queues_behind_a_waiter_that_has_yet_to_see_the_room(bench, m
     leases[0].release(processes_may_remain=False)
 
 
+def test_room_that_comes_free_after_an_earlier_waiter_s_try_is_offered_to_it_first(bench, monkeypatch):
+    host, turns = host_of(bench), []
+    with contextlib.closing(queue.Ticket(host.registry.state)) as earlier:
+
+        def wait_for_turn(ticket, deadline):
+            turns.append(earlier.begin_try())
+            earlier.sleep(turns[-1], most_seconds=0)
+            if len(turns) == 1:
+                book.book(host, parse_request(), book.Description()).release(False)
+
+        monkeypatch.setattr(queue.Ticket, "wait_for_turn", wait_for_turn)
+        book.book(host, parse_request(), book.Description(), DEADLINE_SECONDS).release(False)
+    assert turns == [False, True]
+
+
 def test_a_waiter_outlasts_a_stuck_lock_until_its_own_deadline(bench, monkeypatch):
     monkeypatch.setattr(transaction, "LOCK_WAIT_SECONDS", 0.01)
     monkeypatch.setattr("vgpu.slices.waiting._LOCK_TRY_SECONDS", 0.01)

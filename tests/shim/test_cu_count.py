@@ -152,6 +152,7 @@ def launch_cooperatively(client, function, blocks):
 
 def blocks_that_fit(bench, client, function):
     """On the CUs that the driver gave the cooperative queue, which is the newest."""
+    client.check("hipDeviceSynchronize")
     occupancy = "hipModuleOccupancyMaxActiveBlocksPerMultiprocessor"
     per_cu = client.check(occupancy, Out(4), function, BLOCK_THREADS, 0).value
     per_xcd = Counter(cu % 8 for cu in bench.machine.books().compute_queues[-1].cus_reached)

@@ -15,11 +15,12 @@ pytestmark = pytest.mark.slow
 MOST_PROGRAMS = 600
 NOBODY = 65534
 # Each runs in an empty folder. A program that answers differently when asked twice proves nothing.
+# Lines are sorted, since groff and others have several processes print at once.
 SWEEP = r"""
 answer() {
     rm -rf /tmp/home && mkdir /tmp/home && cd /tmp/home || exit
     timeout --signal=KILL 5 env HOME=/tmp/home "$@" --version </dev/null >/tmp/out 2>/tmp/err
-    echo "status $?: $(cat /tmp/out /tmp/err | cksum) $(head -c 200 /tmp/err | tr -cd '[:print:]')"
+    echo "status $?: $(sort /tmp/out /tmp/err | cksum) $(head -c 200 /tmp/err | tr -cd '[:print:]')"
 }
 with_shim() { answer LD_AUDIT=/vgpu/shim.so HIP_DEVICE_MEMORY_LIMIT=1g HSA_CU_MASK=0:0-75 "$@"; }
 

@@ -51,15 +51,29 @@ class _Waiter(NamedTuple):
     unread_bytes: int
     is_silent: bool
 
+    @property
+    def is_due(self) -> bool:
+        return self.unread_bytes > 0 and not self.is_silent
+
 
 def wake_all(registry: Path) -> None:
-    """A failure only delays the waiters, until the first of them checks by itself."""
+    if wake_first(registry):
+        wake_rest(registry)
+
+
+def wake_first(registry: Path) -> bool:
+    """Returns whether there are more. A failure only delays them, until the first checks by itself."""
     with contextlib.suppress(OSError):
         tickets = _tickets(registry)
         _wake(registry, tickets[:_FIRST_FEW])
-        if tickets[_FIRST_FEW:]:
-            time.sleep(_HEAD_START_SECONDS)
-            _wake(registry, tickets[_FIRST_FEW:])
+        return len(tickets) > _FIRST_FEW
+    return False
+
+
+def wake_rest(registry: Path) -> None:
+    time.sleep(_HEAD_START_SECONDS)
+    with contextlib.suppress(OSError):
+        _wake(registry, _tickets(registry))  # the first few too, since some have moved up
 
 
 def read_claims(registry: Path, gpus: Sequence[Gpu], before: str | None = None) -> list[Entry]:
@@ -133,11 +147,15 @@ class Ticket:
         ahead = self._ahead()
         _wake(self._registry, ahead)
         for name in reversed(ahead):
-            while any(one.unread_bytes and not one.is_silent for one in _waiters(self._registry, [name])):
+            while any(one.is_due for one in _waiters(self._registry, [name])):
                 if time.monotonic() >= deadline:
                     return
                 os.utime(self._fifo)
                 time.sleep(_TURN_POLL_SECONDS)
+
+    def has_turn(self) -> bool:
+        """Ask under the lock: more room may have come free since those ahead tried."""
+        return not any(one.is_due for one in _waiters(self._registry, self._ahead()))
 
     def set_claim(self, content: Record | None) -> None:
         """On a full file system the waiter goes without, and tries again later."""

@@ -38,8 +38,8 @@ def transaction(registry: Registry, wait_seconds: float | None = None) -> Iterat
     """Clears the dead slices first. If the block raises, the slices that it added are removed again."""
     dead_ids = None
     while True:
-        lock = locked(registry.state, LOCK_WAIT_SECONDS if wait_seconds is None else wait_seconds)
-        with state_errors(registry.folder), _waking_waiters(registry) as freed, lock as folder:
+        lock = _locked_and_waking(registry, LOCK_WAIT_SECONDS if wait_seconds is None else wait_seconds)
+        with state_errors(registry.folder), lock as (folder, freed):
             entries = registry.all_entries()
             known_ids = sweep.known_dead(folder, entries)
             suspects = {entry.id for entry in entries if entry.seems_dead} - known_ids
@@ -62,11 +62,8 @@ def transaction(registry: Registry, wait_seconds: float | None = None) -> Iterat
 
 def release(registry: Registry, slice_id: str, own_record: Record, grant: int, keep_link: bool) -> None:
     """Ends a slice that only the caller's open `grant` holds. It reads no other slice, so it is quick."""
-    with (
-        contextlib.suppress(OSError, VgpuError),
-        _waking_waiters(registry) as freed,
-        locked(registry.state, _RELEASE_WAIT_SECONDS),
-    ):
+    lock = _locked_and_waking(registry, _RELEASE_WAIT_SECONDS)
+    with contextlib.suppress(OSError, VgpuError), lock as (_, freed):
         entry = registry.entry(slice_id)
         if entry and entry.record is None:
             entry = entry._replace(record=own_record, allocations=entry.allocations or own_record.allocations)
@@ -76,14 +73,16 @@ def release(registry: Registry, slice_id: str, own_record: Record, grant: int, k
 
 
 @contextlib.contextmanager
-def _waking_waiters(registry: Registry) -> Iterator[list[str]]:
-    """Gives a list for the ids of slices that free room. The queue is woken once the lock is free."""
+def _locked_and_waking(registry: Registry, wait_seconds: float) -> Iterator[tuple[int, list[str]]]:
+    """Gives the registry's folder, and a list for the ids of slices that free room."""
     freed: list[str] = []
-    try:
-        yield freed
-    finally:
-        if freed:
-            queue.wake_all(registry.folder)
+    with contextlib.ExitStack() as afterwards, locked(registry.state, wait_seconds) as folder:
+        try:
+            yield folder, freed
+        finally:
+            # Under the lock, so that whoever takes it next sees that these waiters have a turn.
+            if freed and queue.wake_first(registry.folder):
+                afterwards.callback(queue.wake_rest, registry.folder)
 
 
 class Transaction:

@@ -51,6 +51,8 @@ def when_there_is_room(
                 offer(live, claims)
                 ticket.wait_for_turn(deadline)
                 with host.transaction(_LOCK_TRY_SECONDS) as change:
+                    if time.monotonic() < deadline and not ticket.has_turn():
+                        continue
                     claims = queue.read_claims(registry.folder, host.gpus(), before=ticket.name)
                     taken = take(change, offered := offer(change.live, claims))
                 ticket.note_booked(offered.record)
