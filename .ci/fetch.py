@@ -12,6 +12,8 @@ PREFIXES = {
     "rocm-smi": "rocm-smi=7.0.2",
     "jemalloc": "libjemalloc=5",
     "podman": "podman=5.8 crun runc openssh",
+    "apptainer": "apptainer=1.4",
+    "compose": "docker-compose=5",
     # From 1.35 a kubelet refuses cgroup v1.
     "kubernetes": "etcd kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm",
     **{f"glibc-{version}": f"sysroot_linux-64={version}" for version in ("2.17", "2.28", "2.34", "2.39")},

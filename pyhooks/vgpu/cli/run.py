@@ -22,6 +22,7 @@ from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.preflight.command import CommandError, UnenforceableError, check_command, find_command
 from vgpu.registry.shim_copy import lasting_shim
+from vgpu.preflight.launchers import may_be_apptainer
 from vgpu.slices import book
 from vgpu.slices.environment import slice_variables
 from vgpu.slices.host import Host
@@ -115,6 +116,7 @@ def _run(arguments: argparse.Namespace, words: Sequence[str]) -> int:
 
     path = find_command(command[0], inherited)
     start = _container_starter(host, path, command, inherited, arguments.allow_unenforced)
+    start = start or _apptainer_starter(host, command, inherited, arguments.allow_unenforced)
     start = start or _program_starter(host, path, command, inherited, arguments.allow_unenforced)
     try:
         if arguments.slice is None:
@@ -178,6 +180,25 @@ def _container_starter(
         _refuse_unless(allow, problem)
     return lambda lease, kill: launch(
         host, lease, path, client, preloads, inherited, kill_escapes=kill, report=_warn
+    )
+
+
+def _apptainer_starter(
+    host: Host, command: Sequence[str], inherited: Mapping[str, str], allow: bool
+) -> _Starter | None:
+    """None unless the command starts a container of Apptainer or Singularity."""
+    if not may_be_apptainer(command):
+        return None
+    from vgpu.containers import apptainer
+
+    if (parsed := apptainer.parse_apptainer_command(command)) is None:
+        return None
+    path = find_command(parsed.start[0], inherited)
+    image = apptainer.examine(host, parsed)
+    if image.problem is not None:
+        _refuse_unless(allow, image.problem)
+    return lambda lease, kill: apptainer.launch(
+        lease, parsed, path, image, inherited, kill_escapes=kill, report=_warn
     )
 
 

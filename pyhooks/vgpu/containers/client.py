@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vgpu.errors import VgpuError
 
 if TYPE_CHECKING:
-    from vgpu.containers.edits import Edits
+    from vgpu.containers.edits import Edits, Mount
 
 ENGINES = ("docker", "podman", "podman-remote")
 
@@ -121,16 +121,19 @@ def is_local(address: str) -> bool:
 def engine_arguments(edits: Edits, is_rootless_podman: bool = False) -> list[str]:
     """Options that Docker and podman both take. With --mount, unlike -v, a missing source is an error."""
     words = [f"--env={name}={value}" for name, value in edits.variables.items()]
-    for mount in edits.mounts:
-        fields = ["type=bind", f"source={mount.host_path}", f"target={mount.container_path}"]
-        words.append(f"--mount={','.join(map(_csv_field, fields))}{',readonly' * mount.read_only}")
+    words += map(mount_option, edits.mounts)
     words += [f"--device={device.host_path}:{device.container_path}:rw" for device in edits.devices]
     # In a user namespace the host's group numbers mean nothing, but the caller's own groups can be kept.
     groups = ["keep-groups"] if edits.groups and is_rootless_podman else edits.groups
     return [*words, *(f"--group-add={group}" for group in groups)]
 
 
-def _csv_field(text: str) -> str:
+def mount_option(mount: Mount) -> str:
+    fields = ["type=bind", f"source={mount.host_path}", f"target={mount.container_path}"]
+    return f"--mount={','.join(map(csv_field, fields))}{',readonly' * mount.read_only}"
+
+
+def csv_field(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if "," in text or '"' in text else text
 
 

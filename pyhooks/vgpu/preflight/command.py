@@ -88,11 +88,22 @@ def check_command(path: str, argv: Sequence[str], environment: Mapping[str, str]
         if starts_container(words) or script_starts_container(words):
             raise UnenforceableError(
                 f"cannot limit {subject}: it starts a container, which the slice does not reach",
-                "write vgpu-run -- podman run or docker run, or see vgpu container-args",
+                _container_hint(words),
             )
         if not is_script and (reason := _privilege(program) or (elf and _loader_problem(elf, program))):
             raise UnenforceableError(f"cannot limit {subject}: {reason}")
         was_script = is_script
+
+
+def _container_hint(words: Sequence[str]) -> str:
+    text = " ".join(words)
+    if "enroot" in text:
+        return "run vgpu-run inside the container, or use Apptainer"
+    if "apptainer" in text or "singularity" in text:
+        return "put vgpu-run right before apptainer exec, run or shell, with an image and no instance"
+    if "compose" in text:
+        return "see vgpu container-args --compose"
+    return "write vgpu-run -- podman run or docker run, or see vgpu container-args"
 
 
 def check_program(

@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+APPTAINERS = frozenset({"apptainer", "singularity"})
+
 _CONTAINER_CLIENTS = frozenset(
     {"docker", "docker-compose", "podman", "podman-compose", "podman-remote", "nerdctl", "ctr", "crictl"}
-    | {"kubectl", "lxc", "incus"}
+    | {"kubectl", "lxc", "incus", "enroot", *APPTAINERS}
 )
 _CONTAINER_VERBS = frozenset(
     {"run", "create", "start", "restart", "exec", "up", "play", "apply", "launch", "runlabel"}
 )
+_FURTHER_VERBS = {"apptainer": ("shell", "test"), "singularity": ("shell", "test"), "enroot": ("batch",)}
+# These need no verb: an image's #! line, and what Apptainer and enroot turn into.
+_CONTAINER_STARTERS = ("run-singularity", "enroot-nsenter", "enroot-switchroot")
+_CONTAINER_TITLES = ("Apptainer runtime parent", "Singularity runtime parent")
 # For each launcher: its options that take a value, and how many operands come before the command.
 _LAUNCHERS = {
     "env": ("-u --unset -C --chdir -a --argv0", 0),
@@ -34,11 +40,21 @@ _SHELL_PREFIXES = frozenset(
 
 def starts_container(argv: Sequence[str]) -> bool:
     """Whether this is a client that has an engine start the real workload, out of our reach."""
-    return (
-        bool(argv)
-        and os.path.basename(argv[0]) in _CONTAINER_CLIENTS
-        and not _CONTAINER_VERBS.isdisjoint(argv[1:])
-    )
+    # A process list shows a script, such as enroot, behind its shell.
+    words = argv[1:] if argv and os.path.basename(argv[0]) in _SHELLS else argv
+    if not words:
+        return False
+    name = os.path.basename(words[0])
+    if name in _CONTAINER_STARTERS or " ".join(words[:3]).startswith(_CONTAINER_TITLES):
+        return True
+    verbs = _CONTAINER_VERBS.union(_FURTHER_VERBS.get(name, ()))
+    return name in _CONTAINER_CLIENTS and not verbs.isdisjoint(words[1:])
+
+
+def may_be_apptainer(argv: Sequence[str]) -> bool:
+    """A quick test, which spares other commands the import of the full one."""
+    name = os.path.basename(innermost(argv)[0])
+    return name in APPTAINERS or name.endswith(".sif")
 
 
 def script_starts_container(argv: Sequence[str]) -> bool:
@@ -89,10 +105,11 @@ def _shell_commands(script: str) -> list[Sequence[str]]:
                 spelt[-1].append(word)
     except ValueError:
         return []  # the shell reports an open quote
-    return [_innermost(words) for words in spelt if words]
+    return [innermost(words) for words in spelt if words]
 
 
-def _innermost(argv: Sequence[str]) -> Sequence[str]:
+def innermost(argv: Sequence[str]) -> Sequence[str]:
+    """The command past all its launchers."""
     while inner := launched_command(argv):
         argv = inner
     return argv

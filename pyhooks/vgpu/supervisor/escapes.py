@@ -82,11 +82,15 @@ class Watch:
             # A process may end, or be another user's, at any point.
             with contextlib.suppress(psutil.Error, OSError):
                 if not self._reaches_containers and starts_container(process.cmdline()):
-                    self._escaped(process, "starts a container, which the slice does not reach", kill=False)
+                    # A client that forks would be reported twice.
+                    if process.parent() not in self._reported:
+                        how = "starts a container, which the slice does not reach"
+                        self._escaped(process, how, kill=False)
                 elif not self._has_driver_open(process.pid):
                     continue
                 elif self._lacks_shim(process.pid) and self._has_driver_open(process.pid):
-                    self._escaped(process, "opened the GPU without the shim, as after env -i", self._kill)
+                    why = "in a container" if _has_own_mounts(process.pid) else "as after env -i"
+                    self._escaped(process, f"opened the GPU without the shim, {why}", self._kill)
                 elif can_compare and self._holds_vram(process.pid):
                     # A forked child has the driver open and no slot too, but it holds no memory.
                     self._uncharged.add(process)
@@ -125,6 +129,10 @@ class Watch:
     def _holds_vram(self, pid: int) -> bool:
         figures = (self._host.usage_root() / f"sys/class/kfd/kfd/proc/{pid}").glob("vram_*")
         return any(path.read_bytes().strip() not in (b"", b"0") for path in figures)
+
+
+def _has_own_mounts(pid: int) -> bool:
+    return not os.path.samefile(f"/proc/{pid}/ns/mnt", "/proc/self/ns/mnt")
 
 
 def _notify_of_opens(paths: Sequence[str]) -> int | None:

@@ -29,12 +29,14 @@ def supervise(
     *,
     kill_escapes: bool,
     report: Callable[[str], None],
+    is_container: bool = False,
 ) -> tuple[Outcome, list[GpuUsage] | None]:
     """Takes over this process's signals and descriptors for good, and releases the lease."""
     outcome = None
     try:
         with _backstop(lease, report):
-            outcome, usage = run_watched(lease, Child(path, argv, environment), kill_escapes, report)
+            child = Child(path, argv, environment)
+            outcome, usage = run_watched(lease, child, kill_escapes, report, is_container)
         return outcome, usage
     finally:
         release(lease, report, processes_may_remain=outcome is not None and outcome.descendants_remain)
