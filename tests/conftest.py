@@ -23,7 +23,7 @@ MARKERS = {
     "hardware": "can be judged by a real driver's sysfs, so it also runs with --hardware",
     "cluster": "starts a one-node Kubernetes cluster, and runs only with --cluster",
     "runtime": "may load ROCm, so CI runs it on ROCm 7 too; given to each test that uses the fixture `rocm`",
-    "driver_only": "uses that fixture but never loads ROCm, and is too slow to run twice",
+    "driver_only": "uses that fixture but does not depend on ROCm's version, and is too slow to run twice",
     "tree(name)": "needs the programs of .ci/trees/NAME.packages, and runs only under `.ci/tree run NAME`",
 }
 

@@ -16,7 +16,7 @@ from support.images import CLIENT, Image
 from support.sandbox import Sandbox
 from vgpu.containers.apptainer import VALUE_OPTIONS
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("apptainer")]
+pytestmark = [pytest.mark.slow, pytest.mark.driver_only, pytest.mark.xdist_group("apptainer")]
 
 IN_SLICE = ("vgpu-run", "--memory", "1G", "--cores", "25", "--name", "job")
 

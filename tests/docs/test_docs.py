@@ -30,7 +30,7 @@ ROOT_PROMPT = "# "
 # A command in a block must match one of these, and is then only parsed; or else RUNNABLE, and is run.
 REASONS_NOT_TO_RUN = {
     r"^# |\bsudo ": "needs root, and changes root's folders",
-    r"\b(podman|docker) ": "needs a container engine",
+    r"\b(podman|docker|apptainer) ": "needs a container engine",
     r"^(helm|kubectl) ": "needs a Kubernetes cluster",
     r"^srun ": "needs a Slurm cluster",
     r"^systemd-run ": "needs a systemd session",

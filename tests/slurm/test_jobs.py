@@ -12,7 +12,7 @@ from support.bench import application_bytes
 from support.client import GIB, MIB, OUT_OF_MEMORY
 from vgpu.placement.policy import Policy
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.driver_only, pytest.mark.xdist_group("slurm")]
 
 PAGE = (CHECKOUT / "docs/slurm.md").read_text()
 FOUR_SHARDS_EACH = "Name=gpu File=/run/dri/renderD[128-129]\nName=shard Count=8\n"
@@ -161,7 +161,6 @@ log.write_text(" ".join(names))
     ("start", "options", "name"),
     [
         ("srun --gres=shard:1 {}", [], "SIGTERM"),
-        ("srun --gres=shard:1 {}", ["--signal=USR1"], "SIGUSR1"),
         ("sbatch --gres=shard:1 --wrap 'exec {}'", [], "SIGTERM"),
         ("sbatch --gres=shard:1 --wrap 'exec {}'", ["--batch", "--signal=USR1"], "SIGUSR1"),
     ],

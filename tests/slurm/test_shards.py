@@ -45,6 +45,11 @@ def test_a_later_slurm_gives_the_shards_of_each_gpu(bench, variables, parts, who
     assert gpu["memory_bytes"] == Policy().bookable_bytes(bench.gpus[0]) * parts // whole // MIB * MIB
 
 
+def test_a_slice_in_a_job_is_not_divided_again(bench):
+    done = bench.vgpu_run("--memory", "1G", "vgpu-run", "--dry-run", **job(bench, f"echo '{JOBS}'"))
+    assert "HIP_DEVICE_MEMORY_LIMIT=1024m" in done.stdout, done.stderr
+
+
 def test_without_an_answer_only_a_command_with_a_size_runs(bench):
     variables = job(bench, "echo Unable to contact slurm controller >&2; exit 1")
     assert_refused(bench.vgpu_run("true", **variables), "job's shards", "Unable to contact", "--memory")

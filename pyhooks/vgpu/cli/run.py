@@ -21,8 +21,8 @@ from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, p
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.preflight.command import CommandError, UnenforceableError, check_command, find_command
-from vgpu.registry.shim_copy import lasting_shim
 from vgpu.preflight.launchers import may_be_apptainer
+from vgpu.registry.shim_copy import lasting_shim
 from vgpu.slices import book
 from vgpu.slices.environment import slice_variables
 from vgpu.slices.host import Host

@@ -26,7 +26,7 @@ _ANSWERS = (b"vgpu-open\n", b"vgpu-none\n")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _RUNSCRIPT = "/.singularity.d/runscript"
 _WRITABLE_HINT = (
-    f"with --writable, first make the folder {layout.LIBRARIES} and the file {layout.PRELOAD_LIST} in it"
+    f"for --writable, first make the folder {layout.LIBRARIES} and the file {layout.PRELOAD_LIST}"
 )
 _MOST_SCRIPT_BYTES = 64 * 1024
 

@@ -25,7 +25,8 @@ _MULTIPLIERS = {"": 1, "k": 1 << 10, "K": 1 << 10, "M": 1 << 20}
 def sized_by_shards(request: Request, host: Host) -> Request:
     """With no size, a task gets its part of the shards. A size stays as given, with a note if it is more."""
     outer = host.outer_limits()
-    if outer.is_slice:
+    # A slice or a kernel cap has a size already.
+    if any(bound.memory_bytes is not None for bound in (outer.bounds or {}).values()):
         return request
     has_size = request.memory is not None or request.names_cus
     try:
