@@ -1,9 +1,8 @@
 """Share AMD GPUs between workloads. docs/python-api.md describes these names."""
 
-from typing import TYPE_CHECKING
-
 from vgpu.errors import VgpuError
 
+TYPE_CHECKING = False  # as typing has it, which is slow to import
 if TYPE_CHECKING:
     from vgpu.api import Device, Slice, SliceGpu, Usage, create, devices, join, remove, reserve, resize
     from vgpu.errors import NoRoomError

@@ -13,7 +13,6 @@ from .grant import (
     MAX_NESTING,
     GpuGrant,
     Grant,
-    Priority,
     hold,
     is_held,
     read_grant,
@@ -50,6 +49,19 @@ from .parsing import (
     reserve_bytes,
     select_visible,
 )
+from .tuples import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .grant import Priority
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "Priority":
+            raise AttributeError(f"module 'vgpu_shim' has no attribute {name!r}")
+        from typing import Literal  # too slow to import at every start
+
+        return Literal["high", "low"]
+
 
 __all__ = [
     "GRANT_NAME",

@@ -1,12 +1,19 @@
 """A slice's limits. The caller opens the files, and so decides about links, owners and modes."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
 
 from ._core import ffi, lib
 from .errors import RegionError, checked, from_c, quoted
 from .parsing import UNLIMITED, mask_from_c, mask_to_c
+from .tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import Any, Literal
+
+    Priority = Literal["high", "low"]
 
 GRANT_NAME = from_c(lib.VGPU_GRANT_NAME)
 LEDGER_NAME = from_c(lib.VGPU_LEDGER_NAME)
@@ -14,7 +21,6 @@ LINK_NAME = from_c(lib.VGPU_LINK_NAME)
 MAX_GPUS: int = lib.VGPU_MAX_GPUS
 MAX_NESTING: int = lib.VGPU_MAX_NESTING
 
-Priority = Literal["high", "low"]
 _PRIORITIES: dict[Priority | None, int] = {
     None: lib.VGPU_PRIORITY_UNCHANGED,
     "high": lib.VGPU_PRIORITY_HIGH,

@@ -1,13 +1,18 @@
 """A slice's usage, read from a ledger that is not trusted."""
 
+from __future__ import annotations
+
 from collections.abc import Container, Iterator
 from itertools import takewhile
-from typing import Any, NamedTuple
 
 from ._core import ffi, lib
 from .errors import checked, from_c
 from .grant import GpuGrant
 from .parsing import mask_from_c
+from .tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import Any
 
 MAX_PROCESSES: int = lib.VGPU_MAX_SLOTS
 LEDGER_MAPPING_BYTES: int = ffi.sizeof("struct vgpu_ledger")
@@ -26,7 +31,7 @@ class _UseTuple(NamedTuple):
 
 
 class _GpuUsageTuple(NamedTuple):
-    use: "Use"
+    use: Use
     peak_bytes: int
     peak_overdraft_bytes: int
     refusal_count: int

@@ -1,11 +1,16 @@
 """Sizes, CU sets and device lists, by the same code that the shim runs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
 
 from ._core import ffi, lib
 from .errors import ParseError, from_c, quoted, to_c
+from .tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import Any, Literal
 
 UNLIMITED: int = lib.VGPU_UNLIMITED
 MIN_LIMIT_BYTES: int = lib.VGPU_MIN_LIMIT_BYTES

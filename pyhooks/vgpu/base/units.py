@@ -1,11 +1,13 @@
 """Shares, sizes and CU sets, and how they are spelt for people. A CU set is an int whose bit k is CU k."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
 
 import vgpu_shim
 from vgpu_shim.parsing import cus_of as cus_of
+from vgpu_shim.tuples import NamedTuple
 
 MIB = 1 << 20
 GIB = 1 << 30

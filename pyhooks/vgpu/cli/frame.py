@@ -11,13 +11,15 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 from vgpu.base.options import named_as_flags
 from vgpu.base.text import plain as plain
 from vgpu.errors import VgpuError
+from vgpu_shim.tuples import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from typing import Any, NoReturn, TextIO
+
     from rich.console import Console
 
 

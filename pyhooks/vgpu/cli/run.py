@@ -4,8 +4,7 @@ The exit status is the command's; 125 if vgpu-run itself fails, 126 if the comma
 127 if it is not found.
 """
 
-# This starts often. What it imports loads the rest lazily, and a module there that defines a NamedTuple
-# does not postpone annotations, since typing would compile each one.
+# This starts often, so docs/architecture.md has rules for what it imports.
 from __future__ import annotations
 
 import argparse

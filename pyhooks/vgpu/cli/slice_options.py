@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 from vgpu.base.units import format_cu_list, format_size
 from vgpu.placement.allocation import Allocation
 from vgpu.request.parse import ALIGNMENTS, POLICIES, Request, parse_request
 from vgpu.slices.book import REPORTED_CUS, Description, Offer, describe
+from vgpu_shim.tuples import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing import Any
 
 _REQUEST_FLAGS = ("gpus", "gpu", "memory", "cores", "cus", "cu_mask", "limit", "policy", "align")
 

@@ -1,12 +1,17 @@
 """What is known about AMD's GPU models before one is seen. The live topology wins over it."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
 
 from vgpu.errors import VgpuError
+from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import Any
 
 _BRAND_WORDS = ("amd", "instinct", "radeon", "ai", "pro")
 _FIRST_GFX_WITH_WGPS = 100000

@@ -1,13 +1,15 @@
 """The driver's own figures, from sysfs. No device is opened, and any file may be missing."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from vgpu.errors import VgpuError
 from vgpu.hardware import sysfs
 from vgpu.hardware.topology import Gpu
+from vgpu_shim.tuples import NamedTuple
 
 _PROCESS_FOLDERS = ("sys/devices/virtual/kfd/kfd/proc", "sys/class/kfd/kfd/proc")
 # Edge, else junction: the MI300 has only the second.

@@ -1,11 +1,13 @@
 """A machine's GPUs, read from the KFD topology in the order that ROCr numbers them."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from vgpu.hardware import catalogue, sysfs
+from vgpu_shim.tuples import NamedTuple
 
 _VRAM_HEAPS = (1, 2)  # behind a large BAR, and behind a small one
 _PARTITION_BITS = 7  # KFD writes a partition's number over the PCI function
@@ -42,7 +44,7 @@ class Gpu(NamedTuple):
     queue_slots: int  # compute queues that it serves without taking turns
 
     @staticmethod
-    def absent(name: str) -> "Gpu":
+    def absent(name: str) -> Gpu:
         """Stands for a GPU that a stored slice names and that this process does not see."""
         unknown = Gpu._make([None] * len(Gpu._fields))
         return unknown._replace(index=-1, id=name, cus=0, is_apu=False)

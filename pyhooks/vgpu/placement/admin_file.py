@@ -6,13 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from vgpu.base.text import did_you_mean
 from vgpu.base.units import Share
 from vgpu.errors import VgpuError
 from vgpu.placement.policy import Policy, UserCaps
 from vgpu.request.values import bad_value, parse_count, parse_percent, parse_size, show
+from vgpu_shim.tuples import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing import Any
 
 ADMIN_FILE = "/etc/vgpu/admin.toml"
 

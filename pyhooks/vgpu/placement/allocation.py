@@ -1,9 +1,10 @@
 """What a slice has of one GPU. Placement chooses it, the registry stores it, and the grant enforces it."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
 from vgpu.base.units import format_cu_list
 from vgpu.hardware.topology import Gpu
+from vgpu_shim.tuples import NamedTuple
 
 
 class Allocation(NamedTuple):

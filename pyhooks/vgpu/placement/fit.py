@@ -1,7 +1,8 @@
 """Whether a request fits one GPU: the allocation that it would get there, or why it gets none."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.base.options import option
@@ -16,6 +17,7 @@ from vgpu.placement.policy import Policy
 from vgpu.placement.room import Room
 from vgpu.request.parse import Request
 from vgpu_shim import MIN_LIMIT_BYTES
+from vgpu_shim.tuples import NamedTuple
 
 _HOLDERS_NAMED = 6
 

@@ -1,12 +1,14 @@
 """Memory of a GPU that is in use outside any slice, and who holds it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 from vgpu.base.text import plain
 from vgpu.base.units import format_size
 from vgpu.base.users import owner_name
 from vgpu.hardware.topology import Gpu
+from vgpu_shim.tuples import NamedTuple
 
 _HOLDERS_NAMED = 3
 

@@ -1,14 +1,16 @@
 """The admin's rules for a machine, and the defaults where there are none."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
 
 from vgpu.base.units import MIB, Share
 from vgpu.base.users import user_name
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation
 from vgpu_shim import OVERDRAFT_BYTES
+from vgpu_shim.tuples import NamedTuple
 
 
 class UserCaps(NamedTuple):

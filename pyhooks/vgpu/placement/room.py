@@ -1,14 +1,16 @@
 """What is booked on a GPU, and what that leaves for one more slice."""
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from vgpu.base.units import MIB
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking, Turn
 from vgpu.placement.outside import Outside
 from vgpu.placement.policy import Policy
+from vgpu_shim.tuples import NamedTuple
 
 
 class Bound(NamedTuple):

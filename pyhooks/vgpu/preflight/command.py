@@ -10,11 +10,14 @@ import io
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import BinaryIO
 
 from vgpu.errors import VgpuError
 from vgpu.preflight.elf import Elf, read_elf
 from vgpu.preflight.launchers import launched_command, script_starts_container, starts_container
+from vgpu_shim.tuples import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing import BinaryIO
 
 MOST_PRELOAD_BYTES = 64 * 1024
 

@@ -1,8 +1,14 @@
 """The little of an ELF file that decides whether the loader will honour LD_AUDIT."""
 
+from __future__ import annotations
+
 import os
 import struct
-from typing import BinaryIO, NamedTuple
+
+from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import BinaryIO
 
 MAGIC = b"\x7fELF"
 

@@ -1,10 +1,11 @@
 """Reading one slice's folder, whoever owns it and whatever state it is in."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.base import files
@@ -16,6 +17,7 @@ from vgpu.registry import folder as slice_folder
 from vgpu.registry import record
 from vgpu.registry.record import Record
 from vgpu_shim import Grant, ShimError, Usage
+from vgpu_shim.tuples import NamedTuple
 
 
 class Entry(NamedTuple):

@@ -1,15 +1,17 @@
 """Where a machine's state lives."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from vgpu.base import files
 from vgpu.errors import VgpuError
 from vgpu_shim import ShimError
+from vgpu_shim.tuples import NamedTuple
 
 ADMIN_REGISTRY = Path("/run/vgpu")
 FALLBACK_REGISTRY = Path("/dev/shm/vgpu")
@@ -44,7 +46,7 @@ class State(NamedTuple):
         """Holds simulated machines. They are a user's own, unless VGPU_STATE_DIR names a place to share."""
         return self.registry / ("simulated" if self.is_moved else f"simulated-{os.geteuid()}")
 
-    def of_simulated(self, machine_name: str) -> "State":
+    def of_simulated(self, machine_name: str) -> State:
         registry = self.simulations / f"{machine_name}.slices"
         return self._replace(registry=registry, stores=(self.stores[-1] / f"simulated-{machine_name}",))
 

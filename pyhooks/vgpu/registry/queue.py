@@ -20,7 +20,6 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from vgpu.base import files
 from vgpu.hardware.topology import Gpu
@@ -29,6 +28,7 @@ from vgpu.registry import record
 from vgpu.registry.entry import Entry, read_entry
 from vgpu.registry.locations import State, state_errors
 from vgpu.registry.record import Record
+from vgpu_shim.tuples import NamedTuple
 
 # A waiter that shows no sign of life for this long is taken to be stopped, and holds up nobody.
 SILENCE_SECONDS = 4.0

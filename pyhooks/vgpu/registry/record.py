@@ -1,15 +1,23 @@
 """A slice's record: what the control plane knows beyond the grant. docs/registry.md gives the format."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple, TypeVar
 
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation
-from vgpu_shim import Priority
+from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    from vgpu_shim import Priority
+
+    _T = TypeVar("_T")
 
 VERSION = 1
 FILE_NAME = "record.json"
@@ -23,8 +31,6 @@ WAITING = "waiting"  # no slice yet: room that is kept for a request in the queu
 LONGEST_NAME = 63
 _MOST_LABELS = 32
 _LONGEST_LABEL = 512
-
-_T = TypeVar("_T")
 
 
 class RecordError(VgpuError):

@@ -1,13 +1,15 @@
 """What a user asked for, checked once at the edge. Whether it fits is placement's business."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.base.options import option
 from vgpu.base.units import Share, format_count, mask_of
 from vgpu.request.resources import Sizing, read_resources, with_defaults
 from vgpu.request.values import RequestError, bad_value, parse_count, parse_memory, parse_percent, show
+from vgpu_shim.tuples import NamedTuple
 
 __all__ = ["ALIGNMENTS", "POLICIES", "Request", "RequestError", "parse_memory", "parse_request"]
 

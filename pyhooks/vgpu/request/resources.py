@@ -1,13 +1,15 @@
 """Requests written as Kubernetes resources, with the meanings and defaults that HAMi gives them."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from vgpu.base.text import closest
 from vgpu.base.units import MIB, WHOLE, Share, format_size
 from vgpu.request.values import RequestError, bad_value, parse_size, show
 from vgpu_shim import MIN_LIMIT_BYTES
+from vgpu_shim.tuples import NamedTuple
 
 _AMD_COUNT = "amd.com/gpu"
 _AMD_MEMORY = "amd.com/gpumem"

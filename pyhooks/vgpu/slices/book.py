@@ -1,11 +1,12 @@
 """From a request to a booked slice."""
 
+from __future__ import annotations
+
 import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.base.options import option
@@ -28,6 +29,7 @@ from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.slices.outside import OutsideMeter
 from vgpu.slices.waiting import when_there_is_room
+from vgpu_shim.tuples import NamedTuple
 
 REPORTED_CUS = ("slice", "card")
 

@@ -1,8 +1,9 @@
 """The GPUs that a command would use without vgpu, and how it gets the same ones in a slice."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.base.options import option
@@ -15,6 +16,7 @@ from vgpu.registry.record import STANDING, Record
 from vgpu.request.parse import Request
 from vgpu.slices.environment import CUDA_VISIBLE, DEFAULT_HIP_VISIBLE, HIP_VISIBLE, VISIBLE, index_list
 from vgpu.slices.outer_limits import OuterLimits
+from vgpu_shim.tuples import NamedTuple
 
 CHOOSING_VARIABLES = (VISIBLE, HIP_VISIBLE, CUDA_VISIBLE)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import vgpu_shim
 from vgpu.base.options import option
@@ -14,6 +13,12 @@ from vgpu.errors import VgpuError
 from vgpu.placement.allocation import Allocation
 from vgpu.placement.policy import Policy
 from vgpu.registry.record import Record
+from vgpu_shim.tuples import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    _T = TypeVar("_T")
 
 LIMIT = "HIP_DEVICE_MEMORY_LIMIT"
 MASK = "HSA_CU_MASK"
@@ -29,8 +34,6 @@ _RUNTIME_QUEUES = 1  # ROCr opens one for itself
 _TLS_TUNABLE = "glibc.rtld.optional_static_tls"
 # Enough for jemalloc. It comes out of every thread's stack, so more would break small ones.
 _TLS_BYTES = 4096
-
-_T = TypeVar("_T")
 
 
 def grant_variables(allocations: Sequence[Allocation]) -> dict[str, str]:

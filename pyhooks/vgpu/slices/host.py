@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vgpu.base.options import option
 from vgpu.errors import VgpuError
@@ -21,6 +20,7 @@ from vgpu.registry.transaction import Transaction, transaction
 from vgpu.slices.choice import CHOOSING_VARIABLES, Choice, callers_choice
 from vgpu.slices.outer_limits import OuterLimits, find_outer_limits
 from vgpu.slices.slurm import with_gpus_renumbered
+from vgpu_shim.tuples import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vgpu.simulator import Machine

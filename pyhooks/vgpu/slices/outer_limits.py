@@ -1,9 +1,10 @@
 """What the caller is itself confined to: a slice, ROCm's variables, a dmem cgroup or a Slurm shard."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.base import files
@@ -18,6 +19,7 @@ from vgpu.registry.folder import inode_of
 from vgpu.slices import slurm
 from vgpu.slices.environment import LIMIT, MASK, VISIBLE, parsed, slice_links
 from vgpu_shim import UNLIMITED, Grant, ShimError
+from vgpu_shim.tuples import NamedTuple
 
 
 class OuterLimits(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
 
 from vgpu.errors import NoRoomError
 from vgpu.placement.admin_file import AdminFileError
@@ -16,14 +15,17 @@ from vgpu.registry.locations import LockedError, StateError, state_errors
 from vgpu.registry.record import Record
 from vgpu.registry.transaction import Transaction
 from vgpu.slices.host import Host
+from vgpu_shim.tuples import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from typing import TypeVar
+
     from vgpu.slices.book import Offer
+
+    _T = TypeVar("_T")
 
 # Short, so that a waiter shows that it is alive between its tries for the lock.
 _LOCK_TRY_SECONDS = queue.SILENCE_SECONDS / 4
-
-_T = TypeVar("_T")
 
 
 def when_there_is_room(

@@ -4,17 +4,22 @@ The command stays in the supervisor's process group. It therefore shares the ter
 of a pipeline, and job control reaches it directly.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, NoReturn
 
 from vgpu.preflight.command import CommandError
 from vgpu.supervisor.witness import POLL_SECONDS, STOPS, Witness
 from vgpu_shim.process import adopt_orphans
+from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 _HELD_PREFIX = "VGPU_HELD_"  # see csrc/launcher/launcher.c
 _SI_KERNEL = 0x80

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from vgpu.hardware import dmem
 from vgpu.registry import record
@@ -13,6 +12,7 @@ from vgpu.registry.transaction import dmem_caps
 from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Child, Outcome, Pace
 from vgpu_shim import GpuUsage
+from vgpu_shim.tuples import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vgpu.supervisor.escapes import Watch

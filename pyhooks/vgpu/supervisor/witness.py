@@ -6,14 +6,19 @@ group, or to every process of the job. The supervisor holds each signal for a mo
 if the witness has not seen it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import signal
 import time
 from collections.abc import Iterator, Set
-from typing import NamedTuple, NoReturn
 
 from vgpu_shim.process import die_with_parent, set_title
+from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 # Time for a sender that signals one process after another, as Slurm and systemd do.
 _HOLD_SECONDS = 0.1
