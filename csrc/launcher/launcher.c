@@ -2,7 +2,7 @@
  * The `vgpu-run` on PATH. It starts the Python script beside it, with Python's variables renamed.
  *
  * Those variables are meant for the workload. Python obeys them before any of vgpu's code runs, and a
- * PYTHONHOME of another installation ends it there. supervisor/child.py gives them their names back.
+ * PYTHONHOME of another installation ends it there. The script gives them their names back.
  */
 #include <errno.h>
 #include <limits.h>
@@ -22,11 +22,11 @@ static bool starts_with(const char *text, const char *prefix)
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
-/* These say where `pip install --user` put vgpu, and where bytecode may be written. */
+/* These only forbid something, or say where bytecode may be written. */
 static bool is_ours_too(const char *variable)
 {
-    return starts_with(variable, "PYTHONUSERBASE=") || starts_with(variable, "PYTHONNOUSERSITE=") ||
-           starts_with(variable, "PYTHONPYCACHEPREFIX=") || starts_with(variable, "PYTHONDONTWRITEBYTECODE=");
+    return starts_with(variable, "PYTHONNOUSERSITE=") || starts_with(variable, "PYTHONPYCACHEPREFIX=") ||
+           starts_with(variable, "PYTHONDONTWRITEBYTECODE=");
 }
 
 static _Noreturn void fail(const char *action, const char *path)
@@ -45,21 +45,38 @@ static void hold_python_variables(void)
     }
 }
 
-static void find_script(char script[PATH_MAX + sizeof SCRIPT])
+/* Replaces the last part of `path`, or all of it if `name` is absolute. */
+static char *beside(const char *path, const char *name)
 {
-    const char *own_path = (const char *)getauxval(AT_EXECFN);
+    const char *slash = *name == '/' ? NULL : strrchr(path, '/');
+    char *joined;
 
-    if (!realpath(own_path, script))
-        fail("find", own_path);
-    memcpy(strrchr(script, '/') + 1, SCRIPT, sizeof SCRIPT);
+    if (asprintf(&joined, "%.*s%s", slash ? (int)(slash + 1 - path) : 0, path, name) < 0)
+        fail("find", name);
+    return joined;
+}
+
+/* Follows links one at a time, since the last may lead into an installer's cache, where no script is ready. */
+static char *find_script(void)
+{
+    for (char *own_path = beside("", (const char *)getauxval(AT_EXECFN)), *linked;; own_path = linked) {
+        char target[PATH_MAX] = "", *script = beside(own_path, SCRIPT);
+        bool is_last = access(script, F_OK) == 0 || readlink(own_path, target, sizeof target - 1) < 0;
+
+        linked = is_last ? NULL : beside(own_path, target);
+        free(own_path);
+        if (is_last)
+            return script;
+        free(script);
+    }
 }
 
 int main(int count, char **arguments)
 {
-    static char script[PATH_MAX + sizeof SCRIPT], first_line[PATH_MAX];
+    static char first_line[PATH_MAX];
+    char *script = find_script();
     char **command = (char **)calloc((size_t)count + 3, sizeof *command);
 
-    find_script(script);
     FILE *file = fopen(script, "re");
     if (!command || !file || !fgets(first_line, sizeof first_line, file))
         fail("read", script);

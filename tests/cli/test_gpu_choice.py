@@ -50,7 +50,8 @@ def test_the_variables_are_read_as_the_real_runtime_reads_them(bench, variables)
     [
         ({CUDA: "2"}, [2]),
         ({HIP: "3,{0}", CUDA: "1"}, [3, 0]),
-        ({ROCR: "{2},1"}, [2, 1]),
+        ({ROCR: "{2}"}, [2]),
+        ({ROCR: "{2},1", HIP: "0,1"}, [2, 1]),
         ({ROCR: "3,1,2", CUDA: "2,0"}, [2, 3]),
     ],
     ids=str,
@@ -72,6 +73,9 @@ def test_a_command_gets_the_same_gpus_in_the_same_order(bench, variables, expect
         ({CUDA: "3,0,2"}, {"cu_mask": "0:0-7;1:8-15"}, [3, 0]),
         ({CUDA: "3,0,2"}, {"gpu": "2"}, [2]),
         ({CUDA: "0,1,2,3,4,5,6,7"}, {}, [0, 1, 2, 3]),
+        ({ROCR: "3,2"}, {}, [3]),
+        ({ROCR: "3,2"}, {"gpus": 2}, [3, 2]),
+        ({ROCR: "2,3", CUDA: "2,3", "SLURM_STEP_GPUS": "2,3"}, {}, [2]),
         ({ROCR: "2,3"}, {"gpu": "1"}, [3]),
         ({ROCR: "2,3"}, {"gpu": "3"}, [3]),
         ({ROCR: "2,3", HIP: "1"}, {"gpu": "1"}, [3]),
@@ -112,6 +116,11 @@ def test_a_value_that_hides_every_gpu_still_does_and_is_named(bench, variables):
     client = bench.run_client(*SMALL, **variables)
     assert hip_devices(bench, client) == []
     assert f"warning: {next(iter(variables))}=" in client.stderr
+
+
+def test_the_callers_hip_variable_still_overrules_a_programs_cuda_variable(bench):
+    client = bench.run_client(*SMALL, "env", f"{CUDA}=1", **{HIP: "2"})
+    assert hip_devices(bench, client) == [2]
 
 
 def test_the_variables_in_the_slice_agree(bench):

@@ -107,7 +107,8 @@ def test_a_sysroot_alone_adds_no_simulator(bench):
 
 def test_starting_imports_no_heavy_module(bench):
     script = VGPU_RUN.with_name(".vgpu-run.py")
-    done = Launcher(bench, bench.command_environment).run(script, "--dry-run", PYTHONPROFILEIMPORTTIME="1")
+    real = {"VGPU_SIMULATE": None, "VGPU_SYSROOT": bench.sysroot, "PYTHONPROFILEIMPORTTIME": "1"}
+    done = Launcher(bench, bench.command_environment).run(script, "--dry-run", **real)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "vgpu.cli.run" in imported
-    assert not imported & {"rich", "psutil", "yaml", "rattler", "dataclasses", "subprocess", "pycparser"}
+    assert not imported & {"rich", "psutil", "yaml", "rattler", "dataclasses", "subprocess", "typing"}

@@ -18,6 +18,7 @@ def placed(make_bench, monkeypatch):
     monkeypatch.chdir(bench.folder)
     (bench.folder / "gpus.env").write_text('\ufeff# GPUs\r\n  HIP_VISIBLE_DEVICES="3,1"\r\nOTHER\r\n')
     names = {"unique": f"{bench.gpus[2].unique_id:#X}", "node": f"renderD{bench.gpus[2].render_minor}"}
+    names["address"] = bench.gpus[2].pci_address
 
     def place(options, variables=None, **request):
         host = open_host(bench.spec, bench.command_environment | (variables or {}))
@@ -36,6 +37,8 @@ def test_options_name_the_gpus_that_they_name_without_vgpu(placed):
         ("--env-file gpus.env", [3, 1]),
         ("-e HIP_VISIBLE_DEVICES=2 --env-file gpus.env --env-file missing.env", [2]),
         ("--gpus all", [0]),
+        ("-e AMD_VISIBLE_DEVICES=none", [0]),
+        ("--device /dev/dri/by-path/pci-{address}-render", [2]),
         ("--gpus 2", [0, 1]),
         ("--gpus device=2", [2]),
         ("""--gpus '"device=3,1"' -e HIP_VISIBLE_DEVICES=1""", [3]),

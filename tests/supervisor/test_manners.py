@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+import vgpu_shim
 from cli.commands import VGPU_RUN, assert_refused, booked, host_of
 from support import DEADLINE_SECONDS, unshare, wait_for
 from support.bench import Launcher
@@ -134,6 +135,7 @@ def test_pythons_variables_reach_the_command_and_not_the_supervisor(bench):
         "PYTHONPATH": str(bench.folder),
         "PYTHONHOME": "/another/python",
         "PYTHONMALLOC": "mimalloc-of-a-later-python",
+        "PYTHONUSERBASE": str(bench.folder),
         "PYTHONVERBOSE": "1",
         "PYTHONINSPECT": "1",
     }
@@ -141,6 +143,15 @@ def test_pythons_variables_reach_the_command_and_not_the_supervisor(bench):
     assert (done.returncode, done.stderr) == (7, "")
     assert {f"{name}={value}" for name, value in given.items()} <= set(done.stdout.splitlines())
     assert "VGPU_HELD_" not in done.stdout
+
+
+def test_an_install_on_pythonpath_brings_only_vgpu_itself(bench):
+    shutil.copytree(vgpu_shim.__path__[0], bench.folder / "vgpu_shim")
+    (bench.folder / "argparse.py").write_text("raise SystemExit('a module of the workload')")
+    done = bench.vgpu_run("printenv", "PYTHONPATH", "LD_PRELOAD", PYTHONPATH=bench.folder)
+    folder, preloads = done.stdout.splitlines()
+    assert (folder, done.stderr) == (str(bench.folder), "")
+    assert f"{bench.folder}/vgpu_shim/libvgpusim" in preloads
 
 
 def test_a_link_to_vgpu_run_works_and_a_copy_says_why_not(bench):

@@ -1,5 +1,6 @@
 """Each signal reaches the command exactly once, however it was addressed."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -36,7 +37,8 @@ class Job:
         self.top = psutil.Process(self.run.pid)
         self.processes = [self.top, *self.top.children(recursive=True)]
         self.supervisor = next(one for one in self.processes if one.name() == "vgpu-run")
-        self.witness = next(one for one in self.processes if one.name() == "signal-witness")
+        wait_for(lambda: sum(one.name() == "signal-witness" for one in self.processes) >= 2, "the witnesses")
+        self.witnesses = [one for one in self.processes if one.name() == "signal-witness"]
 
     def heard(self):
         return int(self.run.stdout.readline())
@@ -90,10 +92,9 @@ def test_a_signal_to_the_group_does_not_swallow_one_to_the_supervisor(bench):
     assert job.rest() == [signal.SIGRTMIN] * 6
 
 
-@pytest.mark.parametrize("way", ["supervisor", "group", "parents first"])
+@pytest.mark.parametrize("way", ["supervisor", "group", "parents first", "children first"])
 def test_a_command_in_a_group_of_its_own_gets_it_once(bench, way):
     job = Job(bench, "leaves")
-    wait_for(lambda: os.getpgid(job.witness.pid) != job.run.pid, "the witness to follow")
     WAYS[way](job, signal.SIGRTMIN)
     assert job.rest() == [signal.SIGRTMIN]
 
@@ -115,17 +116,20 @@ def test_it_arrives_once_when_the_supervisor_was_stopped_meanwhile(bench):
     assert job.rest() == [signal.SIGCONT]
 
 
-def test_signals_are_still_forwarded_when_the_witness_is_killed(bench):
+def test_signals_are_still_forwarded_when_the_witnesses_are_killed(bench):
     job = Job(bench)
-    job.witness.kill()
+    for witness in job.witnesses:
+        witness.kill()
     job.run.terminate()
     assert job.rest() == [signal.SIGTERM]
 
 
-def test_the_witness_ends_with_a_killed_supervisor(bench):
+def test_the_witnesses_end_with_a_killed_supervisor(bench):
     job = Job(bench)
     job.run.kill()
-    wait_for(lambda: not job.witness.is_running() or job.witness.status() == psutil.STATUS_ZOMBIE)
+    for witness in job.witnesses:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            wait_for(lambda witness=witness: witness.status() == psutil.STATUS_ZOMBIE)
     job.command.send_signal(LAST)
     assert job.run.communicate(timeout=DEADLINE_SECONDS)[0] == b""
 

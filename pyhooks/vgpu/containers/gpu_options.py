@@ -100,10 +100,13 @@ def _listed(option: Option) -> str:
 
 
 def _named_gpus(option: Option, gpus: Sequence[Gpu]) -> list[Gpu]:
+    # A name under by-path has colons of its own.
+    if address := re.match(r"/dev/dri/by-path/pci-([0-9a-f:.]+)-render", option.value or ""):
+        return [gpu for gpu in gpus if gpu.pci_address == address[1] and not gpu.partition]
     path = (option.value or "").partition(":")[0]
     if path.startswith(_RENDER_PREFIX):
         return [gpu for gpu in gpus if path == f"{_RENDER_PREFIX}{gpu.render_minor}"]
-    if (listed := _listed(option)) in ("", "all"):
+    if (listed := _listed(option)) in ("", "all", "none", "void"):
         return []
     named = []
     for item in listed.split(","):

@@ -77,6 +77,8 @@ def fit(request: Request, position: int, room: Room, policy: Policy) -> Allocati
             memory = room.free_bytes
     memory_bytes = fit_memory(memory, room)
     if isinstance(memory_bytes, Shortage):
+        if is_unsized and room.outside and room.free_bytes >= MIN_LIMIT_BYTES:
+            return memory_bytes._replace(fix=f"give {option('memory', f'{room.free_bytes // MIB}M')}")
         return memory_bytes
     return (
         cu_mask if isinstance(cu_mask, Shortage) else Allocation(room.gpu, memory_bytes, cu_mask, exclusive)

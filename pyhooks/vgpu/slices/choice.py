@@ -14,6 +14,7 @@ from vgpu.placement.allocation import Allocation
 from vgpu.placement.room import Bound
 from vgpu.registry.record import STANDING, Record
 from vgpu.request.parse import Request
+from vgpu.slices import slurm
 from vgpu.slices.environment import CUDA_VISIBLE, DEFAULT_HIP_VISIBLE, HIP_VISIBLE, VISIBLE, index_list
 from vgpu.slices.outer_limits import OuterLimits
 from vgpu_shim.tuples import NamedTuple
@@ -34,6 +35,8 @@ class Choice(NamedTuple):
     """Those that choose among the GPUs in reach. The caller's ROCR_VISIBLE_DEVICES sets that reach."""
     default_count: int = 1
     """How many GPUs to book if none is named."""
+    is_pool: bool = False
+    """`gpus` only bounds the choice, as ROCR_VISIBLE_DEVICES by itself does."""
 
     @property
     def warnings(self) -> list[str]:
@@ -44,6 +47,7 @@ class Choice(NamedTuple):
     def narrow(self, request: Request, gpus: Sequence[Gpu], bounds: _Bounds) -> tuple[Request, _Bounds]:
         """The request and the bounds with which `place` keeps to the chosen GPUs."""
         has_count = request.gpu_count > 1 or request.asks_for_one_gpu or bool(request.gpu_selectors)
+        has_count |= self.is_pool
         if self.gpus is None or not (self.gpus or has_count):
             return request if has_count else request._replace(gpu_count=self.default_count), bounds
         reach = _in_reach(gpus, bounds)
@@ -82,9 +86,11 @@ class Choice(NamedTuple):
                 hiding = {name: given[name] for name in inherited - {VISIBLE}}
                 return {HIP_VISIBLE: everything, DEFAULT_HIP_VISIBLE: everything, **hiding, **own}
             listed = index_list(self._places_in(record))
+        # The caller's own HIP_VISIBLE_DEVICES must go on overruling a program's CUDA_VISIBLE_DEVICES.
+        default = "none" if HIP_VISIBLE in self.deciding else listed if self.deciding else everything
         return {
             HIP_VISIBLE: listed,
-            DEFAULT_HIP_VISIBLE: listed if CUDA_VISIBLE in self.deciding else everything,
+            DEFAULT_HIP_VISIBLE: default,
             **({CUDA_VISIBLE: listed} if CUDA_VISIBLE in inherited else {}),
             **own,
         }
@@ -133,7 +139,10 @@ def callers_choice(gpus: Sequence[Gpu], outer: OuterLimits, environ: Mapping[str
         chosen.pop(VISIBLE, None)
     chosen = in_force(chosen)
     deciding = {name: value for name, value in chosen.items() if name != VISIBLE}
-    return Choice(select_gpus(reach, deciding) if chosen else None, spelled(chosen), variables, deciding)
+    selected = select_gpus(reach, deciding) if chosen else None
+    # Slurm sets every vendor's variable, and a job's tasks may each book a part of its GPUs.
+    is_pool = selected == reach and VISIBLE in chosen and (not deciding or slurm.has_gpus(environ))
+    return Choice(selected, spelled(chosen), variables, deciding, is_pool=is_pool)
 
 
 def in_force(variables: Mapping[str, str]) -> dict[str, str]:

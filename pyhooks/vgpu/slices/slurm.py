@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 
 import vgpu_shim
-from vgpu.slices.environment import VISIBLE, parsed
+from vgpu.slices.environment import CUDA_VISIBLE, HIP_VISIBLE, VISIBLE, parsed
 
 SHARDS = "SLURM_SHARDS_ON_NODE"
 SHARD_MEMORY = "SLURM_SHARD_MEM_PER_GPU"
 
-_COUNTED_AFTER_ROCR = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_COUNTED_AFTER_ROCR = (CUDA_VISIBLE, HIP_VISIBLE, "GPU_DEVICE_ORDINAL")
+
+
+def has_gpus(environ: Mapping[str, str]) -> bool:
+    return "SLURM_STEP_GPUS" in environ or "SLURM_JOB_GPUS" in environ
 
 
 def with_gpus_renumbered(environ: Mapping[str, str]) -> Mapping[str, str]:
@@ -17,7 +21,7 @@ def with_gpus_renumbered(environ: Mapping[str, str]) -> Mapping[str, str]:
     HIP applies CUDA's to the GPUs that ROCr's has left, so 1 in both selects nothing. They mean one choice.
     """
     listed = environ.get(VISIBLE)
-    if not listed or not ("SLURM_STEP_GPUS" in environ or "SLURM_JOB_GPUS" in environ):
+    if not listed or not has_gpus(environ):
         return environ
     from_zero = ",".join(map(str, range(listed.count(",") + 1)))
     return {**environ, **{name: from_zero for name in _COUNTED_AFTER_ROCR if environ.get(name) == listed}}

@@ -14,14 +14,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from vgpu.preflight.command import CommandError
-from vgpu.supervisor.witness import POLL_SECONDS, STOPS, Witness
+from vgpu.supervisor.witness import POLL_SECONDS, STOPS, Witnesses
 from vgpu_shim.process import adopt_orphans
 from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from typing import NoReturn
 
-_HELD_PREFIX = "VGPU_HELD_"  # see csrc/launcher/launcher.c
 _SI_KERNEL = 0x80
 _FROM_TERMINAL = STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 # A real fault is delivered even while blocked, so SIGSEGV and its kin are safe to wait for.
@@ -48,7 +47,7 @@ _NEVER = Pace(1e9, 1e9)
 
 def inherited_environment() -> dict[str, str]:
     """The environment that this process was given. Python rewrites LC_CTYPE at start in a C locale."""
-    environment = {name.removeprefix(_HELD_PREFIX): value for name, value in os.environ.items() if name}
+    environment = {name: value for name, value in os.environ.items() if name}
     if "LC_CTYPE" in environment:
         with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
             given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
@@ -101,7 +100,7 @@ class Child:
         if self.pid == 0:
             try:
                 os.close(gate_opener)
-                os.read(gate, 1)  # until the witness is there
+                os.read(gate, 1)  # until the witnesses are there
                 signal.signal(signal.SIGCHLD, on_child)
                 _restore_signals(mask)
                 _execute(path, argv, environment)
@@ -110,7 +109,7 @@ class Child:
             finally:
                 os._exit(127)
         os.close(writer)
-        self._witness = Witness(self.pid, _WAITED - {signal.SIGCHLD})
+        self._witnesses = Witnesses(self.pid, _WAITED - {signal.SIGCHLD})
         os.write(gate_opener, b"!")
         os.close(gate_opener)
         os.close(gate)
@@ -118,7 +117,7 @@ class Child:
         os.close(reader)
         if failure:
             os.waitpid(self.pid, 0)
-            self._witness.end()
+            self._witnesses.end()
             raise CommandError.from_errno(argv[0], int(failure))
         _let_go_of_descriptors()
 
@@ -126,10 +125,10 @@ class Child:
         """Forward signals and reap until the command ends. Call `scan` for as long as it gives a pace."""
         soonest = next_scan = time.monotonic() + first_scan_seconds
         # Whether a fatal SIGINT went to the whole job can come out after the command's end.
-        while (code := self._code) is None or (code == -signal.SIGINT and self._witness.held):
-            pause_seconds = POLL_SECONDS if self._witness.held else max(next_scan - time.monotonic(), 0)
+        while (code := self._code) is None or (code == -signal.SIGINT and self._witnesses.held):
+            pause_seconds = POLL_SECONDS if self._witnesses.held else max(next_scan - time.monotonic(), 0)
             received = signal.sigtimedwait(_WAITED, pause_seconds)
-            if received is None and not self._witness.held:
+            if received is None and not self._witnesses.held:
                 pace, now = scan() or _NEVER, time.monotonic()
                 soonest, next_scan = now + pace.soonest_seconds, now + pace.latest_seconds
             # All of them before any verdict. Some Pythons return junk when a stop outlasts the timeout.
@@ -141,9 +140,9 @@ class Child:
                 else:
                     self._reap()
                 received = signal.sigtimedwait(_WAITED, 0)
-            for number, got_it_too in self._witness.verdicts():
+            for number, got_it_too in self._witnesses.verdicts():
                 self._pass_on(number, got_it_too)
-        self._witness.end()
+        self._witnesses.end()
         interrupted = self._is_job_interrupted and code == -signal.SIGINT
         return Outcome(code if code >= 0 else 128 - code, interrupted, _has_living_children())
 
@@ -156,7 +155,7 @@ class Child:
         if received.si_code > 0:
             self._pass_on(number, self._got_it_from_terminal(number))
         else:
-            self._witness.hold(number, received.si_pid)
+            self._witnesses.hold(number, received.si_pid)
 
     def _pass_on(self, number: int, got_it_too: bool) -> None:
         self._is_job_interrupted |= got_it_too and number == signal.SIGINT
@@ -182,8 +181,8 @@ class Child:
                         self._stop_too(os.WSTOPSIG(status))
                 elif pid == self.pid:
                     self._code = os.waitstatus_to_exitcode(status)
-                elif pid == self._witness.pid:
-                    self._witness.pid = None
+                else:
+                    self._witnesses.forget(pid)
 
     def _stop_too(self, cause: int) -> None:
         """Show a shell that the job has stopped.

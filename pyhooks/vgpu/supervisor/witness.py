@@ -1,9 +1,9 @@
 """Tells a signal that was sent to the supervisor alone from one that the command got too.
 
-The kernel does not say whether a signal went to one process or to many. So an idle process, the witness,
-runs beside the command. Nobody addresses it by its number or name: what it gets went to the whole process
-group, or to every process of the job. The supervisor holds each signal for a moment, and forwards it only
-if the witness has not seen it.
+The kernel does not say whether a signal went to one process or to many. So two idle processes run beside the
+command, and nobody addresses them by number or name. One is in our process group, and gets what is sent to
+the group or to every process of the job. The other has a group of its own, for a command that has left ours.
+The supervisor holds each signal for a moment, and forwards it only if the right witness has not seen it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # Time for a sender that signals one process after another, as Slurm and systemd do.
 _HOLD_SECONDS = 0.1
-# On a busy machine it may lose its processor halfway. So may the witness.
+# On a busy machine it may lose its processor halfway. So may a witness.
 _LONGEST_HOLD_SECONDS = 0.5
 # timeout(1) signals its child and at once its group, which a program takes for one signal.
 _MERGE_SECONDS = 0.01
@@ -36,22 +36,36 @@ class _Seen(NamedTuple):
     sender_pid: int = 0
 
 
-class Witness:
-    """The caller has blocked `signals`. Each report of the witness wakes it with a SIGCHLD."""
+class _Witness:
+    """Each of its reports wakes the supervisor with a SIGCHLD."""
 
-    def __init__(self, command_pid: int, signals: Set[int]) -> None:
-        self.held: list[_Seen] = []
-        self._reports: list[_Seen] = []
-        self._command_pid = command_pid
-        self._has_left_group = False
+    def __init__(self, signals: Set[int], has_own_group: bool) -> None:
         self._pipe, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         parent_pid = os.getpid()
         self.pid: int | None = None
         with contextlib.suppress(OSError):  # at the limit on processes, all signals are forwarded
             self.pid = os.fork()
-        if self.pid == 0:
-            _report_signals(parent_pid, writer, signals)
+            if self.pid == 0:
+                _report_signals(parent_pid, writer, signals)
+            if has_own_group:
+                os.setpgid(self.pid, self.pid)
         os.close(writer)
+
+    def read_signals(self) -> bytes:
+        with contextlib.suppress(BlockingIOError):
+            return os.read(self._pipe, 1 << 16)
+        return b""
+
+
+class Witnesses:
+    """The caller has blocked `signals`."""
+
+    def __init__(self, command_pid: int, signals: Set[int]) -> None:
+        self.held: list[_Seen] = []
+        self._reports: list[_Seen] = []
+        self._command_pid = command_pid
+        self._is_command_in_group = True
+        self._in_group, self._apart = (_Witness(signals, has_own_group) for has_own_group in (False, True))
 
     def hold(self, number: int, sender_pid: int) -> None:
         now = time.monotonic()
@@ -68,11 +82,10 @@ class Witness:
         """Each held signal whose case is clear by now, and whether the command got it too."""
         now = time.monotonic()
         self._reports = [seen for seen in self._reports if now - seen.at < _LONGEST_HOLD_SECONDS]
-        # Then its reports may be of signals to a group that the command was no longer in.
-        has_just_left = self._follow_command()
-        with contextlib.suppress(BlockingIOError):
-            numbers = os.read(self._pipe, 1 << 16)
-            self._reports += (_Seen(number, now) for number in numbers if not has_just_left)
+        with contextlib.suppress(ProcessLookupError):
+            self._is_command_in_group = os.getpgid(self._command_pid) == os.getpgrp()
+        in_group, apart = self._in_group.read_signals(), self._apart.read_signals()
+        self._reports += (_Seen(number, now) for number in (in_group if self._is_command_in_group else apart))
         for seen in list(self.held):
             if report := next((report for report in self._reports if report.number == seen.number), None):
                 self._reports.remove(report)
@@ -80,28 +93,30 @@ class Witness:
                 yield seen.number, True
         while self.held and self._is_due(self.held[0], now):
             number = self.held.pop(0).number
-            if number == signal.SIGCONT and self.pid:
-                os.kill(self.pid, number)  # a SIGSTOP to the group may have stopped it
+            if number == signal.SIGCONT:
+                self._send(number)  # a SIGSTOP to the whole job may have stopped them
             yield number, False
 
+    def forget(self, ended_pid: int) -> None:
+        for witness in (self._in_group, self._apart):
+            witness.pid = None if witness.pid == ended_pid else witness.pid
+
     def end(self) -> None:
-        if self.pid:
-            os.kill(self.pid, signal.SIGKILL)
-            os.waitpid(self.pid, 0)
-            self.pid = None
+        self._send(signal.SIGKILL)
+        for pid in self._pids():
+            os.waitpid(pid, 0)
+
+    def _pids(self) -> list[int]:
+        return [witness.pid for witness in (self._in_group, self._apart) if witness.pid]
+
+    def _send(self, number: int) -> None:
+        for pid in self._pids():
+            os.kill(pid, number)
 
     def _is_due(self, seen: _Seen, now: float) -> bool:
-        is_busy = now - seen.at < _LONGEST_HOLD_SECONDS and any(map(_is_running, (seen.sender_pid, self.pid)))
-        return now - seen.at >= _HOLD_SECONDS and not is_busy
-
-    def _follow_command(self) -> bool:
-        """If the command has left our process group, the witness does too. Returns whether it just did."""
-        with contextlib.suppress(OSError):
-            if self.pid and not self._has_left_group and os.getpgid(self._command_pid) != os.getpgrp():
-                os.setpgid(self.pid, self.pid)
-                self._has_left_group = True
-                return True
-        return False
+        if _HOLD_SECONDS <= now - seen.at < _LONGEST_HOLD_SECONDS:
+            return not any(map(_is_running, (seen.sender_pid, *self._pids())))
+        return now - seen.at >= _LONGEST_HOLD_SECONDS
 
 
 def _report_signals(parent_pid: int, pipe: int, signals: Set[int]) -> NoReturn:
@@ -122,7 +137,7 @@ def _report_signals(parent_pid: int, pipe: int, signals: Set[int]) -> NoReturn:
         os._exit(0)
 
 
-def _is_running(pid: int | None) -> bool:
+def _is_running(pid: int) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
         return file.read().rpartition(b") ")[2][:1] in (b"R", b"D")
     return False
