@@ -109,6 +109,7 @@ def supervisor(options: Options) -> Iterator[Row]:
             bench.command_environment,
             {
                 "VGPU_SIMULATE": None,
+                "VGPU_ADMIN_FILE": None,
                 "VGPU_SYSROOT": bench.sysroot,
                 "PYTHONDONTWRITEBYTECODE": None,
                 "PYTHONPYCACHEPREFIX": bench.folder / "bytecode",
@@ -119,6 +120,9 @@ def supervisor(options: Options) -> Iterator[Row]:
         commands = {BASELINE: [scripts / "python", "-c", "pass"], OURS: [*run, "true"]}
         timers = {column: _wall_time(command, environment) for column, command in commands.items()}
         yield compare("vgpu-run -- true, over python -c pass", "ms", interleave(timers, stage.rounds), 40)
+        with_rules = changed(environment, {"VGPU_ADMIN_FILE": bench.folder / "admin.toml"})
+        ruled = {**timers, OURS: _wall_time(commands[OURS], with_rules)}
+        yield compare("  with an admin file", "ms", interleave(ruled, stage.rounds), None)
         with ExitStack() as stack:
             host = open_host(environ=environment)
             for _ in range(_BOOKED_SLICES):

@@ -119,7 +119,9 @@ def test_a_value_that_hides_every_gpu_still_does_and_is_named(bench, variables):
 
 
 def test_the_callers_hip_variable_still_overrules_a_programs_cuda_variable(bench):
-    client = bench.run_client(*SMALL, "env", f"{CUDA}=1", **{HIP: "2"})
+    client = bench.start(
+        [VGPU_RUN, *SMALL, "env", f"{CUDA}=1", bench.program], bench.command_environment | {HIP: "2"}
+    )
     assert hip_devices(bench, client) == [2]
 
 

@@ -108,6 +108,7 @@ def test_a_sysroot_alone_adds_no_simulator(bench):
 def test_starting_imports_no_heavy_module(bench):
     script = VGPU_RUN.with_name(".vgpu-run.py")
     real = {"VGPU_SIMULATE": None, "VGPU_SYSROOT": bench.sysroot, "PYTHONPROFILEIMPORTTIME": "1"}
+    real["VGPU_ADMIN_FILE"] = None  # its parser imports typing
     done = Launcher(bench, bench.command_environment).run(script, "--dry-run", **real)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "vgpu.cli.run" in imported
