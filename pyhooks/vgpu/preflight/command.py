@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from vgpu.errors import VgpuError
 from vgpu.preflight.elf import Elf, read_elf
 from vgpu.preflight.launchers import launched_command, script_starts_container, starts_container
-from vgpu_shim.tuples import TYPE_CHECKING
 
+TYPE_CHECKING = False  # vgpu-run must not import typing, nor a container's hook vgpu_shim
 if TYPE_CHECKING:
     from typing import BinaryIO
 

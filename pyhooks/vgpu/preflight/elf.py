@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import struct
 
-from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
-
+TYPE_CHECKING = False  # vgpu-run must not import typing, nor a container's hook vgpu_shim
 if TYPE_CHECKING:
     from typing import BinaryIO
 
@@ -20,10 +19,11 @@ _X86_64 = (2, 1, 62)  # 64-bit, little-endian, EM_X86_64
 _PATH_MAX = 4096
 
 
-class Elf(NamedTuple):
-    is_x86_64: bool
-    interpreter: str | None = None
-    truncated: bool = False
+class Elf:
+    def __init__(self, is_x86_64: bool, interpreter: str | None = None, truncated: bool = False) -> None:
+        self.is_x86_64 = is_x86_64
+        self.interpreter = interpreter
+        self.truncated = truncated
 
 
 def read_elf(file: BinaryIO) -> Elf | None:
