@@ -111,14 +111,14 @@ def _processes(stage: Stage, column: str, count: int) -> Callable[[], float]:
 
 
 def _system_calls(client: Client, work: Callable[[], object]) -> int:
-    """Those that the client makes during `work`, by strace."""
+    """Those that the client makes during `work`, by strace, but for its talk with us on descriptor 0."""
     command = ["strace", "-e", "trace=!read,write,recvmsg,sendto,sendmsg", "-p", str(client.pid)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as tracer:
         assert tracer.stderr
         tracer.stderr.readline()  # "attached"
         work()
         tracer.terminate()
-        return len(re.findall(r"^\w+\(", tracer.stderr.read(), re.MULTILINE))
+        return len(re.findall(r"^(?!restart_syscall)\w+\((?!0,)", tracer.stderr.read(), re.MULTILINE))
 
 
 def driver_allocation(options: Options) -> Iterator[Row]:
