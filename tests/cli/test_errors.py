@@ -74,3 +74,9 @@ def test_python_is_told_of_keywords_and_a_command_line_of_flags(bench, machine):
     with pytest.raises(vgpu.VgpuError, match="cu_mask '--memory'"):
         vgpu.reserve(cu_mask="--memory", simulate=machine)
     assert_refused(bench.vgpu_run("--cu-mask", "1:0-7", "true"), "bad --cu-mask", "with --gpu")
+
+
+def test_a_late_import_that_fails_gives_one_line(bench):
+    (bench.folder / "tomllib.py").write_text("raise ImportError('Too many open files')")
+    (bench.folder / "tomli.py").symlink_to("tomllib.py")
+    assert_refused(bench.vgpu("create", "web", PYTHONPATH=bench.folder), "Too many open files", status=1)

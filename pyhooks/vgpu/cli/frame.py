@@ -118,7 +118,7 @@ def guarded(program: str, action: Callable[[], int], failure_status: int, usage_
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (VgpuError, OSError) as error:
+    except (VgpuError, OSError, ImportError) as error:  # a late import fails when descriptors run out
         if os.environ.get("VGPU_DEBUG"):
             raise
         say(program, error)

@@ -15,8 +15,10 @@ import errno
 import fcntl
 import itertools
 import os
+import select
 import stat
 import sys
+import termios
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -135,8 +137,6 @@ class Ticket:
         )
         if claim_in_seconds > 0 and place < _FIRST_FEW - 1:
             seconds = min(seconds, claim_in_seconds)
-        import select  # like termios, only where somebody waits
-
         poller = select.poll()
         poller.register(self._fifo, select.POLLIN)
         if poller.poll(max(0.0, seconds) * 1000):
@@ -216,6 +216,4 @@ def _waiters(registry: Path, tickets: Iterable[str]) -> Iterator[_Waiter]:
 
 
 def _count_unread(fifo: int) -> int:
-    import termios
-
     return int.from_bytes(fcntl.ioctl(fifo, termios.FIONREAD, bytes(4)), sys.byteorder)
