@@ -12,7 +12,9 @@ import psutil
 import pytest
 
 from cli.commands import VGPU_RUN, booked
-from support import DEADLINE_SECONDS, need_program, wait_for
+from support import DEADLINE_SECONDS, kill_descendants, need_program, wait_for
+
+pytestmark = pytest.mark.driver_only
 
 CTRL_C, CTRL_Z = "\x03", "\x1a"
 
@@ -52,8 +54,7 @@ class Terminal:
 
     def close(self):
         if self.process.poll() is None:
-            for process in psutil.Process(self.process.pid).children(recursive=True):
-                process.kill()
+            kill_descendants(self.process.pid)
             self.process.kill()
             self.process.wait()
         if self.master >= 0:

@@ -5,7 +5,7 @@ import signal
 
 import psutil
 
-from support import DEADLINE_SECONDS, unshare, wait_for
+from support import DEADLINE_SECONDS, kill_descendants, unshare, wait_for
 from support.client import GIB, MIB, OUT_OF_MEMORY, call_command
 
 # The shell stays as the command, so the client is a descendant.
@@ -79,8 +79,7 @@ def test_a_child_that_keeps_only_ld_audit_stays_in_the_slice(bench):
 def test_a_container_client_among_the_descendants_is_reported(bench):
     client = run(bench, "bash", "-c", """(exec -a docker sh -c 'sleep 100; :' run) & "$0"; kill $!""")
     wait_for(lambda: "starts a container" in client.stderr, "the report")
-    for process in psutil.Process(client.process.pid).children(recursive=True):
-        process.kill()
+    kill_descendants(client.process.pid)
 
 
 def test_with_a_foreign_proc_the_watch_says_so_and_kills_nothing(bench):
