@@ -52,21 +52,22 @@ check_compiler() {
         die "found no Python.h in $headers (install python3-dev, or python3-devel)"
 }
 
-# An editable install with one extra, repeated only when something that it was built from changes.
+# An editable install with some extras, repeated only when something that it was built from changes.
 install() {
     make_venv
-    stamp=$venv/.vgpu-$1
+    extras=$(echo "$@" | tr ' ' ,)
     sources=$({ pwd; find csrc setup.py pyproject.toml shim/vgpu_shim/_build.py -type f -exec cksum {} + | sort; } | cksum)
-    if [ "$(cat "$stamp" 2>/dev/null)" = "$sources" ] && "$python" -c "$is_built" 2>/dev/null; then
+    missing=$(for extra; do grep -qsxF "$sources" "$venv/.vgpu-$extra" || echo "$extra"; done)
+    if [ -z "$missing" ] && "$python" -c "$is_built" 2>/dev/null; then
         return
     fi
     check_compiler
     say "building vgpu and installing its dependencies"
     # Another extra's stamp is stale unless it is of these same sources.
     grep -sLxF "$sources" "$venv"/.vgpu-* | while read -r stale; do rm -f "$stale"; done
-    CC=$compiler "$python" -m pip install --quiet --disable-pip-version-check --editable ".[sim,$1]" >&2 ||
+    CC=$compiler "$python" -m pip install --quiet --disable-pip-version-check --editable ".[sim,$extras]" >&2 ||
         die "pip could not install vgpu (its message is above)"
-    echo "$sources" >"$stamp"
+    for extra; do echo "$sources" >"$venv/.vgpu-$extra"; done
 }
 
 # The simulated MI300X needs ROCm 6 or later.
@@ -108,6 +109,8 @@ demo)
     ;;
 test)
     install test
+    # The tests start thousands of commands, and each would compile vgpu anew.
+    unset PYTHONDONTWRITEBYTECODE
     # pytest would take a separate value for a test path, and look there for its configuration.
     for argument; do
         shift
@@ -138,7 +141,7 @@ wheel)
     exec "$python" -m build "$@"
     ;;
 setup)
-    install test
+    install test lint
     fetch_runtime
     ;;
 *)

@@ -12,6 +12,8 @@ from support import need_program
 from support.bench import Launcher
 from vgpu.cli import main, run
 
+pytestmark = pytest.mark.driver_only
+
 
 def test_every_command_has_examples_and_they_parse():
     parsers = {f"vgpu {name}": main.command_parser(name) for name in main.COMMANDS}

@@ -10,6 +10,8 @@ import pytest
 
 from support.bench import SCRIPTS
 
+pytestmark = pytest.mark.driver_only
+
 WORKLOADS = Path(__file__).parents[1] / "placement/workloads.yaml"
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0"}
 LATIN_1 = {"PYTHONIOENCODING": "latin-1"}

@@ -11,6 +11,8 @@ from support import CHECKOUT
 from support.client import GIB
 from vgpu.simulator import open_machine
 
+pytestmark = pytest.mark.driver_only
+
 
 def released(topic):
     return (RELEASED / f"{topic}.txt").read_text().splitlines()
@@ -80,6 +82,7 @@ def test_attributes_that_only_an_instance_has(tmp_path):
 
 
 @pytest.mark.parametrize("topic", TOPICS)
+@pytest.mark.slow
 def test_commands(make_bench, topic):
     spec, facts = TOPICS[topic]
     assert_kept(topic, facts(Install(make_bench(spec))))

@@ -14,6 +14,8 @@ from support import DEADLINE_SECONDS, need_module, need_program, unshare, wait_f
 from support.checks import assert_limited
 from support.client import GIB, MIB, OUT_OF_MEMORY
 
+pytestmark = pytest.mark.driver_only
+
 BOOKED = ("gpu", "limit_bytes", "cu_list", "shares_cus")
 LEDGER = ("peak_bytes", "refusals")
 
@@ -162,8 +164,9 @@ def test_hook_that_an_old_cdi_spec_names(make_bench, folder, program, status):
     assert (done.returncode, "statically linked" in done.stderr) == (status, bool(status)), done.stderr
 
 
-@pytest.mark.parametrize("scheduler", ["hami", pytest.param("stock", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scheduler", ["hami", "stock"])
 @pytest.mark.parametrize("has_rebooted", [False, True], ids=["upgraded", "rebooted"])
+@pytest.mark.slow
 def test_pod_in_an_old_kubelet_checkpoint(make_bench, folder, scheduler, has_rebooted):
     need_module("kubernetes")
     node = Upgraded(make_bench("mi300x"), folder, scheduler)

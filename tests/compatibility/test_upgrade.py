@@ -11,7 +11,7 @@ from compatibility.interface import fetch
 from support import CHECKOUT, need_module, wait_for
 from support.client import GIB, MIB, OUT_OF_MEMORY
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.driver_only]
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ from compatibility import stored
 from compatibility.install import Install
 from support import DEADLINE_SECONDS, need_module, need_root, unshare
 
+pytestmark = pytest.mark.driver_only
+
 SHARED = b"system_u:object_r:container_file_t:s0\0"
 _PRETEND = """
 list=$(mktemp)
@@ -142,6 +144,7 @@ def test_what_an_older_release_left_unlabelled(make_bench, folder, route):
     assert labels(mount["source"] for mount in mounts) == {SHARED}
 
 
+@pytest.mark.slow
 def test_the_device_plugin_labels_new_slices_and_those_that_it_makes_again(make_bench, folder):
     need_module("kubernetes")
     install = Install(make_bench("mi300x"), prefix=with_selinux(IN_A_POD), VGPU_STATE_DIR=folder / "state")

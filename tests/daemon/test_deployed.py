@@ -18,7 +18,7 @@ from support import CHECKOUT, DEADLINE_SECONDS, need_program, need_root, unshare
 from support.client import GIB, MIB
 from usage.scenes import give_occupancy, holder, in_container, make_slice, nasty_scene
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.driver_only]
 
 DEPLOY = CHECKOUT / "deploy"
 HAMI_DASHBOARD = CHECKOUT.parent / "shared/data/hami-vgpu-dashboard.json"

@@ -24,6 +24,8 @@ from vgpu.daemon.timeline import Timeline
 from vgpu.errors import VgpuError
 from vgpu.views import metrics
 
+pytestmark = pytest.mark.driver_only
+
 ALLOCATE = 0xC0284B16
 IN_OPEN, IN_CHANGES = 0x20, 0x2 | 0x4 | 0x100 | 0x200
 

@@ -7,6 +7,7 @@ from support.client import MIB
 
 
 @pytest.mark.parametrize(("model", "tenants", "slots"), [("w7900", 4, 8), ("r9700", 2, 4)])
+@pytest.mark.slow
 def test_equal_tenants_with_many_streams_fill_the_slots_and_no_more(make_bench, model, tenants, slots):
     bench = make_bench(model)
     for _ in range(tenants):

@@ -11,7 +11,7 @@ from support import CHECKOUT, lacking, need_module, need_program
 from support.bench import changed
 from support.checks import LIMIT_BYTES, assert_limited
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging"), pytest.mark.driver_only]
 
 
 def run(*command, cwd=None):

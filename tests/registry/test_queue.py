@@ -16,6 +16,8 @@ from vgpu.registry import queue, transaction
 from vgpu.request.parse import parse_request
 from vgpu.slices import book
 
+pytestmark = pytest.mark.driver_only
+
 
 @pytest.fixture
 def waiter(start):

@@ -92,6 +92,7 @@ def assert_nobody_stalled_and_all_is_returned(bench, tenant, survivor, route):
     assert ROOM_BYTES - 2 * MIB < bench.used_bytes() <= ROOM_BYTES
 
 
+@pytest.mark.slow
 def test_1000_kills_at_random_moments_wedge_nobody_and_leak_nothing(bench):
     tenant = bench.make_slice(GIB)
     parent, chance = zygote(tenant), random.Random(1)
@@ -207,6 +208,7 @@ def test_process_past_the_last_slot_is_refused_and_told_why(bench):
         assert bench.used_bytes() == 64 * MIB
 
 
+@pytest.mark.slow
 def test_each_of_64_gpus_has_its_own_limit(make_bench):
     bench = make_bench(count=64)
     limits = [GIB + index * 8 * MIB for index in range(64)]
@@ -219,6 +221,7 @@ def test_each_of_64_gpus_has_its_own_limit(make_bench):
     assert used == [application_bytes(limit) for limit in limits]
 
 
+@pytest.mark.slow
 def test_a_million_live_allocations_are_counted_and_returned(bench):
     tenant = bench.make_slice(4 * GIB + 128 * MIB)
     client, route = tenant.light_client()

@@ -311,6 +311,7 @@ def test_kills_and_stops_at_random_moments_leave_exact_books(small, kills):
     assert Driver(small).try_allocate(4 * GIB) == 0
 
 
+@pytest.mark.slow
 def test_a_million_live_allocations(make_bench):
     bench = make_bench("mi210")
     driver = Driver(bench)

@@ -15,6 +15,8 @@ from support import DEADLINE_SECONDS, unshare, wait_for
 from support.bench import Launcher
 from vgpu.slices.environment import with_static_tls
 
+pytestmark = pytest.mark.driver_only
+
 
 def start(bench, *command, **options):
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, **options}

@@ -12,6 +12,8 @@ import pytest
 from cli.commands import VGPU_RUN
 from support import DEADLINE_SECONDS, need_program, wait_for
 
+pytestmark = pytest.mark.driver_only
+
 # The supervisor forwards in order, so a second copy of a signal would come before this one.
 LAST = signal.SIGRTMAX
 LISTENER = """
