@@ -43,7 +43,7 @@ int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant)
     return grant->gpu_count == summary.gpu_count && vgpu_grant_is_sound(grant) ? 0 : VGPU_ERROR_DAMAGED;
 }
 
-static int store_in_place(int fd, size_t offset, uint64_t value)
+int vgpu_grant_store(int fd, size_t offset, uint64_t value)
 {
     /* A write would be safe from a truncation, where a mapping raises SIGBUS, but the kernel may copy it bytewise and
      * let a reader see half of each limit. The caller has just read this entry from a file of its own. */
@@ -53,16 +53,4 @@ static int store_in_place(int fd, size_t offset, uint64_t value)
     __atomic_store_n((uint64_t *)(grant + offset), value, __ATOMIC_SEQ_CST);
     sys_unmap(grant, sizeof(struct vgpu_grant));
     return 0;
-}
-
-int vgpu_grant_set_limit(int fd, uint32_t gpu_index, uint64_t limit_bytes)
-{
-    if (gpu_index >= VGPU_MAX_GPUS)
-        return -ERR_INVAL;
-    return store_in_place(fd, offsetof(struct vgpu_grant, gpus[gpu_index].limit_bytes), limit_bytes);
-}
-
-int vgpu_grant_set_overdraft(int fd, uint64_t overdraft_bytes)
-{
-    return store_in_place(fd, offsetof(struct vgpu_grant, overdraft_bytes), overdraft_bytes);
 }

@@ -27,9 +27,8 @@ bool vgpu_grant_is_sound(const struct vgpu_grant *grant);
 /* Checks both. */
 int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant);
 
-/* Changes one limit, at once for every process that has the grant mapped. */
-int vgpu_grant_set_limit(int fd, uint32_t gpu_index, uint64_t limit_bytes);
-int vgpu_grant_set_overdraft(int fd, uint64_t overdraft_bytes);
+/* Changes one size or time of a grant that was just read, at once for every process that has it mapped. */
+int vgpu_grant_store(int fd, size_t offset, uint64_t value);
 
 static inline size_t vgpu_grant_bytes(uint32_t gpu_count)
 {

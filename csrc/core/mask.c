@@ -26,6 +26,16 @@ uint32_t vgpu_mask_count(const struct vgpu_mask *mask)
     return count;
 }
 
+uint32_t vgpu_mask_checksum(const struct vgpu_mask *mask)
+{
+    uint64_t hash = 0;
+    for (size_t i = 0; i < COUNT_OF(mask->words); i++) {
+        hash = (hash ^ mask->words[i]) * UINT64_C(0x9e3779b97f4a7c15);
+        hash ^= hash >> 32;
+    }
+    return (uint32_t)hash | 1;
+}
+
 /* The first set bit among from, from + stride, ..., or VGPU_MASK_BITS. */
 static uint64_t first_set(const struct vgpu_mask *mask, uint64_t from, uint32_t stride)
 {

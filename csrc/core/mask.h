@@ -54,6 +54,9 @@ struct vgpu_mask vgpu_mask_first(uint32_t count);
 struct vgpu_mask vgpu_mask_common(const struct vgpu_mask *a, const struct vgpu_mask *b);
 uint32_t vgpu_mask_count(const struct vgpu_mask *mask);
 
+/* Never 0. It is stored beside a set that changes in place. */
+uint32_t vgpu_mask_checksum(const struct vgpu_mask *mask);
+
 static inline bool vgpu_mask_has(const struct vgpu_mask *mask, uint64_t bit)
 {
     return bit < VGPU_MASK_BITS && (mask->words[bit / 32] >> (bit % 32) & 1);

@@ -28,6 +28,14 @@
 #define VGPU_HOLD_LOCK 0
 #define VGPU_FIRST_SLOT_LOCK 1
 
+/* Loans hold for this long after the agent's last sign of life, and then lapse by themselves. */
+#define VGPU_LOAN_NS UINT64_C(4000000000)
+/* Only a GPU's first CUs can be borrowed. No GPU has so many. */
+#define VGPU_LENDABLE_CUS 512
+/* In an elastic grant, a set of this CU alone means none. An older shim refuses such a GPU; it would take an empty set
+ * for all CUs. */
+#define VGPU_NO_CU (VGPU_MASK_BITS - 1)
+
 enum vgpu_priority { VGPU_PRIORITY_UNCHANGED, VGPU_PRIORITY_HIGH, VGPU_PRIORITY_LOW };
 
 enum vgpu_grant_flag {
@@ -37,15 +45,27 @@ enum vgpu_grant_flag {
     VGPU_GRANT_FROM_ENVIRONMENT = 4,
     /* An index in a process's ROCR_VISIBLE_DEVICES counts the slice's GPUs. Without it, the machine's. */
     VGPU_GRANT_COUNTS_OWN_GPUS = 8,
+    /* It lends or borrows, so its processes tick fast, and tell the agent when they wake. Changes in place. */
+    VGPU_GRANT_ELASTIC = 16,
+    /* A guarantee needs the memory that it borrowed, and its GPU processes are being ended. Changes in place. */
+    VGPU_GRANT_RECALLED = 32,
 };
 
+/* `limit_bytes` and `cus` are the guarantee, and all that an older shim reads. Sizes and times change in place by an
+ * atomic store. A CU set changes by one write that includes its check, so a reader can tell when it saw half of one. */
 struct vgpu_grant_gpu {
-    uint64_t limit_bytes;         /* or VGPU_UNLIMITED. Changes in place, by an atomic store */
+    uint64_t limit_bytes;         /* or VGPU_UNLIMITED */
     uint64_t limit_variable_hash; /* of HIP_DEVICE_MEMORY_LIMIT_<i> */
     uint32_t gpu_id;              /* KFD's */
     uint32_t machine_number;      /* for messages: its index in `vgpu devices` plus 1, or 0 if that is not recorded */
-    uint32_t reserved[26];
-    struct vgpu_mask cus; /* empty: all of them */
+    uint64_t max_bytes;           /* how far a loan may raise the limit; 0 if it borrows no memory */
+    uint64_t borrowed_bytes;      /* adds to the limit while the loans hold */
+    uint64_t lent_bytes;          /* the part of the limit that others hold, until it is cleared here */
+    uint64_t answered_at_ns;      /* every request for memory up to this time has had its answer */
+    uint32_t borrowed_cus[VGPU_LENDABLE_CUS / 32]; /* add to `cus` while the loans hold */
+    uint32_t borrowed_cus_check;                   /* see vgpu_mask_checksum */
+    uint32_t cus_check;                            /* 0 where `cus` has never changed */
+    struct vgpu_mask cus;                          /* empty: all of them */
 };
 
 /* The file may end after the last entry of `gpus` that is in use. */
@@ -60,7 +80,9 @@ struct vgpu_grant {
     uint64_t other_gpus_limit_bytes; /* from the environment: for visible GPUs beyond gpu_count */
     uint64_t limit_variable_hash;    /* of HIP_DEVICE_MEMORY_LIMIT as exported; see vgpu_hash */
     uint64_t mask_variable_hash;     /* of HSA_CU_MASK */
-    uint64_t reserved[24];
+    uint64_t agent_seen_at_ns;       /* by the wall clock, which containers share. See VGPU_LOAN_NS */
+    uint64_t recall_ns;              /* the longest that the agent takes to get lent memory back */
+    uint64_t reserved[22];
     char name[256];
     char problem[512]; /* not empty: why GPU use is refused */
     char visible_devices[3072];

@@ -17,7 +17,7 @@ from vgpu.host import open_host
 from vgpu.placement.allocation import Allocation
 from vgpu.preflight.command import check_command, find_command
 from vgpu.preflight.shim import check_shim
-from vgpu.request.parse import parse_memory, parse_request
+from vgpu.request.parse import parse_request
 from vgpu.slices import book, standing
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
@@ -89,6 +89,12 @@ class Slice:
         self._lease.refresh()
         return _public(self._lease.record.allocations)
 
+    @property
+    def end_reason(self) -> str | None:
+        """It is `recalled` once the agent has ended its GPU processes to get borrowed memory back."""
+        self._lease.refresh()
+        return self._lease.record.end_reason
+
     def environment(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
         """`base`, by default os.environ, changed so that a program started with it is in the slice."""
         self._check_open()
@@ -108,10 +114,23 @@ class Slice:
         """subprocess.Popen, in the slice."""
         return subprocess.Popen(command, **self._prepared(command, allow_unenforced, options))
 
-    def resize(self, memory: int | str) -> None:
-        """Change the memory limit on each GPU. Running programs see it at once."""
+    def resize(
+        self,
+        memory: int | str | None = None,
+        *,
+        cores: int | None = None,
+        cus: int | None = None,
+        max_memory: int | str | None = None,
+        max_cores: int | None = None,
+        lend: str | Iterable[str] | None = None,
+        priority: Literal["high", "normal", "low"] | None = None,
+    ) -> None:
+        """Change what is given, on each GPU. Running programs follow."""
         self._check_open()
-        resize_slice(self._host, self.name, parse_memory(memory))
+        request = parse_request(
+            memory=memory, cores=cores, cus=cus, max_memory=max_memory, max_cores=max_cores, lend=lend
+        )
+        _warn(resize_slice(self._host, self.name, request, priority).warnings, stacklevel=3)
 
     def usage(self) -> list[Usage]:
         """One for each of `gpus`."""
@@ -184,11 +203,16 @@ def reserve(
     wait: bool | float = False,
     simulate: str | None = None,
     report_cus: Literal["slice", "card"] | None = None,
+    max_memory: int | str | None = None,
+    max_cores: int | None = None,
+    lend: str | Iterable[str] | None = None,
+    best_effort: bool = False,
 ) -> Slice:
     """Book a slice, as vgpu-run does. `wait` is True, or the most seconds to queue for room."""
     request = parse_request(
         memory=memory, cores=cores, cus=cus, cu_mask=cu_mask, gpus=gpus, gpu=gpu, limits=limits,
-        policy=policy, align=align,
+        policy=policy, align=align, max_memory=max_memory, max_cores=max_cores, lend=lend,
+        best_effort=best_effort,
     )  # fmt: skip
     description = book.describe(name, labels or {}, priority, "python", report_cus)
     host = open_host(simulate)
@@ -212,11 +236,16 @@ def create(
     user: str | int | None = None,
     simulate: str | None = None,
     report_cus: Literal["slice", "card"] | None = None,
+    max_memory: int | str | None = None,
+    max_cores: int | None = None,
+    lend: str | Iterable[str] | None = None,
+    best_effort: bool = False,
 ) -> list[SliceGpu]:
     """Make a standing slice, which lasts until `remove`."""
     request = parse_request(
         memory=memory, cores=cores, cus=cus, cu_mask=cu_mask, gpus=gpus, gpu=gpu, limits=limits,
-        policy=policy, align=align,
+        policy=policy, align=align, max_memory=max_memory, max_cores=max_cores, lend=lend,
+        best_effort=best_effort,
     )  # fmt: skip
     offer = standing.create(
         open_host(simulate), request, book.describe(name, labels or {}, priority, report_cus=report_cus), user
@@ -231,9 +260,23 @@ def join(name: str, *, wait: bool | float = False, simulate: str | None = None) 
     return Slice(host, standing.join(host, name, _seconds(wait)))
 
 
-def resize(name: str, memory: int | str, *, simulate: str | None = None) -> None:
-    """Change the memory limit of any slice of yours, on each of its GPUs."""
-    resize_slice(open_host(simulate), name, parse_memory(memory))
+def resize(
+    name: str,
+    memory: int | str | None = None,
+    *,
+    simulate: str | None = None,
+    cores: int | None = None,
+    cus: int | None = None,
+    max_memory: int | str | None = None,
+    max_cores: int | None = None,
+    lend: str | Iterable[str] | None = None,
+    priority: Literal["high", "normal", "low"] | None = None,
+) -> None:
+    """Change any slice of yours, on each of its GPUs."""
+    request = parse_request(
+        memory=memory, cores=cores, cus=cus, max_memory=max_memory, max_cores=max_cores, lend=lend
+    )
+    _warn(resize_slice(open_host(simulate), name, request, priority).warnings, stacklevel=3)
 
 
 def remove(name: str, *, simulate: str | None = None) -> None:

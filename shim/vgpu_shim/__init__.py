@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from .changes import set_limit, set_overdraft
 from .errors import NewerRegionError, ParseError, RegionError, ShimError
 from .grant import (
     GRANT_NAME,
@@ -16,8 +17,6 @@ from .grant import (
     hold,
     is_held,
     read_grant,
-    set_limit,
-    set_overdraft,
     write_slice,
 )
 from .ledger import (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 
 from ._core import ffi, lib
@@ -20,31 +21,63 @@ LEDGER_NAME = from_c(lib.VGPU_LEDGER_NAME)
 LINK_NAME = from_c(lib.VGPU_LINK_NAME)
 MAX_GPUS: int = lib.VGPU_MAX_GPUS
 MAX_NESTING: int = lib.VGPU_MAX_NESTING
+LENDABLE_CUS: int = lib.VGPU_LENDABLE_CUS
+LOAN_SECONDS: float = lib.VGPU_LOAN_NS / 1e9
+"""How long loans hold after the agent's last sign of life."""
 
-_PRIORITIES: dict[Priority | None, int] = {
+NO_CUS = frozenset({lib.VGPU_NO_CU})
+PRIORITIES: dict[Priority | None, int] = {
     None: lib.VGPU_PRIORITY_UNCHANGED,
     "high": lib.VGPU_PRIORITY_HIGH,
     "low": lib.VGPU_PRIORITY_LOW,
 }
 
 
-class GpuGrant(NamedTuple):
-    """One GPU's share. ``gpu_id`` is KFD's; ``limit_bytes`` may be UNLIMITED; no ``cus`` means all."""
+class Loans(NamedTuple):
+    """What a grant says of one GPU's loans. The borrowed parts count only while `Grant.loans_hold`."""
 
+    max_bytes: int = 0
+    borrowed_bytes: int = 0
+    lent_bytes: int = 0
+    borrowed_cu_mask: int = 0
+    answered_at_ns: int = 0
+
+
+# Callers unpack and compare these tuples, so later figures are attributes only, as in os.stat_result.
+class _GpuGrantTuple(NamedTuple):
     gpu_id: int
     limit_bytes: int
     cus: frozenset[int] | None = None
 
 
-class Grant(NamedTuple):
-    """``gpus`` are in the order of the slice's ROCR_VISIBLE_DEVICES."""
+class GpuGrant(_GpuGrantTuple):
+    """One GPU's guarantee. ``gpu_id`` is KFD's, and ``limit_bytes`` may be UNLIMITED.
 
+    ``cus`` is None for all of them, and empty in a best-effort slice.
+    """
+
+    loans: Loans = Loans()
+
+
+class _GrantTuple(NamedTuple):
     name: str
     gpus: tuple[GpuGrant, ...]
     priority: Priority | None = None
     oversubscribe: bool = False
     counts_own_gpus: bool = False
     """Whether an index in a process's ROCR_VISIBLE_DEVICES counts the slice's GPUs, or the machine's."""
+
+
+class Grant(_GrantTuple):
+    """``gpus`` are in the order of the slice's ROCR_VISIBLE_DEVICES."""
+
+    is_elastic: bool = False
+    is_recalled: bool = False
+    agent_seen_at_ns: int = 0
+
+    def loans_hold(self, margin_seconds: float = 0) -> bool:
+        """Whether the agent has renewed them in time. The clock may have been set back since."""
+        return abs(time.time_ns() - self.agent_seen_at_ns) < (LOAN_SECONDS + margin_seconds) * 1e9
 
 
 def _set_text(field: Any, text: str, what: str) -> None:
@@ -56,7 +89,7 @@ def _set_text(field: Any, text: str, what: str) -> None:
     ffi.memmove(field, raw, len(raw))
 
 
-def _check_limit(limit_bytes: int) -> None:
+def check_limit(limit_bytes: int) -> None:
     if limit_bytes != UNLIMITED and not 0 <= limit_bytes <= lib.VGPU_MAX_SIZE_BYTES:
         raise RegionError(f"cannot store a limit of {limit_bytes} bytes", "the most is 16 TiB")
 
@@ -87,12 +120,12 @@ def write_slice(
         stored.flags |= lib.VGPU_GRANT_OVERSUBSCRIBE
     if grant.counts_own_gpus:
         stored.flags |= lib.VGPU_GRANT_COUNTS_OWN_GPUS
-    stored.priority = _PRIORITIES[grant.priority]
+    stored.priority = PRIORITIES[grant.priority]
     stored.limit_variable_hash = recorded("HIP_DEVICE_MEMORY_LIMIT")
     stored.mask_variable_hash = recorded("HSA_CU_MASK")
     stored.gpu_count = len(grant.gpus)
     for index, gpu in enumerate(grant.gpus):
-        _check_limit(gpu.limit_bytes)
+        check_limit(gpu.limit_bytes)
         if gpu.cus is not None and not gpu.cus:
             raise RegionError(f"cannot grant no CUs on GPU {index}", "give None for all of them")
         entry = stored.gpus[index]
@@ -110,29 +143,28 @@ def read_grant(grant_fd: int) -> Grant:
     """Raises RegionError or OSError, whatever the file holds."""
     stored = ffi.new("struct vgpu_grant *")
     checked(lib.vgpu_grant_read(grant_fd, 0, stored), "read the grant")
-    gpus = tuple(
-        GpuGrant(entry.gpu_id, entry.limit_bytes, mask_from_c(entry.cus) or None)
-        for entry in stored.gpus[0 : stored.gpu_count]
-    )
-    priority = next(name for name, number in _PRIORITIES.items() if number == stored.priority)
+    is_elastic = bool(stored.flags & lib.VGPU_GRANT_ELASTIC)
+    gpus = tuple(_read_gpu(entry, is_elastic) for entry in stored.gpus[0 : stored.gpu_count])
+    priority = next(name for name, number in PRIORITIES.items() if number == stored.priority)
     oversubscribe = bool(stored.flags & lib.VGPU_GRANT_OVERSUBSCRIBE)
     counts_own_gpus = bool(stored.flags & lib.VGPU_GRANT_COUNTS_OWN_GPUS)
-    return Grant(from_c(stored.name), gpus, priority, oversubscribe, counts_own_gpus)
+    grant = Grant(from_c(stored.name), gpus, priority, oversubscribe, counts_own_gpus)
+    grant.is_elastic, grant.is_recalled = is_elastic, bool(stored.flags & lib.VGPU_GRANT_RECALLED)
+    grant.agent_seen_at_ns = stored.agent_seen_at_ns
+    return grant
 
 
-def set_limit(grant_fd: int, gpu_id: int, limit_bytes: int) -> None:
-    """Changes a limit in place; running programs see it at their next call. Needs a read-write descriptor."""
-    _check_limit(limit_bytes)
-    gpu_ids = [gpu.gpu_id for gpu in read_grant(grant_fd).gpus]
-    if gpu_id not in gpu_ids:
-        raise RegionError(f"cannot change the grant: it has no GPU with KFD id {gpu_id}")
-    checked(lib.vgpu_grant_set_limit(grant_fd, gpu_ids.index(gpu_id), limit_bytes), "change the grant")
-
-
-def set_overdraft(grant_fd: int, overdraft_bytes: int) -> None:
-    """Changes how far past its limit, on each GPU, the slice's runtime may take VRAM. It may be 0."""
-    read_grant(grant_fd)  # a file that is too short would crash the store
-    checked(lib.vgpu_grant_set_overdraft(grant_fd, overdraft_bytes), "change the grant")
+def _read_gpu(entry: Any, is_elastic: bool) -> GpuGrant:
+    cus = mask_from_c(entry.cus)
+    gpu = GpuGrant(
+        entry.gpu_id, entry.limit_bytes, frozenset() if is_elastic and cus == NO_CUS else cus or None
+    )
+    if is_elastic or entry.lent_bytes or entry.borrowed_bytes or entry.borrowed_cus_check:
+        cu_mask = int.from_bytes(ffi.buffer(entry.borrowed_cus), "little")
+        gpu.loans = Loans(
+            entry.max_bytes, entry.borrowed_bytes, entry.lent_bytes, cu_mask, entry.answered_at_ns
+        )
+    return gpu
 
 
 def hold(grant_fd: int) -> None:

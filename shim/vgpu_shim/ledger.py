@@ -22,6 +22,29 @@ _ACTION = "read the ledger"
 _new_uncleared = ffi.new_allocator(should_clear_after_alloc=False)
 
 
+class Activity(NamedTuple):
+    """How much the queues of a process, or of a whole slice, have had to do on one GPU."""
+
+    busy_seconds: float = 0.0
+    busy_ratio: float = 0.0
+    """From 0 to 1, over the last ten seconds."""
+    active_at_ns: int = 0
+    """By the wall clock. 0 is never."""
+
+
+class Tick(NamedTuple):
+    """What a process last noted for one GPU."""
+
+    is_fresh: bool
+    """False if the process gets no ticks, or is stopped. It then follows no change of its CUs."""
+    cu_mask: int
+    """The CUs that its queues may be using, borrowed ones included."""
+    activity: Activity = Activity()
+    wanted_bytes: int = 0
+    """The limit that an allocation is waiting for, or 0."""
+    asked_at_ns: int = 0
+
+
 # Callers unpack and compare these tuples, so later figures are attributes only, as in os.stat_result.
 class _UseTuple(NamedTuple):
     application_bytes: int = 0
@@ -44,6 +67,8 @@ class Use(_UseTuple):
     """
 
     spilled_bytes: int = 0
+    tick: Tick | None = None
+    """Of one process. None for an older shim, which keeps the CUs that it started with."""
 
     @property
     def used_bytes(self) -> int:
@@ -66,6 +91,8 @@ class GpuUsage(_GpuUsageTuple):
     """``use`` sums the live processes; the other figures cover the slice's whole life."""
 
     peak_spilled_bytes: int = 0
+    activity: Activity | None = None
+    """None if no process of the slice has ever had a tick."""
 
 
 class Refusal(NamedTuple):

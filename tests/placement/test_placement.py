@@ -4,9 +4,10 @@ from placement.machines import Machine, make_gpu
 from vgpu.base.units import GIB, MIB, Share, mask_of
 from vgpu.errors import NoRoomError
 from vgpu.placement.allocation import Booking, Turn
-from vgpu.placement.place import resize_memory
 from vgpu.placement.policy import Policy, UserCaps
+from vgpu.placement.resize import resized
 from vgpu.placement.room import Bound
+from vgpu.request.parse import Request
 from vgpu.slices.book import new_record, placement_warnings
 from vgpu.slices.environment import slice_variables, without_grant_variables
 
@@ -212,7 +213,9 @@ def test_resizing_grows_into_free_memory_and_always_shrinks():
     def resize(memory):
         return [
             one.memory_bytes
-            for one in resize_memory(memory, machine.bookings[:1], machine.bookings[1:], machine.policy)
+            for one in resized(
+                Request(memory=memory), machine.bookings[:1], machine.bookings[1:], machine.policy
+            )
         ]
 
     assert resize(80 * GIB) == [80 * GIB]

@@ -14,6 +14,7 @@ from support.client import GIB, MIB
 from usage.scenes import NASTY, change_record, holder, make_slice
 from vgpu.base.users import user_name
 from vgpu.registry import history
+from vgpu.request.parse import parse_request
 from vgpu.slices import standing
 from vgpu.slices.update import resize
 from vgpu.usage.accounts import read_accounts
@@ -51,7 +52,7 @@ def test_booked_hours_follow_a_resize(bench):
     host = host_of(bench)
     holder(make_slice(bench, "web"))[0].kill()
     change_record(bench, "web", created_at=time.time() - 300 * 3600)
-    resize(host, "web", 4 * GIB)
+    resize(host, "web", parse_request(memory="4G"))
     change_record(bench, "web", resized_at=time.time() - 100 * 3600)
     standing.remove(host, "web")
     (web,) = accounts(bench).slices

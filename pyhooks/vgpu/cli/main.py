@@ -22,7 +22,7 @@ COMMANDS = {
     "top": "watch the same, live",
     "plan": "show what the containers of Kubernetes manifests would get",
     "create": "make a standing slice",
-    "resize": "change the memory limit of a slice, also while it runs",
+    "resize": "change the memory, CUs or priority of a slice, also while it runs",
     "remove": "remove a standing slice",
     "container-args": "print the options that put a container in a standing slice",
     "probe": "show what a HIP program sees here, and whether a limit is live",

@@ -1,35 +1,63 @@
-"""Change the memory limit of a slice. Running programs see it at once.
+"""Change a slice. Running programs see a new memory limit at once, and other changes within 250 ms.
 
-Lowering kills nothing: it stops growth, and what they already hold stays booked until they free it.
+Lowering kills nothing: what the programs still hold stays booked until they let it go.
 """
 
 from __future__ import annotations
 
 import argparse
 
-from vgpu.base.units import format_size
-from vgpu.cli.frame import plain
+from vgpu.base.units import format_count, format_cu_list, format_size
+from vgpu.cli import slice_options
+from vgpu.cli.frame import UsageError, plain, say
 from vgpu.host import open_host
-from vgpu.request.parse import parse_memory
-from vgpu.slices.update import resize
+from vgpu.placement.allocation import Allocation
+from vgpu.request.parse import parse_request
+from vgpu.slices.update import PRIORITIES, resize
 
 EXAMPLES = """
   vgpu-run --name train --memory 2G --cores 25 -- python train.py &
   vgpu resize train --memory 4G
+  vgpu resize train --cores 40 --priority high
 """
+
+_REQUEST_FLAGS = ("memory", "cores", "cus", *slice_options.ELASTIC_FLAGS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("slice", metavar="NAME")
-    parser.add_argument("--memory", metavar="SIZE|PERCENT%", required=True, help="the new limit on each GPU")
+    add = parser.add_argument
+    add("slice", metavar="NAME")
+    add("--memory", metavar="SIZE|PERCENT%", help="the new limit on each GPU")
+    add("--cores", metavar="PERCENT", help="its own share of each GPU's CUs")
+    add("--cus", metavar="N", help="its own CUs, by count")
+    add("--priority", choices=PRIORITIES, help="the priority of its queues")
+    slice_options.add_elastic_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    memory = parse_memory(arguments.memory)
-    host = open_host(arguments.simulate)
-    for allocation in resize(host, arguments.slice, memory):
-        line = f"{arguments.slice}: GPU {allocation.gpu.index}: {format_size(allocation.memory_bytes)}"
-        if allocation.held_bytes > allocation.memory_bytes:
-            line += f" ({format_size(allocation.held_bytes)} is in use, and stays booked until it is freed)"
-        print(plain(line))
+    flags = {name: getattr(arguments, name) for name in _REQUEST_FLAGS}
+    if arguments.priority is None and all(value is None for value in flags.values()):
+        raise UsageError("there is nothing to change", "give --memory, --cores or another option of --help")
+    request = parse_request(**flags)
+    allocations, warnings = resize(
+        open_host(arguments.simulate), arguments.slice, request, arguments.priority
+    )
+    for allocation in allocations:
+        amounts = _describe(allocation, with_cus=request.names_cus)
+        print(plain(f"{arguments.slice}: GPU {allocation.gpu.index}: {amounts}"))
+    for warning in warnings:
+        say("vgpu", f"warning: {warning}")
     return 0
+
+
+def _describe(allocation: Allocation, with_cus: bool) -> str:
+    text = format_size(allocation.memory_bytes)
+    if allocation.held_bytes > allocation.memory_bytes:
+        text += f" ({format_size(allocation.held_bytes)} is in use, and stays booked until it is freed)"
+    if with_cus:
+        text += f", {format_count(allocation.cus, 'CU')} ({format_cu_list(allocation.cu_mask)})"
+    if allocation.still_used_cu_mask:
+        text += (
+            f"; CUs {format_cu_list(allocation.still_used_cu_mask)} stay booked while a process runs on them"
+        )
+    return text + slice_options.describe_ceilings(allocation)

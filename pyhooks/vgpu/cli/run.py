@@ -21,6 +21,7 @@ from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.preflight.command import CommandError, UnenforceableError, check_command, find_command
 from vgpu.preflight.launchers import may_be_apptainer
+from vgpu.registry.record import RECALLED, RUN
 from vgpu.registry.shim_copy import lasting_shim
 from vgpu.slices import book
 from vgpu.slices.environment import slice_variables
@@ -131,6 +132,8 @@ def _run(arguments: argparse.Namespace, words: Sequence[str]) -> int:
     # Without the command's words, so that `pkill -f train.py` signals it once, and not us too.
     set_title(_PROGRAM, *words[: -len(command)])
     outcome, usage = start(lease, arguments.on_escape == "kill")
+    if lease.record.end_reason == RECALLED and lease.record.kind == RUN:
+        say(_PROGRAM, _recall_notice(lease))
     if arguments.report:
         _report(lease, usage)
     if outcome.interrupted:
@@ -270,6 +273,14 @@ def _report(lease: Lease, usage: Sequence[vgpu_shim.GpuUsage] | None) -> None:
         if used.peak_spilled_bytes:
             line += f", {format_size(used.peak_spilled_bytes)} of the runtime's in host memory"
         say(_PROGRAM, line)
+
+
+def _recall_notice(lease: Lease) -> str:
+    own_size = format_size(lease.record.allocations[0].memory_bytes)
+    return (
+        f"the agent ended the GPU processes of slice {lease.record.name!r}: another slice's guarantee needed"
+        f" the memory that they had borrowed above {own_size} (raise --memory to keep more)"
+    )
 
 
 def _announce_wait(refusal: NoRoomError) -> None:

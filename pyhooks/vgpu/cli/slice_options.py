@@ -13,7 +13,9 @@ from vgpu_shim.tuples import TYPE_CHECKING
 if TYPE_CHECKING:
     from typing import Any
 
-_REQUEST_FLAGS = ("gpus", "gpu", "memory", "cores", "cus", "cu_mask", "limit", "policy", "align")
+ELASTIC_FLAGS = ("max_memory", "max_cores", "lend")
+_SIZE_FLAGS = ("gpus", "gpu", "memory", "cores", "cus", "cu_mask", "limit", "policy", "align")
+_REQUEST_FLAGS = (*_SIZE_FLAGS, *ELASTIC_FLAGS, "best_effort")
 
 
 def add_slice_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +36,21 @@ def add_slice_arguments(parser: argparse.ArgumentParser) -> None:
         "--report-cus", choices=REPORTED_CUS, help="whose CU count programs are told (default: as each needs)"
     )
     add("--label", metavar="KEY=VALUE", action="append", help="a note kept with the slice")
+    add = add_elastic_arguments(parser).add_argument
+    add("--best-effort", action="store_true", default=None, help="own no CUs, and run on idle ones")
+
+
+def add_elastic_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("loans (these need vgpu agent)")
+    add = group.add_argument
+    add(
+        "--max-memory",
+        metavar="SIZE|PERCENT%",
+        help="borrow free memory up to this, at the risk of being ended",
+    )
+    add("--max-cores", metavar="PERCENT", help="borrow idle CUs up to this")
+    add("--lend", metavar="cores,memory", action="append", help="let others borrow what it is not using")
+    return group
 
 
 def request_from(arguments: argparse.Namespace) -> Request:
@@ -54,7 +71,17 @@ def describe_allocation(allocation: Allocation) -> str:
     gpu = allocation.gpu
     numbers = format_cu_list(allocation.cu_mask) + ("" if allocation.exclusive else ", shared")
     amounts = f"{format_size(allocation.memory_bytes)}, {allocation.cus} of {gpu.cus} CUs ({numbers})"
-    return f"GPU {gpu.index} ({gpu.title}): {amounts}"
+    if allocation.is_best_effort:
+        amounts = f"{format_size(allocation.memory_bytes)}, best effort"
+    return f"GPU {gpu.index} ({gpu.title}): {amounts}{describe_ceilings(allocation)}"
+
+
+def describe_ceilings(allocation: Allocation) -> str:
+    ceilings = [format_size(allocation.max_memory_bytes)] * (
+        allocation.max_memory_bytes > allocation.memory_bytes
+    )
+    ceilings += [f"{allocation.max_cus} CUs"] * (allocation.max_cus > allocation.cus)
+    return f"; with loans, up to {' and '.join(ceilings)}" if ceilings else ""
 
 
 def offer_json(offer: Offer) -> dict[str, Any]:

@@ -11,7 +11,17 @@ from vgpu.base.text import did_you_mean
 from vgpu.base.units import Share
 from vgpu.errors import VgpuError
 from vgpu.placement.policy import Policy, UserCaps
-from vgpu.request.values import bad_value, parse_count, parse_percent, parse_size, show
+from vgpu.request.parse import parse_lend
+from vgpu.request.values import (
+    bad_value,
+    parse_count,
+    parse_memory,
+    parse_percent,
+    parse_size,
+    parse_switch,
+    show,
+)
+from vgpu_shim import UNLIMITED
 from vgpu_shim.tuples import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -24,13 +34,15 @@ _MOST_LIBRARY_NAME_BYTES = 1023  # the shim's room for them
 _KEYS = (
     "held_back_memory",
     "shared_cores",
+    "least_shared_cores",
     "excluded_gpus",
     "overtake_seconds",
     "card_cus_for",
     "each_user",
     "users",
 )
-_CAP_KEYS = ("memory", "cores", "slices")
+_CAP_KEYS = ("memory", "cores", "slices", "max_memory", "max_cores", "lend", "best_effort")
+_MOST_PERCENT = 100_000
 _PCI_ADDRESS = r"[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _GPU_NAME = rf"0|[1-9][0-9]*|gpu-[0-9a-f]{{16}}(-\w+)*|pci-[0-9a-f.-]+(-\w+)*|[0-9a-f]{{4,8}}:{_PCI_ADDRESS}"
 
@@ -89,6 +101,11 @@ def _parse(document: dict[str, Any]) -> Policy:
     return Policy(
         held_back=_parse_held_back(document["held_back_memory"]) if "held_back_memory" in document else None,
         shared_cores_percent=parse_percent(document.get("shared_cores", 100), "shared_cores", least=0),
+        least_shared_cores_percent=parse_percent(
+            document.get("least_shared_cores", Policy().least_shared_cores_percent),
+            "least_shared_cores",
+            least=0,
+        ),
         excluded_gpus=parse_gpu_names(document.get("excluded_gpus", []), "excluded_gpus"),
         default_caps=default_caps,
         caps_by_user=caps,
@@ -147,7 +164,18 @@ def _parse_caps(table: object, where: str, caps: UserCaps) -> UserCaps:
         if key == "memory":
             caps = caps._replace(memory_bytes=None if lifted else parse_size(value, option))
         elif key == "cores":
-            caps = caps._replace(cores_percent=None if lifted else parse_percent(value, option, 0, 100_000))
+            caps = caps._replace(
+                cores_percent=None if lifted else parse_percent(value, option, 0, _MOST_PERCENT)
+            )
+        elif key == "max_memory":
+            caps = caps._replace(max_memory=UNLIMITED if lifted else parse_memory(value, option))
+        elif key == "max_cores":
+            percent = _MOST_PERCENT if lifted else parse_percent(value, option, 1, _MOST_PERCENT)
+            caps = caps._replace(max_cores_percent=percent)
+        elif key == "lend":
+            caps = caps._replace(lend=parse_lend(value, option))
+        elif key == "best_effort":
+            caps = caps._replace(best_effort=parse_switch(value, option))
         else:
             caps = caps._replace(slices=None if lifted else parse_count(value, option, 4, least=0))
     return caps

@@ -36,28 +36,27 @@ class Shortage(NamedTuple):
         memory = _name_holders(
             self.memory_holders, lambda booking: booking.allocation.held_bytes, _describe_memory
         )
-        cus = _name_holders(self.cu_holders, _count_cus, _describe_cus)
+        cus = _name_holders(filter(_count_cus, self.cu_holders), _count_cus, _describe_cus)
         outside = f"; {self.outside}" if self.outside else ""
         return f"{self.wanted} on GPU {self.gpu.index}: {self.reason}{memory}{cus}{outside}"
 
 
 def fit(request: Request, position: int, room: Room, policy: Policy) -> Allocation | Shortage:
     """Fit the slice's `position`-th GPU into `room`."""
-    card_cus = room.card_cu_mask.bit_count()
     is_unsized = request.memory is None
     if is_unsized and not request.names_cus and not _uses_shared_pool(request, room):
         request = _from_allowance(request, room, policy)
-    share = request.cores or WHOLE
+    share, card_cus = request.cores or WHOLE, room.card_cu_mask.bit_count()
     exclusive = not _uses_shared_pool(request, room)
+    cu_mask: int | Shortage = 0
     if request.cu_masks:
-        cu_mask = _fit_mask(request.cu_masks[position], room)
+        cu_mask = _fit_mask(request.cu_masks[position], room, policy)
         share = Share(request.cu_masks[position].bit_count(), card_cus)
-    elif exclusive:
-        count = _real_count(request, room)
-        cu_mask = _fit_count(count, room, request.align_stripes)
-        share = Share(count, card_cus) if request.cus else share
-    else:
-        cu_mask = _fit_pool(room, policy)
+    elif not exclusive:
+        cu_mask = fit_pool(room, policy)
+    elif not request.best_effort:
+        cu_mask = fit_count(request, room, policy)
+        share = Share(_real_count(request, room), card_cus) if request.cus else share
     # A count beyond the card is the mistake to report, not the memory that would go with it.
     if isinstance(cu_mask, Shortage) and request.memory is None:
         return cu_mask
@@ -80,9 +79,20 @@ def fit(request: Request, position: int, room: Room, policy: Policy) -> Allocati
         if is_unsized and room.outside and room.free_bytes >= MIN_LIMIT_BYTES:
             return memory_bytes._replace(fix=f"give {option('memory', f'{room.free_bytes // MIB}M')}")
         return memory_bytes
-    return (
-        cu_mask if isinstance(cu_mask, Shortage) else Allocation(room.gpu, memory_bytes, cu_mask, exclusive)
-    )
+    if isinstance(cu_mask, Shortage):
+        return cu_mask
+    return with_ceilings(Allocation(room.gpu, memory_bytes, cu_mask, exclusive), request, room)
+
+
+def with_ceilings(allocation: Allocation, request: Request, room: Room) -> Allocation:
+    """Those that the request names. One above the card stands for the card."""
+    if request.max_memory is not None:
+        most_bytes = min(wanted_bytes(request.max_memory, room), room.card_bytes)
+        allocation = allocation._replace(max_memory_bytes=most_bytes)
+    if request.max_cores is not None:
+        count = valid_count(room.gpu, request.max_cores.of(room.card_cu_mask.bit_count()))
+        allocation = allocation._replace(max_cus=count)
+    return allocation
 
 
 def takes_what_is_left(request: Request) -> bool:
@@ -96,7 +106,7 @@ def find_shortage(allocation: Allocation, room: Room) -> Shortage | None:
         return shortage
     if room.has_cus_for(allocation):
         return None
-    holders = [rival for rival in room.rivals if rival.allocation.cu_mask & allocation.cu_mask]
+    holders = [rival for rival in room.rivals if rival.allocation.held_cu_mask & allocation.cu_mask]
     wanted = f"CUs {format_cu_list(allocation.cu_mask)}"
     return Shortage(room.gpu, wanted, "they are taken", "end a slice that has them", cu_holders=holders)
 
@@ -143,7 +153,7 @@ def _from_allowance(request: Request, room: Room, policy: Policy) -> Request:
 
 
 def _uses_shared_pool(request: Request, room: Room) -> bool:
-    if request.names_cus:
+    if request.names_cus or request.best_effort:
         return False
     # A cap from outside, such as a Slurm shard, stands for --memory: its neighbours need CUs too.
     is_capped = room.bound is not None and not room.bound.is_slice and room.bound.memory_bytes is not None
@@ -159,13 +169,19 @@ def _real_count(request: Request, room: Room) -> int:
     return aligned_count(room.gpu, count) if request.align_stripes else count
 
 
-def _fit_count(count: int, room: Room, aligned: bool) -> int | Shortage:
-    gpu, free_mask = room.gpu, room.free_cu_mask
+def fit_count(request: Request, room: Room, policy: Policy) -> int | Shortage:
+    """CUs of its own: free ones if they will do, else with some from the shared pool."""
+    gpu, free_mask, count = room.gpu, room.free_cu_mask, _real_count(request, room)
     if free_mask == room.card_cu_mask and free_mask.bit_count() == count:
         return free_mask
-    cu_mask = choose_cus(gpu, free_mask, count, prefer_mask=room.reusable_cu_mask, aligned=aligned)
-    if cu_mask:
+    prefer_mask, aligned = room.reusable_cu_mask, request.align_stripes
+    if cu_mask := choose_cus(gpu, free_mask, count, prefer_mask=prefer_mask, aligned=aligned):
         return cu_mask
+    if room.yielding_cu_mask:
+        open_mask = (free_mask | room.yielding_cu_mask) & room.card_cu_mask
+        cu_mask = choose_cus(gpu, open_mask, count, prefer_mask=prefer_mask or free_mask, aligned=aligned)
+        if cu_mask and _leaves_a_pool(cu_mask, room, policy):
+            return cu_mask
     wanted = format_count(count, "CU")
     if count > room.card_cu_mask.bit_count():
         return Shortage(gpu, wanted, _describe_card_cus(room), f"lower {option('cus')}")
@@ -173,19 +189,36 @@ def _fit_count(count: int, room: Room, aligned: bool) -> int | Shortage:
     if free_mask.bit_count() >= count:
         free += ", but not on every XCD"
     fix = f"lower {option('cores')}" if free_mask else "choose another GPU"
-    if room.shared_cu_mask:
+    if room.yielding_cu_mask:
+        free += f", and the shared pool keeps at least {_least_pool_cus(room, policy)}"
+        fix = f"lower {option('cores')}, or leave it out to share CUs too"
+    elif room.shared_cu_mask:
         fix = f"leave out {option('cores')} to share CUs too, or give {option('cores')} to every slice"
     return Shortage(gpu, wanted, free, fix, cu_holders=room.rivals)
 
 
-def _fit_mask(cu_mask: int, room: Room) -> int | Shortage:
+def _least_pool_cus(room: Room, policy: Policy) -> int:
+    least_cus = Share(policy.least_shared_cores_percent).of(room.card_cu_mask.bit_count())
+    return min(valid_count(room.gpu, least_cus), room.shared_cu_mask.bit_count())
+
+
+def _leaves_a_pool(cu_mask: int, room: Room, policy: Policy) -> bool:
+    """For each slice in it, within the CUs that that one may have."""
+    open_mask = room.card_cu_mask & ~room.exclusive_cu_mask & ~cu_mask
+    least_cus = _least_pool_cus(room, policy)
+    caps = {one.allocation.cap_cu_mask or -1 for one in room.rivals if one.can_shrink}
+    return all(choose_cus(room.gpu, open_mask & cap, least_cus) for cap in caps)
+
+
+def _fit_mask(cu_mask: int, room: Room, policy: Policy) -> int | Shortage:
     wanted = f"CUs {format_cu_list(cu_mask)}"
     if cu_mask & ~room.card_cu_mask:
         return Shortage(room.gpu, wanted, _describe_card_cus(room), f"change {option('cu_mask')}")
     if fault := explain_mask_fault(cu_mask, room.gpu):
         return Shortage(room.gpu, wanted, *fault)
-    if cu_mask & ~room.free_cu_mask:
-        holders = [rival for rival in room.rivals if rival.allocation.cu_mask & cu_mask]
+    taken_mask = cu_mask & ~room.free_cu_mask
+    if taken_mask and (taken_mask & ~room.yielding_cu_mask or not _leaves_a_pool(cu_mask, room, policy)):
+        holders = [rival for rival in room.rivals if rival.allocation.held_cu_mask & cu_mask]
         reason = f"free CUs: {format_cu_list(room.free_cu_mask) or 'none'}"
         return Shortage(
             room.gpu,
@@ -197,7 +230,7 @@ def _fit_mask(cu_mask: int, room: Room) -> int | Shortage:
     return cu_mask
 
 
-def _fit_pool(room: Room, policy: Policy) -> int | Shortage:
+def fit_pool(room: Room, policy: Policy) -> int | Shortage:
     gpu = room.gpu
     percent = 100 if room.bound and room.bound.is_slice else policy.shared_cores_percent
     if percent == 0:
@@ -238,11 +271,12 @@ def _describe_memory(booking: Booking) -> str:
 
 
 def _count_cus(booking: Booking) -> int:
-    return booking.allocation.cus
+    return booking.allocation.held_cu_mask.bit_count()
 
 
 def _describe_cus(booking: Booking) -> str:
-    return format_count(_count_cus(booking), "CU" if booking.allocation.exclusive else "shared CU")
+    over = " still in use" if booking.allocation.still_used_cu_mask else ""
+    return format_count(_count_cus(booking), "CU" if booking.allocation.exclusive else "shared CU") + over
 
 
 def explain_mask_fault(cu_mask: int, gpu: Gpu) -> tuple[str, str] | None:

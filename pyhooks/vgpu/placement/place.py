@@ -1,4 +1,4 @@
-"""What booking asks: where does a request go, is this exact room free, and may a slice grow?"""
+"""What booking asks: where does a request go, and is this exact room free?"""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from vgpu.base.options import option
-from vgpu.base.units import Share, format_count
+from vgpu.base.units import format_count
 from vgpu.errors import NoRoomError
 from vgpu.hardware.topology import Gpu, find_gpu
 from vgpu.placement.allocation import Allocation, Booking, Turn
-from vgpu.placement.fit import Shortage, find_shortage, fit, fit_memory, wanted_bytes
+from vgpu.placement.fit import Shortage, find_shortage, fit
 from vgpu.placement.outside import MeasureOutside, Outside
 from vgpu.placement.policy import Policy
-from vgpu.placement.quotas import check_caps, check_memory_cap, find_allowance
+from vgpu.placement.quotas import check_caps, find_allowance
 from vgpu.placement.room import Bound, Room, bookings_by_gpu, find_room
 from vgpu.request.parse import Request
 
@@ -49,7 +49,7 @@ def place(
     bounds_by_id = bounds or {}
     candidates = _candidates(request, gpus, policy, bounds)
 
-    if _inside_slice(bounds):
+    if inside_slice(bounds):
         uid = measure_outside = None
 
     def attempt(existing: Sequence[Booking], outside: Mapping[str, Outside]) -> list[Allocation]:
@@ -104,35 +104,7 @@ def on_present_gpus(allocations: Sequence[Allocation], gpus: Sequence[Gpu], name
     return present
 
 
-def resize_memory(
-    memory: int | Share,
-    own: Sequence[Booking],
-    others: Sequence[Booking],
-    policy: Policy,
-    *,
-    bounds: Mapping[str, Bound] | None = None,
-    measure_outside: MeasureOutside | None = None,
-) -> list[Allocation]:
-    """The allocations of a booked slice, with a new limit. Lowering always succeeds."""
-    resized, grows = [], False
-    for booking in own:
-        old = booking.allocation
-        bound = (bounds or {}).get(old.gpu.id)
-        room = find_room(old.gpu, others, policy, bound, booking.turn)
-        memory_bytes = wanted_bytes(memory, room)
-        if memory_bytes > old.memory_bytes:
-            grows = True
-            if measure_outside and (outside := measure_outside([old.gpu]).get(old.gpu.id)):
-                room = find_room(old.gpu, others, policy, bound, booking.turn, outside)
-            if isinstance(shortage := fit_memory(memory, room), Shortage):
-                raise NoRoomError(f"cannot reserve {shortage}", shortage.fix, memory_bytes <= room.card_bytes)
-        resized.append(booking._replace(allocation=old._replace(memory_bytes=memory_bytes)))
-    if grows and (uid := own[0].uid) is not None and not _inside_slice(bounds):
-        check_memory_cap(uid, [booking for booking in others if booking.uid == uid], resized, policy)
-    return [booking.allocation for booking in resized]
-
-
-def _inside_slice(bounds: Mapping[str, Bound] | None) -> bool:
+def inside_slice(bounds: Mapping[str, Bound] | None) -> bool:
     """The admin's rules were applied to the outer slice, and must not count it twice."""
     return any(bound.is_slice for bound in (bounds or {}).values())
 
@@ -150,7 +122,7 @@ def _candidates(
 ) -> list[Gpu]:
     by_id = {gpu.id: gpu for gpu in gpus}
     reachable = list(gpus) if bounds is None else [by_id[name] for name in bounds if name in by_id]
-    allowed = [gpu for gpu in reachable if _inside_slice(bounds) or not policy.excludes(gpu)]
+    allowed = [gpu for gpu in reachable if inside_slice(bounds) or not policy.excludes(gpu)]
     has = f"{_name_reach(bounds)} has {format_count(len(reachable), 'GPU')}"
     if not request.gpu_selectors:
         # A refusal, or a wait, serves better than landing on a processor's display adapter.

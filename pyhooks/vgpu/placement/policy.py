@@ -19,6 +19,10 @@ class UserCaps(NamedTuple):
     memory_bytes: int | None = None
     cores_percent: int | None = None  # of one GPU, so 200 is two
     slices: int | None = None
+    max_memory: int | Share | None = None  # with loans, and each slice's default ceiling
+    max_cores_percent: int | None = None
+    lend: frozenset[str] = frozenset()  # what a slice lends unless it says otherwise
+    best_effort: bool = False  # for slices that ask for no CUs
 
 
 class Policy(NamedTuple):
@@ -29,6 +33,7 @@ class Policy(NamedTuple):
     caps_by_user: Mapping[str, UserCaps] = MappingProxyType({})  # by name or uid
     overtake_seconds: int = 30  # how long later requests may pass one that waits
     card_cus_for: tuple[str, ...] = ()  # more libraries that are told the card's CU count
+    least_shared_cores_percent: int = 10  # how far a request for CUs may shrink a shared pool
 
     def bookable_bytes(self, gpu: Gpu) -> int:
         """A GPU's memory less what is held back for overdrafts and a desktop, in whole MiB."""
@@ -56,6 +61,15 @@ class Policy(NamedTuple):
 
     def excludes(self, gpu: Gpu) -> bool:
         return gpu.is_among(self.excluded_gpus)
+
+    def caps_with_loans(self, uid: int, gpu: Gpu) -> tuple[int | None, int | None]:
+        """The bytes, and the percent of one GPU's CUs, that a user's slices may hold together with loans."""
+        caps = self.caps_for(uid)
+        most = caps.memory_bytes if caps.max_memory is None else caps.max_memory
+        return (
+            most.of(self.bookable_bytes(gpu)) if isinstance(most, Share) else most,
+            caps.cores_percent if caps.max_cores_percent is None else caps.max_cores_percent,
+        )
 
     def caps_for(self, uid: int) -> UserCaps:
         if not self.caps_by_user:

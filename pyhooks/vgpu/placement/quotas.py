@@ -19,7 +19,8 @@ class OverCapError(NoRoomError):
 
 def find_allowance(uid: int, held: list[Booking], request: Request, policy: Policy) -> Allowance:
     """Raises OverCapError if the request leaves its memory to the allowance, and there is none."""
-    memory_bytes, cores_percent, _ = policy.caps_for(uid)
+    caps = policy.caps_for(uid)
+    memory_bytes, cores_percent = caps.memory_bytes, caps.cores_percent
     if (cap_bytes := memory_bytes) is not None:
         memory_bytes = (cap_bytes - _total(held, lambda one: one.held_bytes)) // request.gpu_count
         if request.memory is None and memory_bytes < MIN_LIMIT_BYTES:
@@ -36,6 +37,11 @@ def check_caps(uid: int, held: list[Booking], new: list[Booking], policy: Policy
     if caps.slices is not None and len({booking.slice_name for booking in held}) >= caps.slices:
         raise _over_cap(uid, "another slice", format_count(caps.slices, "slice"), held, "end one")
     check_memory_cap(uid, held, new, policy)
+    check_cores_cap(uid, held, new, policy)
+
+
+def check_cores_cap(uid: int, held: list[Booking], new: list[Booking], policy: Policy) -> None:
+    caps = policy.caps_for(uid)
     if caps.cores_percent is not None and _total([*held, *new], _core_hundredths) > caps.cores_percent * 100:
         wanted = format_count(sum(booking.allocation.cus for booking in new), "CU")
         raise _over_cap(

@@ -44,6 +44,7 @@ class Room(NamedTuple):
     outside: Outside | None = None  # None unless it is more than is held back
     lost_bytes: int = 0  # how much more would be free without `outside`
     allowance: Allowance = Allowance()
+    yielding_cu_mask: int = 0  # the part of the shared pool that would be given up
 
     @property
     def free_cu_mask(self) -> int:
@@ -103,19 +104,33 @@ def find_room(
         # Of the rest, hold back only the overdrafts of the slices that fit in it.
         left_bytes = (total_bytes - outside.memory_bytes) * bookable_bytes // total_bytes
         free_bytes = max(0, min(unbooked_bytes, left_bytes - held_bytes)) // MIB * MIB
+    exclusive_cu_mask, shared_cu_mask, yielding_cu_mask = _divide_cus(rivals)
     return Room(
         gpu=gpu,
         bound=bound,
         card_bytes=card_bytes,
         card_cu_mask=gpu.all_cus_mask & (bound.cu_mask if bound and bound.cu_mask else -1),
         free_bytes=free_bytes,
-        exclusive_cu_mask=_union(booking for booking in rivals if booking.allocation.exclusive),
-        shared_cu_mask=_union(booking for booking in rivals if not booking.allocation.exclusive),
+        exclusive_cu_mask=exclusive_cu_mask,
+        shared_cu_mask=shared_cu_mask,
         reusable_cu_mask=_union(booking for booking in here if _alternates(booking.turn, turn)),
         rivals=rivals,
         outside=outside,
         lost_bytes=unbooked_bytes - free_bytes,
+        yielding_cu_mask=yielding_cu_mask,
     )
+
+
+def shortfall_bytes(
+    allocation: Allocation, bookings: Iterable[Booking], policy: Policy, turn: Turn | None = None
+) -> int:
+    """How much of this guarantee the other slices hold on loan."""
+    rivals = rivals_of(turn, (one for one in bookings if one.allocation.gpu.id == allocation.gpu.id))
+    reach_bytes = peak_total((one.turn, one.allocation.reach_bytes) for one in rivals)
+    wanted_bytes = allocation._replace(lent_bytes=0).reach_bytes
+    borrowed_bytes = sum(one.allocation.borrowed_bytes for one in rivals)
+    short_bytes = reach_bytes + wanted_bytes - policy.bookable_bytes(allocation.gpu)
+    return max(0, min(short_bytes, borrowed_bytes, allocation.memory_bytes))
 
 
 def crowding_warning(gpu: Gpu, bookings: Sequence[Booking]) -> str | None:
@@ -127,6 +142,22 @@ def crowding_warning(gpu: Gpu, bookings: Sequence[Booking]) -> str | None:
         f"GPU {gpu.index} has {tenants} slices but runs {gpu.process_slots} processes at once,"
         " so they will take turns whatever their CUs"
     )
+
+
+def _divide_cus(bookings: Iterable[Booking]) -> tuple[int, int, int]:
+    """Those that slices own, those of the shared pool, and those that the pool would give up."""
+    owned = shared = leaving = fixed = 0
+    for booking in bookings:
+        one = booking.allocation
+        owned |= one.awaited_cu_mask
+        if one.exclusive:
+            owned |= one.cu_mask
+            leaving |= one.still_used_cu_mask
+        else:
+            shared |= one.cu_mask | one.still_used_cu_mask
+            fixed |= 0 if booking.can_shrink else one.cu_mask | one.still_used_cu_mask
+    # A slice that is leaving the pool for CUs of its own does not drive the others out of it.
+    return owned | leaving & ~shared, shared, shared & ~(fixed | leaving | owned)
 
 
 def _alternates(one: Turn | None, other: Turn | None) -> bool:

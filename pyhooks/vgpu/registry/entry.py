@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,8 +17,12 @@ from vgpu.placement.allocation import Allocation, Booking, Turn
 from vgpu.registry import folder as slice_folder
 from vgpu.registry import record
 from vgpu.registry.record import Record
-from vgpu_shim import Grant, ShimError, Usage
+from vgpu_shim import GpuGrant, Grant, ShimError, Usage
 from vgpu_shim.tuples import NamedTuple
+
+_AWAITED_SECONDS = 10.0
+# A process may act on a loan for a moment after it has lapsed.
+_LOAN_MARGIN_SECONDS = 1.0
 
 
 class Entry(NamedTuple):
@@ -36,6 +41,8 @@ class Entry(NamedTuple):
     """A process is in it. Also true where permissions hide the answer."""
     store: Path | None = None
     """Where it is kept across reboots."""
+    can_be_recalled: bool = False
+    """It has borrowed memory, and an agent would get that back for the caller."""
 
     @property
     def name(self) -> str:
@@ -87,12 +94,12 @@ def find_entry(live: Sequence[Entry], name: str) -> Entry:
 
 
 def bookings_of(entries: Iterable[Entry], parent: str | None = None) -> list[Booking]:
-    """What competes for the machine, or for the slice `parent`."""
+    """What competes for the machine, or for the slice `parent`. A loan counts if nobody can recall it."""
     return [
-        Booking(entry.name, allocation, entry.uid, entry.turn)
+        Booking(entry.name, one if entry.can_be_recalled else one.with_loan_booked(), entry.uid, entry.turn)
         for entry in entries
         if entry.parent == parent
-        for allocation in entry.allocations
+        for one in entry.allocations
     ]
 
 
@@ -110,19 +117,41 @@ def read_entry(slice_id: str, parent: int, gpus: Sequence[Gpu]) -> Entry | None:
 def with_record(entry: Entry, content: Record | None, gpus: Sequence[Gpu]) -> Entry:
     """Works out `allocations`. Either the grant or the record will do without the other."""
     recorded = content.allocations if content else ()
+    if content and content.awaited_at and abs(time.time() - content.awaited_at) > _AWAITED_SECONDS:
+        recorded = tuple(one._replace(awaited_cu_mask=0) for one in recorded)
+    if entry.grant_inode is None and not entry.is_held:
+        recorded = tuple(one._replace(borrowed_bytes=0, still_used_cu_mask=0) for one in recorded)
     if entry.grant is None:
         return entry._replace(record=content, allocations=recorded)
     if [allocation.gpu.gpu_id for allocation in recorded] == [granted.gpu_id for granted in entry.grant.gpus]:
         allocations = tuple(
-            allocation._replace(
-                memory_bytes=granted.limit_bytes,
-                cu_mask=mask_of(granted.cus) if granted.cus else allocation.cu_mask,
-                still_used_bytes=allocation.held_bytes if allocation.held_bytes > granted.limit_bytes else 0,
-            )
+            _as_granted(allocation, granted, entry.grant)
             for allocation, granted in zip(recorded, entry.grant.gpus, strict=True)
         )
         return entry._replace(record=content, allocations=allocations)
     return entry._replace(record=content, allocations=granted_allocations(entry.grant, gpus))
+
+
+def _as_granted(recorded: Allocation, granted: GpuGrant, grant: Grant) -> Allocation:
+    """They differ for a moment during a change, and after one that was cut short. Then both count."""
+    cu_mask = _granted_cu_mask(granted, recorded.gpu) or (recorded.cu_mask if granted.cus is None else 0)
+    loans = granted.loans
+    return recorded._replace(
+        memory_bytes=granted.limit_bytes,
+        cu_mask=cu_mask,
+        still_used_bytes=recorded.held_bytes if recorded.held_bytes > granted.limit_bytes else 0,
+        still_used_cu_mask=(recorded.cu_mask | recorded.still_used_cu_mask) & ~cu_mask,
+        lent_bytes=min(loans.lent_bytes, granted.limit_bytes),
+        borrowed_cu_mask=loans.borrowed_cu_mask if loans.borrowed_cu_mask and _loans_may_hold(grant) else 0,
+    )
+
+
+def _granted_cu_mask(granted: GpuGrant, gpu: Gpu) -> int:
+    return gpu.all_cus_mask if granted.cus is None else mask_of(granted.cus)
+
+
+def _loans_may_hold(grant: Grant) -> bool:
+    return grant.loans_hold(_LOAN_MARGIN_SECONDS)
 
 
 def granted_allocations(grant: Grant, gpus: Sequence[Gpu]) -> tuple[Allocation, ...]:
@@ -132,19 +161,34 @@ def granted_allocations(grant: Grant, gpus: Sequence[Gpu]) -> tuple[Allocation, 
         Allocation(
             gpu,
             min(granted.limit_bytes, gpu.memory_bytes or 0),
-            mask_of(granted.cus) if granted.cus else gpu.all_cus_mask,
+            _granted_cu_mask(granted, gpu),
             exclusive=granted.cus is not None,
+            borrowed_bytes=granted.loans.borrowed_bytes,
         )
         for granted in grant.gpus
         if (gpu := by_gpu_id.get(granted.gpu_id))
     )
 
 
-def with_usage(allocation: Allocation, usage: Usage | None, most_bytes: int) -> Allocation:
-    """Notes what is in use above the limit. Workloads write the ledger, so it counts up to `most_bytes`."""
-    on_gpu = usage.gpus.get(allocation.gpu.gpu_id or 0) if usage else None
-    used_bytes = min(on_gpu.use.used_bytes, most_bytes) if on_gpu else 0
-    return allocation._replace(still_used_bytes=used_bytes if used_bytes > allocation.memory_bytes else 0)
+def with_usage(allocation: Allocation, usage: Usage | None, loan_bytes: int) -> Allocation:
+    """Drops what has been given back. Workloads write the ledger, so it can only lower what is booked.
+
+    `loan_bytes` is the loan in force, which counts whether it is used or not.
+    """
+    gpu_id = allocation.gpu.gpu_id or 0
+    use = usage.gpus[gpu_id].use if usage and gpu_id in usage.gpus else vgpu_shim.Use()
+    used_bytes = min(use.used_bytes, allocation.held_bytes)
+    excess_bytes = use.used_bytes - use.overdraft_bytes - allocation.memory_bytes
+    used_cu_mask = 0
+    for process in usage.processes if usage else ():
+        # One that has yet to note its CUs, or never will, may be using all that it has ever had.
+        tick = process.gpus[gpu_id].tick if gpu_id in process.gpus else None
+        used_cu_mask |= tick.cu_mask if tick else -1
+    return allocation._replace(
+        still_used_bytes=used_bytes if used_bytes > allocation.memory_bytes else 0,
+        still_used_cu_mask=allocation.still_used_cu_mask & used_cu_mask,
+        borrowed_bytes=min(allocation.borrowed_bytes, max(excess_bytes, loan_bytes)),
+    )
 
 
 def _read_folder(slice_id: str, folder: int, gpus: Sequence[Gpu]) -> Entry:
@@ -160,19 +204,25 @@ def _read_folder(slice_id: str, folder: int, gpus: Sequence[Gpu]) -> Entry:
         except PermissionError:
             is_held = True
     entry = Entry(slice_id, uid, None, (), grant, inode, is_held)
-    return _with_memory_still_used(with_record(entry, content, gpus), folder)
+    return _without_what_is_back(with_record(entry, content, gpus), folder)
 
 
-def _with_memory_still_used(entry: Entry, folder: int) -> Entry:
-    """Asks the ledger what a lowered slice has yet to give back. With no record, any slice may be one."""
+def _without_what_is_back(entry: Entry, folder: int) -> Entry:
+    """Asks the ledger what a slice has yet to give back. With no record, any slice may have been lowered."""
     has_record = entry.record is not None and bool(entry.record.allocations)
-    if has_record and not any(allocation.still_used_bytes for allocation in entry.allocations):
+    if has_record and not any(one.owes for one in entry.allocations):
         return entry
     usage = slice_folder.read_usage(folder) if entry.is_held else None
     if usage is None and entry.is_held:
         return entry
+    granted = entry.grant.gpus if entry.grant and _loans_may_hold(entry.grant) else ()
+    loans_bytes = {one.gpu_id: one.loans.borrowed_bytes for one in granted}
     allocations = tuple(
-        with_usage(one, usage, one.held_bytes if has_record else one.gpu.memory_bytes or 0)
+        with_usage(
+            one if has_record else one._replace(still_used_bytes=one.gpu.memory_bytes or 0),
+            usage,
+            loans_bytes.get(one.gpu.gpu_id or 0, 0),
+        )
         for one in entry.allocations
     )
     return entry._replace(allocations=allocations)

@@ -17,9 +17,10 @@ from pathlib import Path
 import vgpu_shim
 from vgpu.base import files
 from vgpu.base.units import cus_of
+from vgpu.placement.allocation import Allocation
 from vgpu.registry import record
 from vgpu.registry.record import Record
-from vgpu_shim import GRANT_NAME, LEDGER_NAME, LINK_NAME, Grant, ShimError, Usage
+from vgpu_shim import GRANT_NAME, LEDGER_NAME, LINK_NAME, Grant, ShimError, Usage, changes
 
 _PRIVATE = "private"
 _CONTAINERS = "containers"
@@ -92,15 +93,11 @@ def mark_ended(folder: int, kind: str) -> None:
             os.pwrite(file, new.ljust(len(old)), offset)
 
 
-def write_grant(folder: int, content: Record) -> None:
+def write_grant(folder: int, content: Record, agent_seen_at_ns: int | None = None) -> None:
     """Gives a folder that has none its grant and an empty ledger."""
     granted = tuple(
-        vgpu_shim.GpuGrant(
-            allocation.gpu.gpu_id or 0,
-            allocation.memory_bytes,
-            None if allocation.cu_mask == allocation.gpu.all_cus_mask else cus_of(allocation.cu_mask),
-        )
-        for allocation in content.allocations
+        vgpu_shim.GpuGrant(one.gpu.gpu_id or 0, one.memory_bytes, _granted_cus(one) or None)
+        for one in content.allocations
     )
     with _workload_folder(folder) as (inner, path):
         is_private = path != Path()
@@ -113,14 +110,43 @@ def write_grant(folder: int, content: Record) -> None:
             )
             indices = [allocation.gpu.index for allocation in content.allocations]
             vgpu_shim.write_slice(grant, ledger, limits, content.variables, indices)
-            if content.overdraft_bytes is not None:
-                vgpu_shim.set_overdraft(grant, content.overdraft_bytes)
+            change_grant(grant, content)
+            if agent_seen_at_ns is not None:
+                changes.renew_loans(grant, agent_seen_at_ns)
             # Take the space now, so that a file system that fills up later cannot refuse the slice its GPU.
             os.posix_fallocate(ledger, 0, vgpu_shim.ledger_bytes(len(granted)))
         # The grant appears last and whole: a folder that has one is ready for use.
         os.rename(_DRAFT_GRANT, GRANT_NAME, src_dir_fd=inner, dst_dir_fd=inner)
         if is_private:
             os.link(GRANT_NAME, GRANT_NAME, src_dir_fd=inner, dst_dir_fd=folder)
+
+
+def change_grant(grant: int, content: Record) -> None:
+    """Makes a grant say what the record does. What a slice has borrowed is for the agent to write."""
+    old = vgpu_shim.read_grant(grant)
+    if content.is_elastic and not old.is_elastic:
+        changes.set_elastic(grant, True)  # first, since only an elastic slice may have no CUs
+    for one, granted in zip(content.allocations, old.gpus, strict=True):
+        # Before the limit, so that a raise gives no memory that a borrower still holds.
+        if one.lent_bytes != granted.loans.lent_bytes:
+            changes.set_lent_bytes(grant, granted.gpu_id, one.lent_bytes)
+        if one.memory_bytes != granted.limit_bytes:
+            changes.set_limit(grant, granted.gpu_id, one.memory_bytes)
+        max_bytes = one.max_memory_bytes if one.max_memory_bytes > one.memory_bytes else 0
+        if max_bytes != granted.loans.max_bytes:
+            changes.set_max_bytes(grant, granted.gpu_id, max_bytes)
+        if _granted_cus(one) != granted.cus:
+            changes.set_cus(grant, granted.gpu_id, _granted_cus(one))
+    if old.is_elastic and not content.is_elastic:
+        changes.set_elastic(grant, False)
+    if content.priority != old.priority:
+        changes.set_priority(grant, content.priority)
+    if content.overdraft_bytes is not None:
+        changes.set_overdraft(grant, content.overdraft_bytes)
+
+
+def _granted_cus(allocation: Allocation) -> frozenset[int] | None:
+    return None if allocation.cu_mask == allocation.gpu.all_cus_mask else cus_of(allocation.cu_mask)
 
 
 def link_shim(folder: int, shim: Path | None) -> Path:

@@ -32,6 +32,14 @@ def booked_byte_seconds(content: Record, allocations: Sequence[Allocation], unti
     return content.earlier_byte_seconds + sum(one.memory_bytes for one in allocations) * max(until - since, 0)
 
 
+def booked_cu_seconds(content: Record, allocations: Sequence[Allocation], until: float) -> float:
+    """The same for CUs. An older vgpu's resize kept no such sum, and changed no CUs."""
+    since = content.created_at
+    if content.earlier_cu_seconds is not None:
+        since = max(since, content.resized_at or 0)
+    return (content.earlier_cu_seconds or 0) + sum(one.cus for one in allocations) * max(until - since, 0)
+
+
 def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, is_end_exact: bool) -> bool:
     """False if the store is full or read-only, which costs the record and nothing else."""
     content = entry.record
@@ -47,6 +55,8 @@ def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, i
         "ended_at": max(ended_at, content.created_at),
         "is_end_exact": is_end_exact,
         "booked_byte_seconds": booked_byte_seconds(content, entry.allocations, ended_at),
+        "booked_cu_seconds": booked_cu_seconds(content, entry.allocations, ended_at),
+        "end_reason": content.end_reason,
         "gpus": [_gpu_fields(allocation, usage) for allocation in entry.allocations],
     }
     with (

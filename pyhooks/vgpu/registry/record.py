@@ -28,9 +28,12 @@ STANDING = "standing"  # lives until it is removed
 POD = "pod"  # lives until the device plugin sees its pod end
 WAITING = "waiting"  # no slice yet: room that is kept for a request in the queue
 
+RECALLED = "recalled"  # an end's reason: a guarantee needed the memory that it had borrowed
+
 LONGEST_NAME = 63
 _MOST_LABELS = 32
 _LONGEST_LABEL = 512
+_OPTIONAL_MASKS = ("cap_cu_mask", "still_used_cu_mask", "awaited_cu_mask")
 
 
 class RecordError(VgpuError):
@@ -63,7 +66,19 @@ class Record(NamedTuple):
     overdraft_bytes: int | None = None
     """None for a slice of the first release, whose shim would crash a program if its overdraft shrank."""
     report_cus: str | None = None
+    lends_cores: bool = False
+    lends_memory: bool = False
+    earlier_cu_seconds: float | None = None
+    """CUs booked over time, up to `resized_at`. None if they have never changed."""
+    awaited_at: float | None = None
+    """When a resize began to wait for CUs. If it was killed meanwhile, they come free by themselves."""
+    end_reason: str | None = None
+    """Why the agent ended its GPU processes."""
     version: int = VERSION
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.lends_cores or self.lends_memory or any(one.may_borrow for one in self.allocations)
 
     def encode(self) -> bytes:
         fields = self._asdict()
@@ -94,24 +109,37 @@ def decode(content: bytes, gpus: Sequence[Gpu]) -> Record:
             cgroup=_optional(fields.get("cgroup"), str),
             has_containers=_typed(fields.get("has_containers", False), bool),
             cdi_dir=_optional(fields.get("cdi_dir"), str),
-            resized_at=None if fields.get("resized_at") is None else float(fields["resized_at"]),
+            resized_at=_optional_float(fields.get("resized_at")),
             earlier_byte_seconds=float(fields.get("earlier_byte_seconds", 0)),
             overdraft_bytes=_optional_count(fields.get("overdraft_bytes")),
             report_cus=_optional(fields.get("report_cus"), str),
+            lends_cores=_typed(fields.get("lends_cores", False), bool),
+            lends_memory=_typed(fields.get("lends_memory", False), bool),
+            earlier_cu_seconds=_optional_float(fields.get("earlier_cu_seconds")),
+            awaited_at=_optional_float(fields.get("awaited_at")),
+            end_reason=_optional(fields.get("end_reason"), str),
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError, VgpuError) as error:
         raise RecordError("its record is damaged") from error
 
 
 def _encode_allocation(allocation: Allocation) -> dict[str, object]:
+    optional = {
+        **{key: hex(mask) for key in _OPTIONAL_MASKS if (mask := getattr(allocation, key))},
+        "max_memory_bytes": allocation.max_memory_bytes,
+        "max_cus": allocation.max_cus,
+        "borrowed_bytes": allocation.borrowed_bytes,
+    }
     return {
         "id": allocation.gpu.id,
         "gpu_id": allocation.gpu.gpu_id or 0,
         "memory_bytes": allocation.memory_bytes,
         "cu_mask": hex(allocation.cu_mask),
         "shared": not allocation.exclusive,
-        "booked_bytes": allocation.held_bytes,
+        # With the loan, which an older vgpu then takes for memory that a lowered slice still uses.
+        "booked_bytes": max(allocation.held_bytes, allocation.memory_bytes + allocation.borrowed_bytes),
         "cap_bytes": allocation.cap_bytes,
+        **{key: value for key, value in optional.items() if value},
     }
 
 
@@ -119,16 +147,31 @@ def _decode_allocation(stored: object, gpus: Sequence[Gpu]) -> Allocation:
     fields = _typed(stored, dict)
     name, gpu_id = _typed(fields["id"], str), _count(fields["gpu_id"])
     memory_bytes, booked_bytes = _count(fields["memory_bytes"]), _count(fields["booked_bytes"])
+    borrowed_bytes = _count(fields.get("borrowed_bytes", 0))
     gpu = next((gpu for gpu in gpus if gpu.id == name), None) or Gpu.absent(name)
     return Allocation(
         # The grant and the ledger know the GPU by the gpu_id that it had when they were written.
         gpu=gpu if gpu.gpu_id == gpu_id else gpu._replace(gpu_id=gpu_id),
         memory_bytes=memory_bytes,
-        cu_mask=_count(int(_typed(fields["cu_mask"], str), 16), bits=1024),
+        cu_mask=_mask(_typed(fields["cu_mask"], str)),
         exclusive=not _typed(fields["shared"], bool),
-        still_used_bytes=booked_bytes if booked_bytes > memory_bytes else 0,
+        still_used_bytes=booked_bytes if booked_bytes > memory_bytes + borrowed_bytes else 0,
         cap_bytes=_optional_count(fields.get("cap_bytes")),
+        cap_cu_mask=_mask(fields.get("cap_cu_mask")) or None,
+        still_used_cu_mask=_mask(fields.get("still_used_cu_mask")),
+        awaited_cu_mask=_mask(fields.get("awaited_cu_mask")),
+        max_memory_bytes=_count(fields.get("max_memory_bytes", 0)),
+        max_cus=_count(fields.get("max_cus", 0)),
+        borrowed_bytes=borrowed_bytes,
     )
+
+
+def _mask(value: object) -> int:
+    return 0 if value is None else _count(int(_typed(value, str), 16), bits=1024)
+
+
+def _optional_float(value: float | None) -> float | None:
+    return None if value is None else float(value)
 
 
 def _optional_count(value: object) -> int | None:

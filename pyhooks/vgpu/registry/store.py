@@ -10,6 +10,8 @@ from pathlib import Path
 
 from vgpu.base import files
 from vgpu.hardware.topology import Gpu
+from vgpu.placement.policy import Policy
+from vgpu.registry import agents
 from vgpu.registry import folder as slice_folder
 from vgpu.registry.entry import Entry, read_entry, with_record
 from vgpu.registry.locations import State, state_errors
@@ -23,11 +25,18 @@ _PROBES = 8
 class Registry:
     """Every method raises StateError where it cannot read, and never takes that for an absent slice."""
 
-    def __init__(self, state: State, sysroot: Path, gpus: Callable[[], Sequence[Gpu]]) -> None:
+    def __init__(
+        self,
+        state: State,
+        sysroot: Path,
+        gpus: Callable[[], Sequence[Gpu]],
+        policy: Callable[[], Policy] = Policy,
+    ) -> None:
         self.state = state
         self.folder = state.registry
         self.sysroot = sysroot
         self.gpus = gpus
+        self.policy = policy
         self.shim: Path | None = None
         """What this process's slices link to, once it has been chosen."""
 
@@ -43,7 +52,15 @@ class Registry:
                 for stored in _read_entries(store, gpus):
                     if entry := _merged(entries.get(stored.id), stored._replace(store=store), gpus):
                         entries[stored.id] = entry
-        return list(entries.values())
+        return [self._with_recall(entry) for entry in entries.values()]
+
+    def _with_recall(self, entry: Entry) -> Entry:
+        if not any(one.borrowed_bytes for one in entry.allocations):
+            return entry
+        # Another user's agent could not clear what the caller's new slice has to wait for.
+        with state_errors(self.folder):
+            uid = entry.uid if entry.uid == os.geteuid() else 0
+            return entry._replace(can_be_recalled=agents.has_agent(self.folder, uid))
 
     def live_entries(self) -> list[Entry]:
         entries = self.all_entries()

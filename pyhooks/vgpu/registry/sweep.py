@@ -65,13 +65,14 @@ def finish(registry: Registry, entry: Entry, keep_link: bool, is_found_dead: boo
 
 
 def _publish_freed_room(registry: Registry, entry: Entry) -> bool:
-    """Root's and containers' ledgers are private, so the record tells what a lowered slice has freed."""
-    if entry.record is None or entry.grant is None or entry.allocations == entry.record.allocations:
+    """Root's and containers' ledgers are private, so the record tells what a slice has given back."""
+    if entry.record is None or entry.grant is None or not any(one.owes for one in entry.record.allocations):
         return False
-    if not any(allocation.still_used_bytes for allocation in entry.record.allocations):
+    content = entry.record._replace(allocations=entry.allocations)
+    if content.encode() == entry.record.encode():
         return False
     with registry.opened(entry.id) as folder:
-        slice_folder.write_record(folder, entry.record._replace(allocations=entry.allocations))
+        slice_folder.write_record(folder, content)
     return True
 
 

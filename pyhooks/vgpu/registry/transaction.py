@@ -17,11 +17,11 @@ from vgpu.base.options import option
 from vgpu.base.users import user_name
 from vgpu.errors import VgpuError
 from vgpu.hardware import dmem
-from vgpu.placement.allocation import Allocation
+from vgpu.placement.room import shortfall_bytes
 from vgpu.preflight.command import UnenforceableError
+from vgpu.registry import agents, history, queue, record, sweep
 from vgpu.registry import folder as slice_folder
-from vgpu.registry import history, queue, record, sweep
-from vgpu.registry.entry import Entry, find_entry, with_usage
+from vgpu.registry.entry import Entry, bookings_of, find_entry
 from vgpu.registry.locations import state_errors
 from vgpu.registry.lock import locked
 from vgpu.registry.record import Record
@@ -91,7 +91,7 @@ class Transaction:
     def __init__(self, registry: Registry, folder: int, live: list[Entry], freed: list[str]) -> None:
         self.registry = registry
         self.live = live
-        """As they were when the lock was taken."""
+        """As they were when the lock was taken, or last read again. Slices that were added are not here."""
         self.has_ended_any = False
         self._folder = folder
         self._freed = freed
@@ -125,6 +125,15 @@ class Transaction:
         self._write_folder(slice_id, uid, content)
         return slice_id
 
+    def reread(self, entry: Entry) -> Entry:
+        """The slice as it is now, which also takes its place in `live`."""
+        found = self.registry.entry(entry.id)
+        if found is None or found.record is None:  # it lies in a store alone
+            found = next((one for one in self.registry.all_entries() if one.id == entry.id), entry)
+        found = found._replace(store=entry.store, can_be_recalled=entry.can_be_recalled)
+        self.live = [found if one.id == entry.id else one for one in self.live]
+        return found
+
     def update(self, entry: Entry, content: Record) -> None:
         """Rewrites the record, wherever it is kept. The limits stay as they are."""
         self._update_store(entry, content)
@@ -139,32 +148,48 @@ class Transaction:
             return
         with self.registry.opened(entry.id) as folder:
             slice_folder.revoke(folder)  # first, so that a full file system has room for the new files
-            slice_folder.write_record(folder, content)
-            slice_folder.write_grant(folder, content)
+            self._write_files(folder, entry.id, entry.uid, content)
 
-    def resize(self, entry: Entry, content: Record) -> tuple[Allocation, ...]:
-        """Brings the limits in `content` into force. Returns them, with what is still in use above them."""
+    def resize(self, entry: Entry, content: Record) -> Entry:
+        """Brings the guarantees, ceilings and priority in `content` into force."""
         now = time.time()
         content = content._replace(
             resized_at=now,
             earlier_byte_seconds=history.booked_byte_seconds(content, entry.allocations, now),
-            # The record covers both limits while the grant changes.
+            earlier_cu_seconds=history.booked_cu_seconds(content, entry.allocations, now),
+            # The record covers the old and the new while the grant changes.
             allocations=tuple(
-                new._replace(still_used_bytes=old.held_bytes)
+                new._replace(
+                    still_used_bytes=old.held_bytes,
+                    still_used_cu_mask=(old.cu_mask | old.still_used_cu_mask) & ~new.cu_mask,
+                )
                 for new, old in zip(content.allocations, entry.allocations, strict=True)
             ),
         )
         self._update_with_backstop(entry, content)
         self._freed.append(entry.id)
         if entry.grant is not None:
-            self._set_limits(entry, content)
-        # The shim charges and then reads the limit, so a charge under the old limit shows in this reading.
-        usage = self.registry.usage(entry.id)
-        if usage is not None or not entry.is_held:
-            settled = tuple(with_usage(one, usage, one.held_bytes) for one in content.allocations)
-            content = content._replace(allocations=settled)
-            self._update_with_backstop(entry, content)
-        return content.allocations
+            with self.open_grant(entry) as grant:
+                slice_folder.change_grant(grant, self._with_shortfall(entry.id, entry.uid, content))
+        # The shim notes what it takes and then reads the grant again, so this reading misses nothing.
+        entry = self.reread(entry)
+        allocations = entry.allocations
+        if entry.grant_inode is None:
+            allocations = tuple(one._replace(still_used_bytes=0) for one in allocations)
+        self._update_with_backstop(entry, content._replace(allocations=allocations))
+        return self.reread(entry)
+
+    @contextlib.contextmanager
+    def open_grant(self, entry: Entry) -> Iterator[int]:
+        with (
+            self.registry.opened(entry.id) as folder,
+            files.closing(slice_folder.open_grant(folder, os.O_RDWR)) as grant,
+        ):
+            yield grant
+
+    def note_freed(self, entry: Entry) -> None:
+        """The waiters are woken when the transaction ends."""
+        self._freed.append(entry.id)
 
     def end(self, entry: Entry) -> None:
         """Ends a standing slice or a pod's. It stays booked for as long as a process holds it."""
@@ -201,8 +226,28 @@ class Transaction:
         # A container runtime that was asked to mount a missing slice has made empty folders in its place.
         files.remove_tree(slice_id, self._folder)
         with files.closing(slice_folder.make_folder(slice_id, self._folder, uid)) as folder:
-            slice_folder.write_record(folder, content)
-            slice_folder.write_grant(folder, content)
+            self._write_files(folder, slice_id, uid, content)
+
+    def _write_files(self, folder: int, slice_id: str, uid: int, content: Record) -> None:
+        slice_folder.write_record(folder, content)
+        content = self._with_shortfall(slice_id, uid, content)
+        # So that its first allocation can ask for memory before the agent has seen the slice.
+        needs_agent = content.is_elastic or any(one.lent_bytes for one in content.allocations)
+        seen_at_ns = agents.agent_seen_at_ns(self.registry.folder, uid) if needs_agent else None
+        slice_folder.write_grant(folder, content, seen_at_ns)
+
+    def _with_shortfall(self, slice_id: str, uid: int, content: Record) -> Record:
+        """What borrowers hold of a new guarantee counts as lent, until the agent has got it back."""
+        others = [entry for entry in self.live if entry.id != slice_id]
+        if content.parent or not any(one.borrowed_bytes for entry in others for one in entry.allocations):
+            return content
+        bookings, policy = bookings_of(others), self.registry.policy()
+        turn = Entry(slice_id, uid, content).turn
+        allocations = tuple(
+            one._replace(lent_bytes=shortfall_bytes(one, bookings, policy, turn))
+            for one in content.allocations
+        )
+        return content._replace(allocations=allocations)
 
     def _update_store(self, entry: Entry, content: Record) -> None:
         if entry.store is not None:
@@ -223,21 +268,11 @@ class Transaction:
                 f"cannot change the dmem.max of slice {entry.name!r}: {error.strerror}"
             ) from error
 
-    def _set_limits(self, entry: Entry, content: Record) -> None:
-        with (
-            self.registry.opened(entry.id) as folder,
-            files.closing(slice_folder.open_grant(folder, os.O_RDWR)) as grant,
-        ):
-            for allocation in content.allocations:
-                vgpu_shim.set_limit(grant, allocation.gpu.gpu_id or 0, allocation.memory_bytes)
-            if content.overdraft_bytes is not None:
-                vgpu_shim.set_overdraft(grant, content.overdraft_bytes)
-
 
 def dmem_caps(content: Record) -> dict[str, int]:
     """By PCI address. The kernel's cap lies above all that the shim allows, so the shim refuses first."""
     # The largest overdraft, not this slice's: after a lowering it may still hold what it took before.
     return dmem.caps_by_card(
-        (allocation.gpu, allocation.held_bytes + vgpu_shim.OVERDRAFT_BYTES)
-        for allocation in content.allocations
+        (one.gpu, max(one.with_loan_booked().held_bytes, one.max_memory_bytes) + vgpu_shim.OVERDRAFT_BYTES)
+        for one in content.allocations
     )

@@ -6,15 +6,25 @@ from collections.abc import Iterable, Mapping
 
 import vgpu_shim
 from vgpu.base.options import option
-from vgpu.base.units import Share, format_count, mask_of
+from vgpu.base.units import GIB, WHOLE, Share, format_count, mask_of
 from vgpu.request.resources import Sizing, read_resources, with_defaults
-from vgpu.request.values import RequestError, bad_value, parse_count, parse_memory, parse_percent, show
+from vgpu.request.values import (
+    RequestError,
+    bad_value,
+    parse_count,
+    parse_memory,
+    parse_percent,
+    parse_switch,
+    show,
+)
 from vgpu_shim.tuples import NamedTuple
 
-__all__ = ["ALIGNMENTS", "POLICIES", "Request", "RequestError", "parse_memory", "parse_request"]
+__all__ = ["ALIGNMENTS", "POLICIES", "Request", "RequestError", "parse_lend", "parse_memory", "parse_request"]
 
 POLICIES = ("pack", "spread")
 ALIGNMENTS = ("none", "stripe")
+_LENDABLE = ("cores", "memory")
+_BEST_EFFORT_BYTES = GIB
 
 
 class Request(NamedTuple):
@@ -30,10 +40,28 @@ class Request(NamedTuple):
     align_stripes: bool = False
     notes: tuple[str, ...] = ()  # what was accepted but has no effect, to tell the user
     asks_for_one_gpu: bool = False  # a `gpu_count` of 1 is otherwise only the default
+    max_memory: int | Share | None = None
+    max_cores: Share | None = None
+    lend: frozenset[str] | None = None  # None leaves it to the admin file
+    best_effort: bool = False
 
     @property
     def names_cus(self) -> bool:
         return bool(self.cores or self.cus or self.cu_masks)
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.max_memory or self.max_cores or self.lend or self.best_effort)
+
+    def as_best_effort(self) -> Request:
+        """With no size, it books little memory and borrows the rest, as it does its CUs."""
+        request = self._replace(best_effort=True, max_cores=self.max_cores or WHOLE)
+        if self.memory is not None:
+            return request
+        note = f"with no {option('memory')}, a best-effort slice has 1 GiB of its own and borrows the rest"
+        return request._replace(
+            memory=_BEST_EFFORT_BYTES, max_memory=self.max_memory or WHOLE, notes=(*self.notes, note)
+        )
 
 
 def parse_request(
@@ -47,6 +75,10 @@ def parse_request(
     limits: Mapping[str, object] | Iterable[str] | None = None,
     policy: str | None = None,
     align: str | None = None,
+    max_memory: int | str | None = None,
+    max_cores: int | str | None = None,
+    lend: str | Iterable[str] | None = None,
+    best_effort: bool | None = None,
 ) -> Request:
     """Check a request. Each argument is the option of that name, as text or as a Python value."""
     _only_one({option("gpus"): gpus, option("gpu"): gpu})
@@ -64,7 +96,7 @@ def parse_request(
         raise RequestError(f"{named} but {option('limits')} asks for {sizing.gpu_count}", "leave one out")
     gpu_count = len(selectors) or sizing.gpu_count
     cu_masks = () if cu_mask is None else parse_cu_masks(cu_mask, gpu_count)
-    return Request(
+    request = Request(
         gpu_count=gpu_count or len(cu_masks) or 1,
         gpu_selectors=selectors,
         memory=sizing.memory,
@@ -75,7 +107,30 @@ def parse_request(
         align_stripes=_choice(align, option("align"), ALIGNMENTS) == "stripe",
         notes=sizing.notes,
         asks_for_one_gpu=not selectors and (gpu_count or len(cu_masks)) == 1,
+        max_memory=None if max_memory is None else parse_memory(max_memory, option("max_memory")),
+        max_cores=None if max_cores is None else Share(parse_percent(max_cores, option("max_cores"))),
+        lend=None if lend is None else parse_lend(lend, option("lend")),
     )
+    if best_effort is None or not parse_switch(best_effort, option("best_effort")):
+        return request
+    if request.names_cus:
+        raise RequestError(
+            f"a slice with {option('best_effort')} has no CUs of its own",
+            f"ask for none, and bound what it borrows with {option('max_cores')}",
+        )
+    return request.as_best_effort()
+
+
+def parse_lend(value: object, name: str) -> frozenset[str]:
+    """`cores`, `memory`, both, or `none`: in a list, or between commas."""
+    items = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    words = {word.lower() for item in items for word in str(item).replace(",", " ").split()}
+    if words == {"none"} or not items:
+        return frozenset()
+    if not words or not words <= set(_LENDABLE):
+        fix = "write cores, memory, cores,memory or none"
+        raise bad_value(name, ",".join(map(str, items)), "that cannot be lent", fix)
+    return frozenset(words)
 
 
 def _only_one(options: Mapping[str, object]) -> None:

@@ -43,6 +43,13 @@ def parse_count(value: object, name: str, example: int, least: int = 1) -> int:
     return count
 
 
+def parse_switch(value: object, name: str) -> bool:
+    try:
+        return bool(vgpu_shim.parse_switch(str(value)))
+    except vgpu_shim.ParseError as error:
+        raise bad_value(name, value, "it is neither on nor off", "write true or false") from error
+
+
 def parse_percent(value: object, name: str, least: int = 1, most: int = 100) -> int:
     """A whole percentage, with or without its sign."""
     number = value.strip().removesuffix("%") if isinstance(value, str) else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
@@ -18,13 +19,14 @@ from vgpu.placement.fit import takes_what_is_left
 from vgpu.placement.outside import MeasureOutside
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
-from vgpu.placement.room import bookings_by_gpu, crowding_warning, find_room
+from vgpu.placement.resize import check_ceilings
+from vgpu.placement.room import bookings_by_gpu, crowding_warning, find_room, shortfall_bytes
 from vgpu.registry import queue, record
 from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.record import Record
 from vgpu.registry.transaction import Transaction
 from vgpu.request.parse import Request
-from vgpu.slices import environment, slurm
+from vgpu.slices import elastic, environment, settle, slurm
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.slices.outside import OutsideMeter
@@ -87,15 +89,45 @@ def book(
     request = _sized_for_job(request, host)
 
     meter = OutsideMeter(host)
+    holders: list[Entry] = []
 
     def offer(live: Sequence[Entry], claims: Sequence[Entry]) -> Offer:
         return make_offer(host, [*live, *claims], request, description, os.geteuid(), meter)
 
     def take(change: Transaction, offered: Offer) -> Lease:
-        return Lease(host, change, change.add(offered.record), *offered)
+        nonlocal holders
+        slice_id, holders = add(change, offered.record, os.geteuid())
+        return Lease(host, change, slice_id, *offered)
 
     host.require_gpus()
-    return when_there_is_room(host, offer, take, wait_seconds, on_wait)
+    deadline = time.monotonic() + wait_seconds
+    while True:
+        lease = when_there_is_room(host, offer, take, wait_seconds, on_wait)
+        try:
+            await_cus(host, Entry(lease.id, os.geteuid(), lease.record), holders)
+            return lease
+        except BaseException as error:
+            lease.release(processes_may_remain=False)
+            if not isinstance(error, NoRoomError) or (wait_seconds := deadline - time.monotonic()) <= 0:
+                raise
+
+
+def add(change: Transaction, content: Record, uid: int) -> tuple[str, list[Entry]]:
+    """Returns the slice's id, and the slices of a shared pool that have yet to let go of its CUs."""
+    entry = Entry(change.add(content, uid), uid, content, content.allocations)
+    if any(one.borrowed_bytes for other in change.live for one in other.allocations):
+        entry = change.reread(entry)  # with what borrowers hold of it
+    settle.settle(change, [entry])
+    return entry.id, settle.holders_of(change.live, entry, content.allocations)
+
+
+def await_cus(host: Host, entry: Entry, holders: Sequence[Entry]) -> None:
+    """Raises NoRoomError if the holders keep the new slice's CUs."""
+    allocations = entry.record.allocations if entry.record else ()
+    if left := settle.wait_until_none(
+        host, holders, lambda some: settle.holders_of(some, entry, allocations)
+    ):
+        raise settle.still_held(left)
 
 
 def make_offer(
@@ -110,16 +142,23 @@ def make_offer(
     parent = outer.parent(live)
     bookings = bookings_of(live, parent)
     choice = host.choice()
+    if outer.is_slice and request.is_elastic:
+        raise elastic.nested_error()
+    asked = request
+    if not outer.is_slice:
+        request = elastic.with_admins_defaults(request, uid, policy)
     request, bounds = choice.narrow(request, host.gpus(), outer.bounds)
     measure = functools.partial((meter or OutsideMeter(host)).measure, live, policy)
-    allocations = [
-        one._replace(cap_bytes=outer.bounds[one.gpu.id].memory_bytes) if outer.bounds else one
-        for one in place(
-            request, host.gpus(), bookings, policy, uid=uid, bounds=bounds, measure_outside=measure
-        )
-    ]
-    allocations = choice.in_order(request, allocations)
-    content = new_record(name, record.RUN, uid, allocations, policy)._replace(
+
+    def place_beside(others: Sequence[Booking]) -> list[Allocation]:
+        return place(request, host.gpus(), others, policy, uid=uid, bounds=bounds, measure_outside=measure)
+
+    allocations = choice.in_order(request, _place_gently(host, live, parent, place_beside))
+    for position, one in enumerate(allocations):
+        check_ceilings(asked, one)
+        if bound := (outer.bounds or {}).get(one.gpu.id):
+            allocations[position] = one._replace(cap_bytes=bound.memory_bytes, cap_cu_mask=bound.cu_mask)
+    content = elastic.with_lending(new_record(name, record.RUN, uid, allocations, policy), request)._replace(
         labels=description.labels,
         priority=description.priority or environment.inherited_priority(host.environ),
         oversubscribe=environment.inherited_oversubscribe(host.environ),
@@ -127,6 +166,9 @@ def make_offer(
         report_cus=description.report_cus,
     )
     warnings = [*request.notes, *choice.warnings, *placement_warnings(allocations, bookings)]
+    warnings += elastic.warnings(host, content, uid, policy)
+    if not outer.is_slice:
+        warnings += _recall_warnings(allocations, bookings, policy)
     if takes_what_is_left(request) and not outer.is_slice:
         warnings += outside_warnings(allocations, bookings, policy, measure)
     if request.names_cus and (pooled := _pooled_ancestor(live, parent, allocations)):
@@ -172,6 +214,40 @@ def outside_warnings(
         room = find_room(one.gpu, bookings, policy, outside=measured[one.gpu.id])
         if room.lost_bytes and one.memory_bytes >= room.free_bytes:
             yield f"the slice gets only {format_size(room.free_bytes)} of GPU {one.gpu.index}: {room.outside}"
+
+
+def _place_gently(
+    host: Host,
+    live: Sequence[Entry],
+    parent: str | None,
+    place_beside: Callable[[Sequence[Booking]], list[Allocation]],
+) -> list[Allocation]:
+    """Where it disturbs nobody; else where a shared pool shrinks; else where borrowers are ended."""
+    unrecalled = [entry._replace(can_be_recalled=False) if entry.can_be_recalled else entry for entry in live]
+    try:
+        return place_beside(bookings_of(unrecalled, parent))
+    except NoRoomError as error:
+        if not error.waiting_helps:
+            raise
+    if any(entry.can_be_recalled for entry in live):
+        with contextlib.suppress(NoRoomError):
+            return place_beside(settle.yielding_bookings(host, unrecalled, parent))
+    return place_beside(settle.yielding_bookings(host, live, parent))
+
+
+def _recall_warnings(
+    allocations: Sequence[Allocation], bookings: Sequence[Booking], policy: Policy
+) -> Iterator[str]:
+    if borrowers := [booking for booking in bookings if booking.allocation.borrowed_bytes]:
+        for one in allocations:
+            if short_bytes := shortfall_bytes(one, bookings, policy):
+                names = ", ".join(
+                    other.slice_name for other in borrowers if other.allocation.gpu.id == one.gpu.id
+                )
+                yield (
+                    f"{format_size(short_bytes)} of its memory on GPU {one.gpu.index} is on loan"
+                    f" (to {names}), so an allocation may wait while the agent gets that back"
+                )
 
 
 def _sized_for_job(request: Request, host: Host) -> Request:

@@ -48,7 +48,7 @@ def grant_variables(allocations: Sequence[Allocation]) -> dict[str, str]:
     masks = [
         f"{position}:{format_cu_list(allocation.cu_mask)}"
         for position, allocation in enumerate(allocations)
-        if allocation.cu_mask != allocation.gpu.all_cus_mask
+        if allocation.cu_mask not in (0, allocation.gpu.all_cus_mask)
     ]
     if masks:
         variables[MASK] = ";".join(masks)

@@ -38,7 +38,7 @@ class Host:
         self, sysroot: Path, state: State, environ: Mapping[str, str], machine: Machine | None = None
     ) -> None:
         self.sysroot = sysroot
-        self.registry = Registry(state, sysroot, self.gpus)
+        self.registry = Registry(state, sysroot, self.gpus, self.policy)
         self.environ = with_gpus_renumbered(environ)
         self.machine = machine
         self._gpus: list[Gpu] | None = None

@@ -16,6 +16,7 @@ from vgpu.registry.store import probe_times
 from vgpu.registry.transaction import Transaction, release
 from vgpu.slices.environment import shim_variables, slice_variables, without_grant_variables
 from vgpu.slices.host import Host
+from vgpu.slices.settle import settle_if_needed
 from vgpu_shim import GpuUsage, Usage, Use
 
 
@@ -66,12 +67,21 @@ class Lease:
         return None
 
     def refresh(self) -> None:
-        """Bring the limits in `record` up to date with any resize."""
+        """Bring `record` up to date with any resize or recall. Its variables stay as the grant has them."""
+        with contextlib.suppress(VgpuError):
+            entry = self.host.registry.entry(self.id) if self._grant is not None else None
+            if entry and entry.grant and len(entry.allocations) == len(self.record.allocations):
+                content = entry.record if entry.record and entry.record.allocations else self.record
+                self.record = content._replace(allocations=entry.allocations, variables=self.record.variables)
+
+    def tend(self) -> None:
+        """Call now and then. With no agent, nobody else gives a lender back what its borrower has freed."""
+        self.note_alive()
         if self._grant is not None:
-            with contextlib.suppress(OSError, ValueError, vgpu_shim.ShimError):
-                pairs = zip(self.record.allocations, vgpu_shim.read_grant(self._grant).gpus, strict=True)
-                allocations = tuple(one._replace(memory_bytes=now.limit_bytes) for one, now in pairs)
-                self.record = self.record._replace(allocations=allocations)
+            with contextlib.suppress(OSError, vgpu_shim.ShimError):
+                grant = vgpu_shim.read_grant(self._grant)
+                if any(one.loans.lent_bytes for one in grant.gpus) and not grant.loans_hold():
+                    settle_if_needed(self.host)
 
     def note_alive(self) -> None:
         """Dates the slice's end in its accounting record, should nobody be there to see it."""
@@ -93,6 +103,8 @@ class Lease:
                 return
             if not (processes_may_remain and any(vgpu_shim.is_held(grant) for _ in probe_times())):
                 release(self.host.registry, self.id, self.record, grant, keep_link=processes_may_remain)
+        if self.record.is_elastic or any(one.exclusive for one in self.record.allocations):
+            settle_if_needed(self.host)
 
     def _hold(self) -> None:
         with (

@@ -17,15 +17,18 @@ from vgpu.registry import record
 from vgpu.registry.entry import Entry, bookings_of, find_entry
 from vgpu.registry.transaction import Transaction
 from vgpu.request.parse import Request
+from vgpu.slices import elastic, settle
 from vgpu.slices.book import (
     Description,
     Offer,
+    add,
+    await_cus,
     make_offer,
     outside_warnings,
     placement_warnings,
     with_allocations,
 )
-from vgpu.slices.environment import LIMIT
+from vgpu.slices.environment import LIMIT, MASK
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.slices.outside import OutsideMeter
@@ -41,14 +44,20 @@ def create(host: Host, request: Request, description: Description, user: str | i
     if host.outer_limits().is_slice:
         raise VgpuError("cannot make a standing slice inside another slice", "use vgpu-run here")
 
-    def take(change: Transaction, offer: Offer) -> Offer:
-        slice_id = change.add(offer.record._replace(kind=record.STANDING), uid)
+    def take(change: Transaction, offer: Offer) -> tuple[Offer, str, list[Entry]]:
+        slice_id, holders = add(change, offer.record._replace(kind=record.STANDING), uid)
         change.link_shim(slice_id)  # while there is space for it
-        return offer
+        return offer, slice_id, holders
 
-    return when_there_is_room(
+    offer, slice_id, holders = when_there_is_room(
         host, lambda live, claims: make_offer(host, [*live, *claims], request, description, uid), take
     )
+    try:
+        await_cus(host, Entry(slice_id, uid, offer.record), holders)
+    except BaseException:
+        remove(host, offer.record.name)
+        raise
+    return offer
 
 
 def remove(host: Host, name: str) -> bool:
@@ -60,6 +69,7 @@ def remove(host: Host, name: str) -> bool:
         if entry.record is not None:
             entry.writable_record("remove")
         change.end(entry)
+    settle.settle_if_needed(host)
     return all(other.id != entry.id for other in host.registry.live_entries())
 
 
@@ -74,7 +84,8 @@ def join(
         entry = find_entry(change.live, name)
         # The mounts of a slice's containers would lose their files.
         is_in_use = entry.is_held or offer.record.has_containers
-        if entry.grant is None or (offer.record != entry.record and not is_in_use):
+        is_outdated = entry.record is None or offer.record.encode() != entry.record.encode()
+        if entry.grant is None or (is_outdated and not is_in_use):
             change.renew(entry, offer.record)
         return Lease(host, change, entry.id, *offer)
 
@@ -104,7 +115,7 @@ def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
         content = content._replace(allocations=tuple(allocations))
     else:
         # An idle slice gets a fresh grant if a resize or a reboot has outdated its variables.
-        old_limits = {key: value for key, value in content.variables.items() if key.startswith(LIMIT)}
+        old_limits = {key: value for key, value in content.variables.items() if key.startswith((LIMIT, MASK))}
         has_first_shim = content.overdraft_bytes is None
         content = with_allocations(content, allocations, policy)
         if content.has_containers:
@@ -114,7 +125,8 @@ def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
                 content = content._replace(overdraft_bytes=None)
     measure = functools.partial(OutsideMeter(host).measure, live, policy)
     taken = outside_warnings(allocations, others, policy, measure)
-    return Offer(content, [*placement_warnings(allocations, others), *taken, *host.choice().warnings])
+    warnings = [*placement_warnings(allocations, others), *taken, *host.choice().warnings]
+    return Offer(content, [*warnings, *elastic.warnings(host, content, entry.uid, policy)])
 
 
 def _after_reboot(host: Host, stored: Allocation, others: Sequence[Booking]) -> Allocation:
@@ -124,8 +136,11 @@ def _after_reboot(host: Host, stored: Allocation, others: Sequence[Booking]) -> 
             verify([stored], others, host.policy())
             return stored
     cus = stored.cus if stored.exclusive else None
-    request = Request(gpu_selectors=(stored.gpu.id,), memory=stored.memory_bytes, cus=cus)
-    return place(request, host.gpus(), others, host.policy())[0]._replace(cap_bytes=stored.cap_bytes)
+    request = Request(
+        gpu_selectors=(stored.gpu.id,), memory=stored.memory_bytes, cus=cus, best_effort=cus == 0
+    )
+    (placed,) = place(request, host.gpus(), others, host.policy())
+    return stored._replace(cu_mask=placed.cu_mask, still_used_bytes=0)
 
 
 def _check_within_reach(host: Host, entry: Entry, allocations: Sequence[Allocation]) -> None:

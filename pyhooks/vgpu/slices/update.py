@@ -3,37 +3,149 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 
-from vgpu.base.units import Share
-from vgpu.errors import VgpuError
+from vgpu.base.options import option
+from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking
-from vgpu.placement.place import on_present_gpus, resize_memory
+from vgpu.placement.place import on_present_gpus
+from vgpu.placement.resize import resized
 from vgpu.placement.room import Bound
 from vgpu.registry.entry import Entry, bookings_of
+from vgpu.registry.record import POD, Record, parse_priority
+from vgpu.registry.transaction import Transaction
+from vgpu.request.parse import Request
+from vgpu.slices import elastic, settle
 from vgpu.slices.host import Host
 from vgpu.slices.outer_limits import slice_bounds
 from vgpu.slices.outside import OutsideMeter
+from vgpu_shim.tuples import NamedTuple
+
+PRIORITIES = ("high", "normal", "low")
 
 
-def resize(host: Host, name: str, memory: int | Share) -> tuple[Allocation, ...]:
-    """Returns the new allocations, with what their programs still hold above the limit."""
-    gpus, policy = host.require_gpus(), host.policy()
+class Resized(NamedTuple):
+    allocations: tuple[Allocation, ...]
+    """With what the programs still hold beyond them."""
+    warnings: list[str]
+
+
+def resize(host: Host, name: str, request: Request, priority: str | None = None) -> Resized:
+    """Changes what the request names. It returns once the programs have left the CUs that the slice lost."""
+    if not (
+        request.memory or request.names_cus or request.is_elastic or request.lend is not None or priority
+    ):
+        choices = ", ".join(map(option, ("memory", "cores", "cus", "max_memory", "max_cores", "lend")))
+        raise VgpuError(
+            f"there is nothing to change in slice {name[:80]!r}", f"give {choices} or {option('priority')}"
+        )
+    if priority not in (None, *PRIORITIES):
+        raise VgpuError(f"{priority!r} is not a priority", "use high, normal or low")
+    host.require_gpus()
     with host.transaction() as change:
+        entry, holders = _resize_or_await(host, change, name, request, priority)
+    if holders:
+        wanted = [one._replace(cu_mask=one.awaited_cu_mask, exclusive=True) for one in entry.allocations]
+        settle.wait_until_none(host, holders, lambda others: settle.holders_of(others, entry, wanted))
+        entry = _resize_or_give_up(host, name, request, priority)
+    if _still_leaving([entry]):
+        settle.wait_until_none(host, [entry], _still_leaving)
+        with host.transaction() as change:  # its sweep publishes the CUs that came free
+            settle.settle(change)
+            entry = change.reread(entry)
+    return Resized(entry.allocations, list(_warnings(host, entry, request, priority)))
+
+
+def _resize_or_await(
+    host: Host, change: Transaction, name: str, request: Request, priority: str | None
+) -> tuple[Entry, list[Entry]]:
+    """If a shared pool has some of the new CUs, it only tells the pool to shrink, and returns its slices."""
+    entry = change.find_own(name, "resize")
+    content = _resized_record(host, change.live, entry, request, priority)
+    if holders := settle.holders_of(change.live, entry, content.allocations if request.names_cus else ()):
+        pairs = zip(entry.allocations, content.allocations, strict=True)
+        awaiting = tuple(old._replace(awaited_cu_mask=new.cu_mask) for old, new in pairs)
+        change.update(
+            entry, entry.writable_record("resize")._replace(allocations=awaiting, awaited_at=time.time())
+        )
+    else:
+        change.resize(entry, content)
+    change.reread(entry)
+    settle.settle(change)
+    return change.reread(entry), holders
+
+
+def _resize_or_give_up(host: Host, name: str, request: Request, priority: str | None) -> Entry:
+    refusal: VgpuError
+    with host.transaction() as change:
+        try:
+            entry, holders = _resize_or_await(host, change, name, request, priority)
+            if not holders:
+                return entry
+            refusal = settle.still_held(holders)
+        except NoRoomError as error:
+            refusal = error
         entry = change.find_own(name, "resize")
-        content = entry.writable_record("resize")
-        if entry.grant_inode is not None and entry.grant is None:
-            raise VgpuError(f"cannot resize slice {name!r}: its grant is damaged", "make the slice again")
-        on_present_gpus(entry.allocations, gpus, name)  # raises if a GPU has gone
-        own = [Booking(name, allocation, entry.uid, entry.turn) for allocation in entry.allocations]
-        others = bookings_of((other for other in change.live if other is not entry), entry.parent)
-        bounds = _bounds(entry, change.live, gpus)
-        measure = functools.partial(OutsideMeter(host).measure, change.live, policy)
-        allocations = resize_memory(memory, own, others, policy, bounds=bounds, measure_outside=measure)
-        if content.overdraft_bytes is not None:
-            content = content._replace(overdraft_bytes=policy.overdraft_bytes(allocations))
-        return change.resize(entry, content._replace(allocations=tuple(allocations)))
+        kept = tuple(one._replace(awaited_cu_mask=0) for one in entry.allocations)
+        change.update(entry, entry.writable_record("resize")._replace(allocations=kept, awaited_at=None))
+        change.reread(entry)
+        settle.settle(change)
+    raise refusal
+
+
+def _resized_record(
+    host: Host, live: Sequence[Entry], entry: Entry, request: Request, priority: str | None
+) -> Record:
+    content, gpus, policy = entry.writable_record("resize"), host.gpus(), host.policy()
+    if entry.grant_inode is not None and entry.grant is None:
+        raise VgpuError(f"cannot resize slice {entry.name!r}: its grant is damaged", "make the slice again")
+    if request.names_cus or request.is_elastic:
+        _check_can_follow(entry, content, request)
+    on_present_gpus(entry.allocations, gpus, entry.name)  # raises if a GPU has gone
+    own = [Booking(entry.name, allocation, entry.uid, entry.turn) for allocation in entry.allocations]
+    others = [other for other in live if other.id != entry.id]
+    allocations = resized(
+        request,
+        own,
+        settle.yielding_bookings(host, others, entry.parent)
+        if request.names_cus
+        else bookings_of(others, entry.parent),
+        policy,
+        bounds=_bounds(entry, live, gpus),
+        measure_outside=functools.partial(OutsideMeter(host).measure, live, policy),
+    )
+    if content.overdraft_bytes is not None:
+        content = content._replace(overdraft_bytes=policy.overdraft_bytes(allocations))
+    if priority is not None:
+        content = content._replace(priority=None if priority == "normal" else parse_priority(priority))
+    return elastic.with_lending(content, request)._replace(allocations=tuple(allocations), awaited_at=None)
+
+
+def _check_can_follow(entry: Entry, content: Record, request: Request) -> None:
+    if entry.parent is not None and request.is_elastic:
+        raise elastic.nested_error()
+    if content.kind == POD and request.names_cus:
+        raise VgpuError(
+            f"cannot change the CUs of slice {entry.name!r}: Kubernetes counts them",
+            "change the pod's request",
+        )
+
+
+def _still_leaving(entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if any(one.still_used_cu_mask for one in entry.allocations)]
+
+
+def _warnings(host: Host, entry: Entry, request: Request, priority: str | None) -> Iterator[str]:
+    if (request.names_cus or priority) and (pids := settle.processes_without_ticks(host, entry)):
+        listed = ", ".join(map(str, pids[:10])) + ", ..." * (len(pids) > 10)
+        yield (
+            f"the change has not reached PID {listed}: a process that is stopped, has an older shim or"
+            " sets HSA_ENABLE_INTERRUPT=0 keeps its CUs and priority"
+        )
+    if entry.record and request.is_elastic:
+        yield from elastic.warnings(host, entry.record, entry.uid, host.policy())
 
 
 def _bounds(entry: Entry, live: Sequence[Entry], gpus: Sequence[Gpu]) -> dict[str, Bound]:
@@ -43,8 +155,11 @@ def _bounds(entry: Entry, live: Sequence[Entry], gpus: Sequence[Gpu]) -> dict[st
         return slice_bounds(parent.grant, gpus)
     return {
         one.gpu.id: Bound(
-            "the cap that it was started under", one.cap_bytes, is_slice=entry.parent is not None
+            "the cap that it was started under",
+            one.cap_bytes,
+            one.cap_cu_mask,
+            is_slice=entry.parent is not None,
         )
         for one in entry.allocations
-        if one.cap_bytes is not None
+        if one.cap_bytes is not None or one.cap_cu_mask is not None
     }

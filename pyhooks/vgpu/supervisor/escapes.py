@@ -52,7 +52,7 @@ class Watch:
 
     def scan(self) -> Pace:
         started = time.process_time()
-        self._lease.note_alive()
+        self._lease.tend()
         if self._notices is not None:
             with contextlib.suppress(BlockingIOError):
                 os.read(self._notices, 1 << 16)
