@@ -15,6 +15,7 @@
 #define MAX_HOLDERS 32 /* processes with a handle on one shared buffer */
 #define MAX_QUEUE_RECORDS (1U << 18)
 #define MAX_MASK_RECORDS (1U << 19)
+#define MAX_PAUSE_RECORDS (1U << 19)
 
 /* One record of the machine's `gpus` file, which vgpu.simulator.tree writes. */
 struct gpu {
@@ -30,7 +31,8 @@ struct gpu_books {
     u64 graphics_bytes;
     u64 refusals;
     u64 last_packet_ns;
-    u64 padding[3];
+    u64 mask_changes, queue_updates; /* the calls that succeeded */
+    u64 padding;
 };
 
 /* What one process holds on one GPU. */
@@ -76,10 +78,10 @@ struct shared_buffer {
     struct buffer_metadata metadata;
 };
 
-/* Queue and mask records are only ever appended, so they outlive their process. */
+/* Queue, mask and pause records are only ever appended, so they outlive their process. */
 struct queue_record {
     u32 owner; /* written last */
-    u32 pid, gpu, type, priority, destroyed;
+    u32 pid, gpu, type, priority, destroyed, paused;
     u64 launches, skipped_blits, unmasked_packets;
 };
 
@@ -96,7 +98,14 @@ struct vm_file {
 struct mask_record {
     u32 queue; /* index of its queue record plus one; written last */
     u32 words[CU_MASK_WORDS];
-    u64 packets;
+    u64 packets, at_ns;
+};
+
+/* A queue was paused or resumed. */
+struct pause_record {
+    u32 queue; /* as in a mask record */
+    u32 paused;
+    u64 at_ns;
 };
 
 struct fault {
@@ -105,7 +114,7 @@ struct fault {
 };
 
 struct books {
-    u64 slot_extent, shared_extent, queue_count, mask_count, opens, exports, padding[2];
+    u64 slot_extent, shared_extent, queue_count, mask_count, pause_count, opens, exports, padding;
     struct gpu_books gpus[MAX_GPUS];
     struct fault kfd_faults[CALL_NUMBERS], drm_faults[CALL_NUMBERS];
     u64 slot_states[MAX_PROCESSES];
@@ -114,6 +123,7 @@ struct books {
     struct shared_buffer shared[MAX_SHARED_BUFFERS];
     struct queue_record queues[MAX_QUEUE_RECORDS];
     struct mask_record masks[MAX_MASK_RECORDS];
+    struct pause_record pauses[MAX_PAUSE_RECORDS];
     struct queue_details queue_details[MAX_QUEUE_RECORDS];
     struct vm_file vm_files[MAX_GPUS][MAX_PROCESSES];
     u64 migrated_bytes[MAX_GPUS][MAX_PROCESSES]; /* host memory that a prefetch moved into VRAM */

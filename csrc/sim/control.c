@@ -41,9 +41,10 @@ static void write_gpus(const struct machine *machine, FILE *out)
         const struct gpu *gpu = &machine->gpus[index];
         const struct gpu_books *card = &machine->books->gpus[index];
         u64 vram_bytes = books_vram_bytes(machine, index);
-        (void)fprintf(out, "[\"gpu\",%u,%u,%u,%u,%u,%llu,%llu,%llu,%llu,%llu]\n", index, gpu->id, gpu->render_minor,
-                      gpu->cus, gpu->xcds, NUMBER(gpu->total_bytes), NUMBER(vram_bytes),
-                      NUMBER(LOAD(&card->peak_bytes)), NUMBER(card->graphics_bytes), NUMBER(card->refusals));
+        (void)fprintf(out, "[\"gpu\",%u,%u,%u,%u,%u,%llu,%llu,%llu,%llu,%llu,%llu,%llu]\n", index, gpu->id,
+                      gpu->render_minor, gpu->cus, gpu->xcds, NUMBER(gpu->total_bytes), NUMBER(vram_bytes),
+                      NUMBER(LOAD(&card->peak_bytes)), NUMBER(card->graphics_bytes), NUMBER(card->refusals),
+                      NUMBER(card->mask_changes), NUMBER(card->queue_updates));
     }
 }
 
@@ -84,13 +85,19 @@ static void write_queues(const struct books *books, FILE *out)
     for (u32 index = 0; index < smaller(mask_count, MAX_MASK_RECORDS); index++) {
         const struct mask_record *mask = &books->masks[index];
         (void)fprintf(out, "[\"mask\",%u,", LOAD(&mask->queue));
-        (void)fprintf(out, "%llu,\"", NUMBER(mask->packets));
+        (void)fprintf(out, "%llu,%llu,\"", NUMBER(mask->packets), NUMBER(mask->at_ns));
         for (u32 word = CU_MASK_WORDS; word > 0; word--) {
             (void)fprintf(out, "%08x", mask->words[word - 1]);
         }
         (void)fputs("\"]\n", out);
     }
-    if (queue_count > MAX_QUEUE_RECORDS || mask_count > MAX_MASK_RECORDS) {
+    u64 pause_count = LOAD(&books->pause_count);
+    for (u32 index = 0; index < smaller(pause_count, MAX_PAUSE_RECORDS); index++) {
+        const struct pause_record *pause = &books->pauses[index];
+        u32 queue = LOAD(&pause->queue);
+        (void)fprintf(out, "[\"pause\",%u,%llu,%s]\n", queue, NUMBER(pause->at_ns), pause->paused ? "true" : "false");
+    }
+    if (queue_count > MAX_QUEUE_RECORDS || mask_count > MAX_MASK_RECORDS || pause_count > MAX_PAUSE_RECORDS) {
         (void)fputs("[\"overflow\"]\n", out);
     }
 }

@@ -127,9 +127,18 @@ void engine_wait_for(const struct queue *queue)
     }
 }
 
+/* Only if there is work: a program that waits many times a second should not pay for a second thread's wake-ups. */
 void engine_wake(void)
 {
-    pthread_cond_signal(&watcher_woken);
+    bool is_needed = false;
+    pthread_mutex_lock(&engine.lock);
+    for (u32 id = 0; id < engine.queue_extent && !is_needed; id++) {
+        is_needed = has_work(&engine.queues[id]);
+    }
+    pthread_mutex_unlock(&engine.lock);
+    if (is_needed) {
+        pthread_cond_signal(&watcher_woken);
+    }
 }
 
 /* The calling worker will be away for a while, so another must watch the remaining queues. */

@@ -14,6 +14,7 @@ struct queue {
     u32 type, gpu;
     u8 *ring;
     u64 ring_bytes;
+    u64 created_ring, created_ring_bytes;
     u64 *read_pointer, *write_pointer;
     struct queue_record *record;
     u64 *packet_count; /* in the books, beside the mask that is in force */

@@ -92,7 +92,8 @@ static u32 wait_result(const struct wait_events *call, const struct event_data *
 
 static void sleep_on(struct wait_events *call, const struct event_data *data, const u64 *quiet_ages)
 {
-    struct timespec deadline = timespec_of(now_ns() + call->timeout_ms * 1000000ULL);
+    /* The kernel adds one tick of its timer to every timeout. Here that timer runs at 1,000 Hz. */
+    struct timespec deadline = timespec_of(now_ns() + (call->timeout_ms + 1ULL) * 1000000ULL);
     bool expired = call->timeout_ms == 0;
     int cancel_state;
     /* An ioctl is no cancellation point, and a cancelled wait would keep the lock. */

@@ -4,6 +4,7 @@
 
 #define MAX_PERCENTAGE 100
 #define MAX_PRIORITY 15
+#define SMALLEST_RING_BYTES 1024
 #define FIRST_GFX_WITH_CU_PAIRS 100000
 #define DOORBELL_OFFSET(gpu_id, slot) (3ULL << 62 | (u64)(gpu_id) << 46 | (u64)(slot)*8)
 
@@ -29,13 +30,35 @@ static bool are_valid(u64 ring_bytes, u32 percentage, u32 priority)
     return (ring_bytes & (ring_bytes - 1)) == 0 && (percentage & 0xff) <= MAX_PERCENTAGE && priority <= MAX_PRIORITY;
 }
 
-/* A queue without a ring is booked but never served. Nor is PM4 interpreted. */
+/* As mask and pause records name it. */
+static u32 number_of(const struct queue_record *record)
+{
+    return (u32)(record - this_machine()->books->queues) + 1;
+}
+
+static void record_pause(struct queue_record *record, bool paused)
+{
+    struct books *books = this_machine()->books;
+    if (record->paused == paused || record == &unlisted_queue) {
+        return;
+    }
+    STORE(&record->paused, paused);
+    u64 index = FETCH_ADD(&books->pause_count, 1);
+    if (index < MAX_PAUSE_RECORDS) {
+        books->pauses[index] = (struct pause_record){.paused = paused, .at_ns = now_ns()};
+        STORE(&books->pauses[index].queue, number_of(record));
+    }
+}
+
+/* A percentage of 0 pauses a queue, and so does taking its ring away.
+ * One that never had a ring is booked but not served. Nor is PM4 interpreted. */
 static void set_ring(struct queue *queue, u64 ring, u64 ring_bytes, u32 percentage)
 {
+    bool paused = (percentage & 0xff) == 0 || (!ring && queue->created_ring);
     queue->ring = pointer_to(ring);
-    queue->ring_bytes = ring_bytes;
-    queue->enabled = ring && ring_bytes >= 64 && queue->read_pointer && queue->write_pointer &&
-                     (percentage & 0xff) > 0 && queue->type != QUEUE_PM4;
+    queue->ring_bytes = ring_bytes < SMALLEST_RING_BYTES ? SMALLEST_RING_BYTES : ring_bytes;
+    queue->enabled = ring && !paused && queue->read_pointer && queue->write_pointer && queue->type != QUEUE_PM4;
+    record_pause(queue->record, paused);
 }
 
 static struct queue_record *record_queue(const struct create_queue *call, u32 gpu, u32 id)
@@ -81,6 +104,8 @@ static int create(struct create_queue *call)
     *queue = (struct queue){.exists = true,
                             .type = call->type,
                             .gpu = (u32)gpu,
+                            .created_ring = call->ring,
+                            .created_ring_bytes = call->ring_bytes,
                             .read_pointer = pointer_to(call->read_pointer),
                             .write_pointer = pointer_to(call->write_pointer),
                             .record = record_queue(call, (u32)gpu, id)};
@@ -110,18 +135,29 @@ static int destroy(u32 id)
     return 0;
 }
 
+/* The kernel wants a ring to be one whole buffer. It compares sizes in pages, and not at all below one page. */
+static bool can_be_ring(const struct queue *queue, u64 ring, u64 ring_bytes)
+{
+    struct buffer buffer = {.address = queue->created_ring, .bytes = queue->created_ring_bytes};
+    if (ring != buffer.address && !buffers_find(ring, &buffer)) {
+        return false;
+    }
+    return ring == buffer.address && (ring_bytes < PAGE_BYTES || ring_bytes == buffer.bytes);
+}
+
 static int update(const struct update_queue *call)
 {
     struct queue *queue = find(call->queue_id);
     if (!are_valid(call->ring_bytes, call->percentage, call->priority)) {
         return -EINVAL;
     }
-    if (!queue || (call->ring && !is_mapped(call->ring))) {
+    if (!queue || (call->ring && !can_be_ring(queue, call->ring, call->ring_bytes))) {
         return -EFAULT;
     }
     stop(queue);
-    queue->record->priority = call->priority;
+    STORE(&queue->record->priority, call->priority);
     set_ring(queue, call->ring, call->ring_bytes, call->percentage);
+    FETCH_ADD(&this_machine()->books->gpus[queue->gpu].queue_updates, 1);
     return 0;
 }
 
@@ -140,14 +176,15 @@ static int set_cu_mask(const struct set_cu_mask *call)
 {
     const struct machine *machine = this_machine();
     struct queue *queue = find(call->queue_id);
-    struct mask_record mask = {0};
+    struct mask_record mask = {.at_ns = now_ns()};
     if (call->bit_count == 0 || call->bit_count % 32 != 0) {
         return -EINVAL;
     }
-    if (!queue || !call->words) {
+    u64 bytes = smaller(call->bit_count / 8, sizeof mask.words);
+    if (!queue || !is_mapped(call->words) || !is_mapped(call->words + bytes - 1)) {
         return -EFAULT;
     }
-    memcpy(mask.words, pointer_to(call->words), smaller(call->bit_count / 8, sizeof mask.words));
+    memcpy(mask.words, pointer_to(call->words), bytes);
     if (machine->gpus[queue->gpu].gfx_version >= FIRST_GFX_WITH_CU_PAIRS && splits_a_pair(mask.words)) {
         return -EINVAL;
     }
@@ -156,9 +193,10 @@ static int set_cu_mask(const struct set_cu_mask *call)
         u64 index = FETCH_ADD(&machine->books->mask_count, 1);
         record = index < MAX_MASK_RECORDS ? &machine->books->masks[index] : record;
         *record = mask;
-        STORE(&record->queue, (u32)(queue->record - machine->books->queues) + 1);
+        STORE(&record->queue, number_of(queue->record));
     }
     STORE(&queue->packet_count, &record->packets);
+    FETCH_ADD(&machine->books->gpus[queue->gpu].mask_changes, 1);
     return 0;
 }
 
@@ -181,5 +219,6 @@ int queues_ioctl(u32 number, union arguments *arguments)
     pthread_mutex_lock(&engine->lock);
     int result = serve(number, arguments);
     pthread_mutex_unlock(&engine->lock);
+    engine_wake(); /* a queue that was resumed may hold packets */
     return result;
 }

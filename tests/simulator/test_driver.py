@@ -20,6 +20,7 @@ CREATE_QUEUE, DESTROY_QUEUE, UPDATE_QUEUE, SET_CU_MASK = 0xC0584B02, 0xC0084B03,
 ALLOC, FREE, MAP, UNMAP = 0xC0284B16, 0x40084B17, 0xC0184B18, 0xC0184B19
 IMPORT_DMABUF, AVAILABLE_MEMORY, EXPORT_DMABUF = 0xC0184B1D, 0xC0104B23, 0xC0104B24
 GEM_CLOSE, HANDLE_TO_FD, FD_TO_HANDLE, GEM_CREATE = 0x40086409, 0xC00C642D, 0xC00C642E, 0xC0206440
+CREATE_EVENT, SET_EVENT, WAIT_EVENTS = 0xC0204B08, 0x40084B0A, 0xC0184B0C
 AQL = 2
 
 pytestmark = pytest.mark.driver_only
@@ -66,6 +67,13 @@ class Driver:
     def create_queue(self, ring: int = 0, pointers: int = 0, priority: int = 7) -> int:
         fields = (ring, pointers, pointers and pointers + 8, 0, 4096, self.gpu_id, AQL, 100, priority, 0)
         return self.ask(self.kfd, CREATE_QUEUE, "4Q6I32x", *fields)[9]
+
+    def update(
+        self, queue: int, ring: int, ring_bytes: int = 4096, percentage: int = 100, priority: int = 7
+    ) -> int:
+        return self.client.ioctl(
+            self.kfd, UPDATE_QUEUE, "Q4I", ring, queue, ring_bytes, percentage, priority
+        )[0]
 
     def set_mask(self, queue: int, mask: int, bit_count: int = 320) -> int:
         words = self.client.store(mask.to_bytes(256, "little"))
@@ -199,6 +207,68 @@ def test_the_books_show_every_packet_that_ran_open(bench):
     # Four of the eight XCDs have no bit, so they run on all their 38 CUs.
     assert len(run_packets(2).cus_reached) == 8 + 4 * 38
     assert run_packets(3).ran_with == (set(range(16)), set(range(4)))
+
+
+def test_a_paused_queue_takes_no_packet_until_it_is_resumed(bench):
+    driver = Driver(bench)
+    rings = [driver.client.store(struct.pack("H62x", 3) * 64) for _ in range(2)]
+    pointers = [driver.client.store(bytes(256)) for _ in rings]
+    paused, _ = (driver.create_queue(*addresses) for addresses in zip(rings, pointers, strict=True))
+    started_ns = time.monotonic_ns()
+    assert [driver.set_mask(paused, 0xFF), driver.update(paused, rings[0], percentage=0)] == [0, 0]
+    for address in pointers:
+        driver.client.call("memcpy", address, struct.pack("Q", 5), 8)
+    wait_for(lambda: bench.machine.books().queues[1].packets == 5)
+    assert [(queue.paused, queue.packets) for queue in bench.machine.books().queues] == [
+        (True, 0),
+        (False, 5),
+    ]
+    assert driver.client.load(pointers[0] + 8, 8) == bytes(8)
+
+    assert driver.update(paused, rings[0], percentage=1, priority=15) == 0
+    wait_for(lambda: bench.machine.books().queues[0].packets == 5)
+    books = bench.machine.books()
+    queue = books.queues[0]
+    assert (queue.paused, queue.priority) == (False, 15)
+    assert (books.gpus[0].mask_changes, books.gpus[0].queue_updates) == (1, 2)
+    assert [change[1:] for change in queue.changes] == [
+        (set(range(8)), state) for state in (False, True, False)
+    ]
+    assert started_ns < queue.mask_changed_at_ns < queue.changes[-1].at_ns < time.monotonic_ns()
+
+
+def test_updates_are_checked_as_the_kernel_does(bench):
+    driver = Driver(bench)
+    ring, other = driver.client.store(bytes(8192)), driver.client.store(bytes(8192))
+    queue = driver.create_queue(ring, driver.client.store(bytes(256)))
+    for wrong in ({"percentage": 101}, {"priority": 16}, {"ring_bytes": 3072}):
+        assert driver.update(queue, ring, **wrong) == errno.EINVAL
+    for wrong in ((queue + 1, ring), (queue, ring + 64), (queue, other), (queue, ring, 8192)):
+        assert driver.update(*wrong) == errno.EFAULT
+    assert driver.client.ioctl(driver.kfd, SET_CU_MASK, "IIQ", queue, 32, 4096)[0] == errno.EFAULT
+    books = bench.machine.books()
+    assert (books.gpus[0].queue_updates, books.gpus[0].mask_changes, books.queues[0].paused) == (0, 0, False)
+
+    driver.ask(driver.kfd, ALLOC, "4Q2I", other, 8192, 0, 0, driver.gpu_id, 2)
+    assert driver.update(queue, other, 8192, percentage=0x0364) == 0
+    assert not bench.machine.books().queues[0].paused
+    assert driver.update(queue, 0) == 0
+    assert bench.machine.books().queues[0].paused
+
+
+def test_a_short_wait_times_out_and_keeps_an_event_that_comes_later(bench):
+    driver = Driver(bench)
+    event = driver.ask(driver.kfd, CREATE_EVENT, "Q6I", 0, 0, 0, 1, 0, 0, 0)[5]
+    events = driver.client.store(struct.pack("40xI4x", event))
+
+    def timed_out() -> int:
+        return driver.ask(driver.kfd, WAIT_EVENTS, "Q4I", events, 1, 0, 10, 0)[4]
+
+    started = time.monotonic()
+    assert timed_out() == 1
+    assert time.monotonic() - started > 0.010
+    driver.ask(driver.kfd, SET_EVENT, "I4x", event)
+    assert [timed_out(), timed_out()] == [0, 1]
 
 
 def test_the_pool_has_24_threads_at_most(small, toolchain, tmp_path):

@@ -103,7 +103,7 @@ def _books(arguments: argparse.Namespace) -> None:
     if arguments.json:
         return print_json(
             {
-                "gpus": [gpu._asdict() for gpu in books.gpus],
+                "gpus": [gpu._asdict() | vars(gpu) for gpu in books.gpus],
                 "processes": [process._asdict() for process in books.processes],
                 "queues": [_queue_json(queue) for queue in books.queues],
             }
@@ -128,7 +128,7 @@ def _print_books(books: Books) -> None:
         if process.peak_vram_bytes[gpu]
     ]
     queues = [
-        (queue.pid, queue.gpu, queue.kind, queue.priority, queue.packets, _cu_list(queue.mask) or "no mask")
+        (queue.pid, queue.gpu, queue.kind, queue.priority, queue.packets, _placement(queue))
         for queue in books.queues
         if queue.live
     ]
@@ -141,6 +141,10 @@ def _print_books(books: Books) -> None:
             _print_table(headings, rows)
 
 
+def _placement(queue: Queue) -> str:
+    return (_cu_list(queue.mask) or "no mask") + (" (paused)" if queue.paused else "")
+
+
 def _cu_list(cus: frozenset[int] | None) -> str | None:
     return None if cus is None else format_cu_list(mask_of(cus)) or "none"
 
@@ -151,6 +155,8 @@ def _queue_json(queue: Queue) -> dict[str, object]:
         "masks": [_cu_list(mask) for mask in queue.masks],
         "ran_with": [_cu_list(mask) for mask in queue.ran_with],
         "cus_reached": _cu_list(queue.cus_reached),
+        "paused": queue.paused,
+        "mask_changed_at_ns": queue.mask_changed_at_ns,
     }
 
 

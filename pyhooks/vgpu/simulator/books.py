@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from vgpu.base.units import cus_of
 
 
-class GpuBooks(NamedTuple):
+# Callers unpack and compare these tuples, so later figures are attributes only, as in os.stat_result.
+class _GpuTuple(NamedTuple):
     index: int  # type: ignore[assignment]  # hides tuple.index, as Gpu does
     gpu_id: int
     render_minor: int
@@ -23,6 +25,11 @@ class GpuBooks(NamedTuple):
     launches: int
 
 
+class GpuBooks(_GpuTuple):
+    mask_changes: int = 0  # SET_CU_MASK calls that succeeded, also those that changed nothing
+    queue_updates: int = 0  # the same of UPDATE_QUEUE
+
+
 class ProcessBooks(NamedTuple):
     """A live process. Its bytes are by GPU: buffers that it made and still holds, and its prefetches."""
 
@@ -32,9 +39,15 @@ class ProcessBooks(NamedTuple):
     live_allocations: int  # of any kind, imports included
 
 
-class Queue(NamedTuple):
-    """A queue, also one that is gone. A mask of None is no mask."""
+class QueueChange(NamedTuple):
+    """A queue's state from the moment that it was given a mask, paused or resumed."""
 
+    at_ns: int  # by time.monotonic_ns
+    mask: frozenset[int] | None
+    paused: bool
+
+
+class _QueueTuple(NamedTuple):
     pid: int
     gpu: int
     kind: Literal["compute", "sdma"]
@@ -47,6 +60,14 @@ class Queue(NamedTuple):
     packets: int
     launches: int  # of the program's own kernels
     skipped_blits: int  # kernels of the runtime whose effect is not simulated
+
+
+class Queue(_QueueTuple):
+    """A queue, also one that is gone. A mask of None is no mask."""
+
+    paused: bool = False
+    mask_changed_at_ns: int | None = None  # by time.monotonic_ns
+    changes: tuple[QueueChange, ...] = ()
 
 
 class Allocation(NamedTuple):
@@ -70,54 +91,89 @@ class Books(NamedTuple):
         return [queue for queue in self.queues if queue.kind == "compute"]
 
 
+class _Mask(NamedTuple):
+    cus: frozenset[int] | None
+    packets: int
+    at_ns: int
+
+
 def parse_books(records: list[list[Any]]) -> Books:
     by_kind = defaultdict(list)
     for kind, *fields in records:
         by_kind[kind].append(fields)
-    gpus = [GpuBooks._make([*fields, 0]) for fields in by_kind["gpu"]]
+    launches: Counter[int] = Counter()
+    for _, _, _, gpu, *_, launched, _, _ in by_kind["queue"]:
+        launches[gpu] += launched
+    gpus = [_gpu(fields, launches[fields[0]]) for fields in by_kind["gpu"]]
     processes = {
         owner: ProcessBooks(pid, tuple(figures[::2]), tuple(figures[1::2]), live_allocations)
         for owner, pid, live_allocations, *figures in by_kind["process"]
     }
-    masks = defaultdict(list)
-    for number, packets, digits in by_kind["mask"]:
-        masks[number].append((cus_of(int(digits, 16)), packets))
-    queues = [_queue(fields, masks[number], gpus, processes) for number, *fields in by_kind["queue"]]
-    launches: Counter[int] = Counter()
-    for queue in queues:
-        launches[queue.gpu] += queue.launches
-    gpus = [gpu._replace(launches=launches[gpu.index]) for gpu in gpus]
+    masks, pauses = defaultdict(list), defaultdict(list)
+    for number, packets, at_ns, digits in by_kind["mask"]:
+        masks[number].append(_Mask(_cus(digits), packets, at_ns))
+    for number, at_ns, paused in by_kind["pause"]:
+        pauses[number].append((at_ns, paused))
+    queues = [
+        _queue(fields, masks[number], pauses[number], gpus, processes) for number, *fields in by_kind["queue"]
+    ]
     return Books(gpus, list(processes.values()), queues, "overflow" not in by_kind)
+
+
+def _gpu(fields: list[Any], launches: int) -> GpuBooks:
+    *figures, mask_changes, queue_updates = fields
+    gpu = GpuBooks._make([*figures, launches])
+    gpu.mask_changes, gpu.queue_updates = mask_changes, queue_updates
+    return gpu
 
 
 def _queue(
     fields: list[Any],
-    masks: list[tuple[frozenset[int], int]],
+    masks: list[_Mask],
+    pauses: list[tuple[int, bool]],
     gpus: list[GpuBooks],
     processes: dict[int, ProcessBooks],
 ) -> Queue:
     owner, pid, gpu, kind, priority, destroyed, launches, skipped_blits, unmasked_packets = fields
-    periods = [(None, unmasked_packets), *masks]
-    ran_with = tuple(mask for mask, packets in periods if packets)
-    reached = [_reach(mask, gpus[gpu].cus, gpus[gpu].xcds) for mask in ran_with if kind == "compute"]
-    return Queue(
+    periods = [_Mask(None, unmasked_packets, 0), *masks]
+    ran_with = tuple(mask.cus for mask in periods if mask.packets)
+    reached = [reach(mask, gpus[gpu].cus, gpus[gpu].xcds) for mask in set(ran_with) if kind == "compute"]
+    queue = Queue(
         pid=processes[owner].pid if owner in processes else pid,
         gpu=gpu,
         kind=kind,
         priority=priority,
         live=owner in processes and not destroyed,
-        mask=periods[-1][0],
-        masks=tuple(mask for mask, _ in masks),
+        mask=periods[-1].cus,
+        masks=tuple(mask.cus for mask in masks if mask.cus is not None),
         ran_with=ran_with,
         cus_reached=frozenset().union(*reached),
-        packets=sum(packets for _, packets in periods),
+        packets=sum(mask.packets for mask in periods),
         launches=launches,
         skipped_blits=skipped_blits,
     )
+    queue.paused = bool(pauses) and pauses[-1][1]
+    queue.mask_changed_at_ns = masks[-1].at_ns if masks else None
+    queue.changes = tuple(_changes(masks, pauses))
+    return queue
+
+
+def _changes(masks: list[_Mask], pauses: list[tuple[int, bool]]) -> Iterator[QueueChange]:
+    events: list[tuple[int, dict[str, Any]]] = [(mask.at_ns, {"mask": mask.cus}) for mask in masks]
+    events += [(at_ns, {"paused": paused}) for at_ns, paused in pauses]
+    state = QueueChange(0, None, False)
+    for at_ns, change in sorted(events, key=lambda event: event[0]):
+        state = state._replace(at_ns=at_ns, **change)
+        yield state
 
 
 @lru_cache(maxsize=256)
-def _reach(mask: frozenset[int] | None, cus: int, xcds: int) -> frozenset[int]:
+def _cus(digits: str) -> frozenset[int]:
+    return cus_of(int(digits, 16))
+
+
+@lru_cache(maxsize=256)
+def reach(mask: frozenset[int] | None, cus: int, xcds: int) -> frozenset[int]:
     """Bit i is on XCD i modulo their number, and an XCD with no bit runs on all of its CUs."""
     named = {cu for cu in mask or () if cu < cus}
     masked_xcds = {cu % xcds for cu in named}

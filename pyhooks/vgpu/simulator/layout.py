@@ -15,7 +15,7 @@ STAMP = "stamp"
 # struct gpu of csrc/sim/books.h: id, render minor, gfx version, chip, CUs, XCDs, bytes, PCI address, APU.
 GPU_RECORD = struct.Struct("=6IQ15s?")
 
-_BOOKS_VERSION = b"books 1\n"  # raise it when csrc/sim/books.h changes
+_BOOKS_VERSION = b"books 2\n"  # raise it when csrc/sim/books.h changes
 
 
 def current_stamp() -> bytes:
