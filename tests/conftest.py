@@ -128,3 +128,12 @@ def tenant(request: pytest.FixtureRequest, bench: Bench) -> Launcher:
     if request.param == "slice":
         return bench.make_slice(1 << 30)
     return bench.hami(HIP_DEVICE_MEMORY_LIMIT="1024m")
+
+
+@pytest.fixture
+def _in_this_process(bench, monkeypatch):
+    """Points the Python API at the bench."""
+    for name in os.environ.keys() - bench.command_environment.keys() - {"PYTEST_CURRENT_TEST"}:
+        monkeypatch.delenv(name)
+    for name, value in bench.command_environment.items():
+        monkeypatch.setenv(name, value)

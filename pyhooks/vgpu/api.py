@@ -93,7 +93,7 @@ class Slice:
     def end_reason(self) -> str | None:
         """It is `recalled` once the agent has ended its GPU processes to get borrowed memory back."""
         self._lease.refresh()
-        return self._lease.record.end_reason
+        return self._lease.end_reason
 
     def environment(self, base: Mapping[str, str] | None = None) -> dict[str, str]:
         """`base`, by default os.environ, changed so that a program started with it is in the slice."""

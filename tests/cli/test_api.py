@@ -15,13 +15,7 @@ from support import CHECKOUT
 from support.bench import Launcher
 from support.client import GIB, OUT_OF_MEMORY
 
-
-@pytest.fixture(autouse=True)
-def _on_the_bench(bench, monkeypatch):
-    for name in os.environ.keys() - bench.command_environment.keys() - {"PYTEST_CURRENT_TEST"}:
-        monkeypatch.delenv(name)
-    for name, value in bench.command_environment.items():
-        monkeypatch.setenv(name, value)
+pytestmark = pytest.mark.usefixtures("_in_this_process")
 
 
 def test_reserve_limits_resizes_and_reports(bench):

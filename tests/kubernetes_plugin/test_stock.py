@@ -128,9 +128,24 @@ def test_memory_that_a_resize_adds_to_a_pod_is_not_given_to_another(make_stage):
     stage.set_status(pod, startTime="2026-01-01T00:00:00Z")
     stage.wait_for_owners("team/grown/app")
     (entry,) = stage.host.registry.live_entries()
-    update.resize(stage.host, entry.name, 140 << 30)
+    update.resize(stage.host, entry.name, parse_request(memory="140G"))
     wait_for(lambda: stage.kubelet.healthy(QUARTER) == ids[:2])
     take(stage, stage.add_pod("second", APP), 1)
     assert "is free" in stage.refusal(stage.add_pod("third", APP), resource=QUARTER, ids=[ids[2]])
     live = stage.host.registry.live_entries()
     assert sum(one.memory_bytes for entry in live for one in entry.allocations) == 180 << 30
+
+
+def test_a_layout_gives_its_slices_ceilings_and_makes_them_lend(make_stage):
+    size = "{cores: 25, memory: 2G, max_cores: 60, max_memory: 8G, lend: [cores]}"
+    stage = make_stage("mi300x").start(f"resources: {{gpu-quarter: {size}}}\n{FOUR}")
+    take(stage, stage.add_pod("pod", APP), 0, 1)
+    (entry,) = stage.host.registry.live_entries()
+    assert (entry.allocations[0].max_cus, entry.grant.gpus[0].loans.max_bytes) == (304, 16 << 30)
+    assert (entry.record.lends_cores, entry.record.lends_memory, entry.grant.is_elastic) == (
+        True,
+        False,
+        True,
+    )
+    with pytest.raises(VgpuError, match="Kubernetes counts them"):
+        update.resize(stage.host, entry.name, parse_request(cores=75))

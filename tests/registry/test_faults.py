@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import functools
 import itertools
+import operator
 import os
 import resource
 import shutil
@@ -46,6 +48,12 @@ class Scene:
     def create(self, name, gib):
         standing.create(self.host, parse_request(memory=gib * GIB, cores=25), book.Description(name))
 
+    def resize(self, name, **request):
+        update.resize(self.host, name, parse_request(**request))
+
+    def pool(self):
+        standing.create(self.host, parse_request(memory=GIB), book.Description("pool"))
+
     def limits_gib(self):
         return {one.slice_name: one.allocation.memory_bytes // GIB for one in self.host.bookings()}
 
@@ -61,7 +69,9 @@ class Scene:
     def check(self, allowed):
         """The neighbour is untouched, what is listed works, and all other room can be booked."""
         limits = self.limits_gib()
-        assert limits in allowed
+        assert limits in [*allowed, *({**one, "pool": 1} for one in allowed if one)]
+        masks = [one.allocation.cu_mask for one in self.host.bookings() if one.allocation.exclusive]
+        assert sum(masks) == functools.reduce(operator.or_, masks)
         with self.host.registry.opened(self.job.id) as folder:
             grant = os.open(vgpu_shim.GRANT_NAME, os.O_RDONLY, dir_fd=folder)
         assert vgpu_shim.read_grant(grant).gpus[0].limit_bytes == limits["job"] * GIB
@@ -91,7 +101,7 @@ OPERATIONS = {
     "sweep": (Scene.leave_a_dead_slice, lambda scene: scene.book("new", 80), None),
     "create": (None, lambda scene: scene.create("new", 30), {**BEFORE, "new": 30}),
     "join after a resize": (
-        lambda scene: [update.resize(scene.host, "web", gib * GIB) for gib in (10, 20)],
+        lambda scene: [scene.resize("web", memory=gib * GIB) for gib in (10, 20)],
         lambda scene: standing.join(scene.host, "web").release(False),
         BEFORE,
     ),
@@ -100,8 +110,9 @@ OPERATIONS = {
         lambda scene: standing.join(scene.host, "web").release(False),
         BEFORE,
     ),
-    "raise": (None, lambda scene: update.resize(scene.host, "job", 120 * GIB), {**BEFORE, "job": 120}),
-    "lower": (None, lambda scene: update.resize(scene.host, "web", 10 * GIB), {**BEFORE, "web": 10}),
+    "raise": (None, lambda scene: scene.resize("job", memory=120 * GIB), {**BEFORE, "job": 120}),
+    "lower": (None, lambda scene: scene.resize("web", memory=10 * GIB), {**BEFORE, "web": 10}),
+    "move the pool's CUs to a slice": (Scene.pool, lambda scene: scene.resize("web", cores=50), BEFORE),
     "remove": (None, lambda scene: standing.remove(scene.host, "web"), {"job": 100}),
 }
 

@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     flags = {name: getattr(arguments, name) for name in _REQUEST_FLAGS}
     if arguments.priority is None and all(value is None for value in flags.values()):
-        raise UsageError("there is nothing to change", "give --memory, --cores or another option of --help")
+        raise UsageError(
+            "there is nothing to change", "give --memory, --cores or another: see vgpu resize --help"
+        )
     request = parse_request(**flags)
     allocations, warnings = resize(
         open_host(arguments.simulate), arguments.slice, request, arguments.priority

@@ -21,7 +21,7 @@ from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.preflight.command import CommandError, UnenforceableError, check_command, find_command
 from vgpu.preflight.launchers import may_be_apptainer
-from vgpu.registry.record import RECALLED, RUN
+from vgpu.registry.record import RECALLED
 from vgpu.registry.shim_copy import lasting_shim
 from vgpu.slices import book
 from vgpu.slices.environment import slice_variables
@@ -132,7 +132,7 @@ def _run(arguments: argparse.Namespace, words: Sequence[str]) -> int:
     # Without the command's words, so that `pkill -f train.py` signals it once, and not us too.
     set_title(_PROGRAM, *words[: -len(command)])
     outcome, usage = start(lease, arguments.on_escape == "kill")
-    if lease.record.end_reason == RECALLED and lease.record.kind == RUN:
+    if lease.end_reason == RECALLED:
         say(_PROGRAM, _recall_notice(lease))
     if arguments.report:
         _report(lease, usage)

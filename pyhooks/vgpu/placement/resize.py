@@ -55,6 +55,8 @@ def _resized(
     new = with_ceilings(old, request, room)._replace(awaited_cu_mask=0)
     if request.memory is not None:
         new = new._replace(memory_bytes=wanted_bytes(request.memory, room))
+    if old.borrowed_bytes:  # the loan is whatever it holds above the new guarantee
+        new = new._replace(borrowed_bytes=max(0, old.memory_bytes + old.borrowed_bytes - new.memory_bytes))
     if new.memory_bytes > old.memory_bytes:
         if measure_outside and (outside := measure_outside([old.gpu]).get(old.gpu.id)):
             room = find_room(old.gpu, others, policy, bound, booking.turn, outside)

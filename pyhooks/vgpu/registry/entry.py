@@ -18,11 +18,13 @@ from vgpu.registry import folder as slice_folder
 from vgpu.registry import record
 from vgpu.registry.record import Record
 from vgpu_shim import GpuGrant, Grant, ShimError, Usage
+from vgpu_shim.grant import Loans
 from vgpu_shim.tuples import NamedTuple
 
 _AWAITED_SECONDS = 10.0
 # A process may act on a loan for a moment after it has lapsed.
 _LOAN_MARGIN_SECONDS = 1.0
+_NO_LOANS = Loans()
 
 
 class Entry(NamedTuple):
@@ -134,15 +136,18 @@ def with_record(entry: Entry, content: Record | None, gpus: Sequence[Gpu]) -> En
 
 def _as_granted(recorded: Allocation, granted: GpuGrant, grant: Grant) -> Allocation:
     """They differ for a moment during a change, and after one that was cut short. Then both count."""
-    cu_mask = _granted_cu_mask(granted, recorded.gpu) or (recorded.cu_mask if granted.cus is None else 0)
+    # A GPU that has gone has no CUs to count.
+    cu_mask = _granted_cu_mask(granted, recorded.gpu) if recorded.gpu.cus else recorded.cu_mask
     loans = granted.loans
+    live = loans if (loans.borrowed_bytes or loans.borrowed_cu_mask) and _loans_may_hold(grant) else _NO_LOANS
     return recorded._replace(
         memory_bytes=granted.limit_bytes,
         cu_mask=cu_mask,
         still_used_bytes=recorded.held_bytes if recorded.held_bytes > granted.limit_bytes else 0,
         still_used_cu_mask=(recorded.cu_mask | recorded.still_used_cu_mask) & ~cu_mask,
         lent_bytes=min(loans.lent_bytes, granted.limit_bytes),
-        borrowed_cu_mask=loans.borrowed_cu_mask if loans.borrowed_cu_mask and _loans_may_hold(grant) else 0,
+        borrowed_bytes=max(recorded.borrowed_bytes, live.borrowed_bytes),
+        borrowed_cu_mask=live.borrowed_cu_mask,
     )
 
 

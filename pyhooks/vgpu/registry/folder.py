@@ -122,16 +122,20 @@ def write_grant(folder: int, content: Record, agent_seen_at_ns: int | None = Non
 
 
 def change_grant(grant: int, content: Record) -> None:
-    """Makes a grant say what the record does. What a slice has borrowed is for the agent to write."""
+    """Makes a grant say what the record does. It starts no loan: that is for the agent."""
     old = vgpu_shim.read_grant(grant)
     if content.is_elastic and not old.is_elastic:
         changes.set_elastic(grant, True)  # first, since only an elastic slice may have no CUs
     for one, granted in zip(content.allocations, old.gpus, strict=True):
-        # Before the limit, so that a raise gives no memory that a borrower still holds.
-        if one.lent_bytes != granted.loans.lent_bytes:
+        # What lowers the limit in force goes first, so that it never passes both the old one and the new.
+        if one.borrowed_bytes < granted.loans.borrowed_bytes:
+            changes.set_borrowed_bytes(grant, granted.gpu_id, one.borrowed_bytes)
+        if one.lent_bytes > granted.loans.lent_bytes:
             changes.set_lent_bytes(grant, granted.gpu_id, one.lent_bytes)
         if one.memory_bytes != granted.limit_bytes:
             changes.set_limit(grant, granted.gpu_id, one.memory_bytes)
+        if one.lent_bytes < granted.loans.lent_bytes:
+            changes.set_lent_bytes(grant, granted.gpu_id, one.lent_bytes)
         max_bytes = one.max_memory_bytes if one.max_memory_bytes > one.memory_bytes else 0
         if max_bytes != granted.loans.max_bytes:
             changes.set_max_bytes(grant, granted.gpu_id, max_bytes)

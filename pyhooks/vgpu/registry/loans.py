@@ -6,6 +6,8 @@ that a kill at any point leaves nothing overbooked.
 
 from __future__ import annotations
 
+import time
+
 from vgpu.placement.allocation import Allocation
 from vgpu.registry import folder as slice_folder
 from vgpu.registry.entry import Entry
@@ -47,7 +49,8 @@ def set_lent(change: Transaction, entry: Entry, gpu_id: int, lent_bytes: int) ->
 def set_recalled(change: Transaction, entry: Entry, is_recalled: bool) -> Entry:
     """Tells the slice why its GPU processes are being ended. The record keeps that reason for good."""
     if is_recalled:
-        _write_record(change, entry, entry.writable_record("recall")._replace(end_reason=RECALLED))
+        content = entry.writable_record("recall")._replace(end_reason=RECALLED, end_reason_at=time.time())
+        _write_record(change, entry, content)
     with change.open_grant(entry) as grant:
         changes.set_recalled(grant, is_recalled)
     return change.reread(entry)

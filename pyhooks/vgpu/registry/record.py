@@ -73,7 +73,8 @@ class Record(NamedTuple):
     awaited_at: float | None = None
     """When a resize began to wait for CUs. If it was killed meanwhile, they come free by themselves."""
     end_reason: str | None = None
-    """Why the agent ended its GPU processes."""
+    end_reason_at: float | None = None
+    """Why and when the agent last ended its GPU processes."""
     version: int = VERSION
 
     @property
@@ -118,6 +119,7 @@ def decode(content: bytes, gpus: Sequence[Gpu]) -> Record:
             earlier_cu_seconds=_optional_float(fields.get("earlier_cu_seconds")),
             awaited_at=_optional_float(fields.get("awaited_at")),
             end_reason=_optional(fields.get("end_reason"), str),
+            end_reason_at=_optional_float(fields.get("end_reason_at")),
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError, VgpuError) as error:
         raise RecordError("its record is damaged") from error

@@ -150,7 +150,7 @@ class Transaction:
             slice_folder.revoke(folder)  # first, so that a full file system has room for the new files
             self._write_files(folder, entry.id, entry.uid, content)
 
-    def resize(self, entry: Entry, content: Record) -> Entry:
+    def resize(self, entry: Entry, content: Record, only_cus: bool = False) -> Entry:
         """Brings the guarantees, ceilings and priority in `content` into force."""
         now = time.time()
         content = content._replace(
@@ -166,7 +166,7 @@ class Transaction:
                 for new, old in zip(content.allocations, entry.allocations, strict=True)
             ),
         )
-        self._update_with_backstop(entry, content)
+        self._update_with_backstop(entry, content, only_cus)
         self._freed.append(entry.id)
         if entry.grant is not None:
             with self.open_grant(entry) as grant:
@@ -176,7 +176,7 @@ class Transaction:
         allocations = entry.allocations
         if entry.grant_inode is None:
             allocations = tuple(one._replace(still_used_bytes=0) for one in allocations)
-        self._update_with_backstop(entry, content._replace(allocations=allocations))
+        self._update_with_backstop(entry, content._replace(allocations=allocations), only_cus)
         return self.reread(entry)
 
     @contextlib.contextmanager
@@ -257,9 +257,9 @@ class Transaction:
             ):
                 slice_folder.write_record(folder, content, durable=True)
 
-    def _update_with_backstop(self, entry: Entry, content: Record) -> None:
+    def _update_with_backstop(self, entry: Entry, content: Record, only_cus: bool) -> None:
         self.update(entry, content)
-        if content.cgroup is None:
+        if content.cgroup is None or only_cus:
             return
         try:
             dmem.move_backstop(self.registry.sysroot, content.cgroup, entry.id, entry.uid, dmem_caps(content))

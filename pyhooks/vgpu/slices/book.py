@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import time
@@ -158,7 +157,9 @@ def make_offer(
         check_ceilings(asked, one)
         if bound := (outer.bounds or {}).get(one.gpu.id):
             allocations[position] = one._replace(cap_bytes=bound.memory_bytes, cap_cu_mask=bound.cu_mask)
-    content = elastic.with_lending(new_record(name, record.RUN, uid, allocations, policy), request)._replace(
+    content = elastic.with_lending(
+        new_record(name, record.RUN, uid, allocations, policy), request.lend
+    )._replace(
         labels=description.labels,
         priority=description.priority or environment.inherited_priority(host.environ),
         oversubscribe=environment.inherited_oversubscribe(host.environ),
@@ -224,15 +225,18 @@ def _place_gently(
 ) -> list[Allocation]:
     """Where it disturbs nobody; else where a shared pool shrinks; else where borrowers are ended."""
     unrecalled = [entry._replace(can_be_recalled=False) if entry.can_be_recalled else entry for entry in live]
+    tried = bookings_of(unrecalled, parent)
     try:
-        return place_beside(bookings_of(unrecalled, parent))
+        return place_beside(tried)
     except NoRoomError as error:
-        if not error.waiting_helps:
-            raise
-    if any(entry.can_be_recalled for entry in live):
-        with contextlib.suppress(NoRoomError):
-            return place_beside(settle.yielding_bookings(host, unrecalled, parent))
-    return place_beside(settle.yielding_bookings(host, live, parent))
+        refusal = error
+    for entries in (unrecalled, live):
+        if refusal.waiting_helps and (bookings := settle.yielding_bookings(host, entries, parent)) != tried:
+            try:
+                return place_beside(tried := bookings)
+            except NoRoomError as error:
+                refusal = error
+    raise refusal
 
 
 def _recall_warnings(

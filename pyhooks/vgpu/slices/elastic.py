@@ -26,10 +26,10 @@ def with_admins_defaults(request: Request, uid: int, policy: Policy) -> Request:
     return request.as_best_effort() if caps.best_effort and not request.names_cus else request
 
 
-def with_lending(content: Record, request: Request) -> Record:
-    if request.lend is None:
+def with_lending(content: Record, lend: frozenset[str] | None) -> Record:
+    if lend is None:
         return content
-    return content._replace(lends_cores="cores" in request.lend, lends_memory="memory" in request.lend)
+    return content._replace(lends_cores="cores" in lend, lends_memory="memory" in lend)
 
 
 def nested_error() -> VgpuError:

@@ -32,11 +32,17 @@ class Lease:
         self.id = slice_id
         self.record = record
         self.warnings = warnings
+        self._earlier_reason_at = record.end_reason_at
         self._policy = host.policy()
         self._choice = host.choice()
         self.link = change.link_shim(slice_id)
         check_audit_path(host.registry.folder, self.link)
         self._hold()
+
+    @property
+    def end_reason(self) -> str | None:
+        """As of the last `refresh`. A standing slice's record may have one from before this lease."""
+        return None if self.record.end_reason_at == self._earlier_reason_at else self.record.end_reason
 
     def held_again(self) -> Lease:
         """A lease of its own for a forked process, whose copy of this one shares its parent's hold."""

@@ -160,7 +160,7 @@ def _pools_to_move(
 
 
 def _resize(change: Transaction, entry: Entry, allocations: tuple[Allocation, ...]) -> str:
-    change.resize(entry, entry.writable_record("resize")._replace(allocations=allocations))
+    change.resize(entry, entry.writable_record("resize")._replace(allocations=allocations), only_cus=True)
     return entry.id
 
 

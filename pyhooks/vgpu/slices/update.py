@@ -120,12 +120,18 @@ def _resized_record(
         content = content._replace(overdraft_bytes=policy.overdraft_bytes(allocations))
     if priority is not None:
         content = content._replace(priority=None if priority == "normal" else parse_priority(priority))
-    return elastic.with_lending(content, request)._replace(allocations=tuple(allocations), awaited_at=None)
+    return elastic.with_lending(content, request.lend)._replace(
+        allocations=tuple(allocations), awaited_at=None
+    )
 
 
 def _check_can_follow(entry: Entry, content: Record, request: Request) -> None:
     if entry.parent is not None and request.is_elastic:
         raise elastic.nested_error()
+    if content.overdraft_bytes is None and request.is_elastic:
+        raise VgpuError(
+            f"slice {entry.name!r} cannot lend or borrow: it has the shim of an earlier vgpu", "make it again"
+        )
     if content.kind == POD and request.names_cus:
         raise VgpuError(
             f"cannot change the CUs of slice {entry.name!r}: Kubernetes counts them",

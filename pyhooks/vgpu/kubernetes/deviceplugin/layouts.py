@@ -19,12 +19,13 @@ from vgpu.placement.admin_file import parse_gpu_names
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
+from vgpu.placement.resize import check_ceilings
 from vgpu.request.parse import Request, RequestError, parse_request
 from vgpu.request.values import bad_value, parse_count, show
 
 _VENDOR = "amd.com"
 _RESOURCE_NAME = r"([a-z0-9]([a-z0-9.-]{0,200}[a-z0-9])?/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
-_SIZE_KEYS = ("memory", "cores", "cus", "align")
+_SIZE_KEYS = ("memory", "cores", "cus", "align", "max_memory", "max_cores", "lend", "best_effort")
 _LAYOUT_KEYS = ("nodes", "model", "gpus", "slices")
 _MOST_SLICES = 256
 
@@ -58,6 +59,7 @@ class Slot(NamedTuple):
     id: str
     resource: str
     allocation: Allocation
+    lend: frozenset[str] = frozenset()
 
 
 class Layouts(NamedTuple):
@@ -75,6 +77,7 @@ class Layouts(NamedTuple):
             bookings = [Booking(slot.resource, slot.allocation) for slot in slots]
             try:
                 allocation = place(self.sizes[resource], [gpu], bookings, policy)[0]
+                check_ceilings(self.sizes[resource], allocation)
             except NoRoomError as error:
                 raise LayoutError(
                     f"{self.file}: {resource} does not fit its layout: {error.problem}",
@@ -82,7 +85,8 @@ class Layouts(NamedTuple):
                 ) from error
             # A changed layout gets new ids, since running pods keep the old ones.
             shape = zlib.crc32(f"{resource} {allocation.memory_bytes} {allocation.cu_mask}".encode())
-            slots.append(Slot(f"{gpu.id}#{len(slots)}-{shape:08x}", resource, allocation))
+            lend = self.sizes[resource].lend or frozenset()
+            slots.append(Slot(f"{gpu.id}#{len(slots)}-{shape:08x}", resource, allocation, lend))
         return slots
 
 
@@ -102,6 +106,8 @@ def merge_slots(slots: Iterable[Slot]) -> list[Allocation]:
         parts[0].allocation._replace(
             memory_bytes=sum(part.allocation.memory_bytes for part in parts),
             cu_mask=reduce(or_, (part.allocation.cu_mask for part in parts)),
+            max_memory_bytes=sum(part.allocation.max_memory_bytes for part in parts),
+            max_cus=min(sum(part.allocation.max_cus for part in parts), parts[0].allocation.gpu.cus),
         )
         for parts in _by_gpu(slots).values()
     ]
@@ -167,8 +173,12 @@ def _parse_size(value: object, resource: str) -> Request:
         return parse_request(**size)
     except RequestError as error:
         # The keys are vgpu-run's flags.
-        problem, hint = (re.sub(r"--(?=[a-z])", "", text or "") for text in (error.problem, error.hint))
+        problem, hint = (re.sub(r"--([a-z-]+)", _as_key, text or "") for text in (error.problem, error.hint))
         raise VgpuError(f"{resource}: {problem}", hint) from error
+
+
+def _as_key(flag: re.Match[str]) -> str:
+    return flag[1].replace("-", "_")
 
 
 def _parse_layout(value: object, where: str, sizes: Mapping[str, Request]) -> Layout:

@@ -17,6 +17,7 @@ from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import verify
 from vgpu.placement.room import bookings_by_gpu
 from vgpu.registry.entry import Entry, bookings_of
+from vgpu.slices.elastic import with_lending
 
 _log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ class StockMode:
         host, names = self._node.host, [slot.id for slot in slots]
         allocations = self._merge(slots)
         content = claims.new_pod_record(slots[0].resource.partition("/")[2], allocations, host.policy())
-        content = content._replace(labels={_SLOTS: " ".join(names)})
+        content = with_lending(content, slots[0].lend)._replace(labels={_SLOTS: " ".join(names)})
         with host.transaction() as change:
             # An idle slice of the same slot is an init container's, or that of a pod which has just ended.
             if holders := [
@@ -119,12 +120,12 @@ class StockMode:
         }
 
     def _outside_bookings(self, live: Sequence[Entry]) -> list[Booking]:
-        """What the kubelet does not count: an earlier layout or plugin, vgpu-run, and what a resize added."""
+        """What the kubelet does not count: an earlier layout or plugin, vgpu-run, resizes and loans."""
         bookings = bookings_of(entry for entry in live if not self._has_slots(entry))
         for entry in filter(self._has_slots, live):
             slots = self._merge([self._slots[name] for name in _slots_of(entry)])
             slots_bytes = {one.gpu.id: one.memory_bytes for one in slots}
-            for one in entry.allocations:
+            for one in (booking.allocation for booking in bookings_of([entry])):
                 if (added_bytes := one.held_bytes - slots_bytes.get(one.gpu.id, 0)) > 0:
                     bookings.append(Booking(entry.name, Allocation(one.gpu, added_bytes, 0, exclusive=True)))
         return [*bookings, *(self._node.legacy.bookings if self._node.legacy else ())]
