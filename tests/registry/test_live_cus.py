@@ -188,5 +188,5 @@ def test_the_account_has_the_cus_of_each_period(bench, monkeypatch):
             now[0] += 3600
             held.resize(**change)
         now[0] += 1800
-    (account,) = json.loads(bench.vgpu("ps", "--history", "--json").stdout)["slices"]
+    (account,) = json.loads(bench.vgpu("ps", "--history", "--json").stdout)
     assert account["cu_hours"] == pytest.approx(100 + 20 + 10)

@@ -93,7 +93,9 @@ def test_a_best_effort_slice_fits_where_no_cu_is_free(bench):
     vgpu.create("whole", cores=100, memory="1G")
     (gpu,) = dry_run(bench, "--best-effort", "--memory", "4G", "--max-cores", "50")["gpus"]
     assert (gpu["cus"], gpu["max_cus"], gpu["max_memory_bytes"]) == (0, 152, 4 * GIB)
-    with pytest.warns(RuntimeWarning), vgpu.reserve(best_effort=True) as held:
+    with pytest.warns(RuntimeWarning):
+        held = vgpu.reserve(best_effort=True)
+    with held:
         assert (held.gpus[0].cus, held.gpus[0].memory_bytes) == (frozenset(), GIB)
         assert share_of(bench, held.name).max_memory_bytes == 191 * GIB
         vgpu.remove("whole")
