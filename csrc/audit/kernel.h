@@ -11,13 +11,15 @@ enum kfd_request {
     KFD_CREATE_QUEUE = 0x02,
     KFD_DESTROY_QUEUE = 0x03,
     KFD_UPDATE_QUEUE = 0x07,
-    KFD_FIRST_EVENT_CALL = 0x08,
-    KFD_LAST_EVENT_CALL = 0x0c,
+    KFD_CREATE_EVENT = 0x08, /* the event calls reach from here */
+    KFD_DESTROY_EVENT = 0x09,
+    KFD_WAIT_EVENTS = 0x0c, /* to here */
     KFD_ACQUIRE_VM = 0x15,
     KFD_ALLOCATE = 0x16,
     KFD_FREE = 0x17,
     KFD_SET_CU_MASK = 0x1a,
     KFD_IMPORT_DMABUF = 0x1d,
+    KFD_MAKE_COOPERATIVE = 0x1e, /* ALLOC_QUEUE_GWS */
     KFD_SVM = 0x20,
     KFD_SET_XNACK_MODE = 0x21,
     KFD_AVAILABLE_MEMORY = 0x23,
@@ -27,6 +29,7 @@ enum kfd_request {
 };
 
 #define KFD_DESTROY_QUEUE_REQUEST 0xc0084b03UL
+#define KFD_UPDATE_QUEUE_REQUEST 0x40184b07UL
 #define KFD_SET_CU_MASK_REQUEST 0x40104b1aUL
 #define KFD_SVM_ONE_ATTRIBUTE_REQUEST 0xc0204b20UL
 #define AMDGPU_INFO_REQUEST 0x40206445UL
@@ -35,7 +38,9 @@ enum { KFD_VRAM = 1, KFD_GTT = 2, KFD_USER_MEMORY = 4, KFD_AQL_QUEUE_MEMORY = 1 
 enum { KFD_QUEUE_PM4 = 0, KFD_QUEUE_AQL = 2, KFD_LOWEST_PRIORITY = 0, KFD_HIGHEST_PRIORITY = 15 };
 
 struct kfd_create_queue {
-    uint64_t addresses[4];
+    uint64_t ring_address;
+    const uint64_t *write_index, *read_index;
+    uint64_t doorbell_offset;
     uint32_t ring_bytes, gpu_id, type, percentage, priority, queue_id;
 };
 
@@ -51,6 +56,27 @@ struct kfd_update_queue {
 struct kfd_set_cu_mask {
     uint32_t queue_id, bit_count;
     const uint32_t *words;
+};
+
+struct kfd_make_cooperative {
+    uint32_t queue_id, resource_count; /* a count of 0 makes it an ordinary queue again */
+};
+
+enum { KFD_EVENT_MEMORY_FAULT = 8 };
+#define KFD_LONGEST_WAIT_MS UINT32_C(0xfffffffe) /* one more is for ever */
+
+struct kfd_create_event {
+    uint64_t page_offset;
+    uint32_t trigger_data, type, auto_reset, node, id, slot;
+};
+
+struct kfd_wait_events {
+    const struct kfd_event {
+        uint64_t age; /* of a signal's event; 0 where the runtime or the driver does not count them */
+        uint64_t unused[4];
+        uint32_t id, padding;
+    } *events;
+    uint32_t count, waits_for_all, timeout_ms, result;
 };
 
 struct kfd_acquire_vm {

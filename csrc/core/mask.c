@@ -17,6 +17,32 @@ struct vgpu_mask vgpu_mask_common(const struct vgpu_mask *a, const struct vgpu_m
     return common;
 }
 
+struct vgpu_mask vgpu_mask_union(const struct vgpu_mask *a, const struct vgpu_mask *b)
+{
+    struct vgpu_mask both;
+    for (size_t i = 0; i < COUNT_OF(both.words); i++)
+        both.words[i] = a->words[i] | b->words[i];
+    return both;
+}
+
+bool vgpu_mask_contains(const struct vgpu_mask *whole, const struct vgpu_mask *part)
+{
+    for (size_t i = 0; i < COUNT_OF(part->words); i++)
+        if (part->words[i] & ~whole->words[i])
+            return false;
+    return true;
+}
+
+bool vgpu_mask_equal(const struct vgpu_mask *a, const struct vgpu_mask *b)
+{
+    return vgpu_mask_contains(a, b) && vgpu_mask_contains(b, a);
+}
+
+bool vgpu_mask_is_empty(const struct vgpu_mask *mask)
+{
+    return vgpu_mask_contains(&(struct vgpu_mask){0}, mask);
+}
+
 uint32_t vgpu_mask_count(const struct vgpu_mask *mask)
 {
     uint32_t count = 0;

@@ -52,6 +52,10 @@ struct vgpu_mask vgpu_mask_translate(const struct vgpu_mask *relative, const str
 
 struct vgpu_mask vgpu_mask_first(uint32_t count);
 struct vgpu_mask vgpu_mask_common(const struct vgpu_mask *a, const struct vgpu_mask *b);
+struct vgpu_mask vgpu_mask_union(const struct vgpu_mask *a, const struct vgpu_mask *b);
+bool vgpu_mask_contains(const struct vgpu_mask *whole, const struct vgpu_mask *part);
+bool vgpu_mask_equal(const struct vgpu_mask *a, const struct vgpu_mask *b);
+bool vgpu_mask_is_empty(const struct vgpu_mask *mask);
 uint32_t vgpu_mask_count(const struct vgpu_mask *mask);
 
 /* Never 0. It is stored beside a set that changes in place. */

@@ -101,6 +101,14 @@ enum vgpu_counter { VGPU_USED, VGPU_RUNTIME, VGPU_MANAGED, VGPU_OVERDRAFT, VGPU_
 #define VGPU_TALLY_OF_MAKER (UINT64_C(1) << 35)
 #define VGPU_TALLY_PAGES (VGPU_TALLY_OF_MAKER - 1)
 
+/* How much a process's queues, or a slice's, have had to do. Times are by the wall clock. */
+struct vgpu_activity {
+    uint64_t active_at_ns; /* also while a paused queue has work, which is not busy time */
+    uint64_t busy_ms;
+    uint64_t counted_until_ms;
+    uint32_t recent[12]; /* the busy time in each of the last seconds; see ticks.c */
+};
+
 /* Figures of the whole slice. The peaks and the refusals outlive the processes. */
 struct vgpu_totals {
     uint64_t peak_bytes;
@@ -114,7 +122,9 @@ struct vgpu_totals {
     uint64_t peak_spilled_bytes;
     uint64_t spills[320];    /* a tally for each process whose runtime has memory in the host instead of in VRAM */
     uint64_t save_areas[64]; /* and for each that has queues' save areas in VRAM: a part of RUNTIME */
-    uint32_t reserved[240];
+    struct vgpu_activity activity;
+    uint32_t has_ticked; /* 1 once any process has */
+    uint32_t reserved[221];
 };
 
 /* One GPU. Counters of a kind lie side by side, because every allocation sums them. */
@@ -151,7 +161,8 @@ struct vgpu_ledger_head {
     uint64_t created_at_ns;
     uint64_t refusal_sequence;
     uint32_t recorder_pid; /* of the process whose environment is the grant */
-    uint32_t reserved[373];
+    uint32_t bell;         /* always 0; a process writes it to wake the agent */
+    uint32_t reserved[372];
     uint32_t gpu_ids[VGPU_MAX_GPUS]; /* of each column; filled from the front */
     struct vgpu_refusal refusals[VGPU_RECENT_REFUSALS];
 };
@@ -176,6 +187,18 @@ struct vgpu_holdings {
     uint64_t reserved[512];
 };
 
+/* One process's record of one GPU. There is one for each slot of each column, after the holdings. See ticks.h. */
+struct vgpu_tick {
+    uint64_t joined_at_ns; /* as in the slot. If it differs, the slot's owner has no record */
+    uint64_t ticked_at_ns; /* also set as a process that will tick joins */
+    uint64_t wanted_bytes; /* the limit that an allocation is waiting for, or 0 */
+    uint64_t asked_at_ns;
+    struct vgpu_mask cus; /* that its queues may be using. A CU is here before it is used */
+    struct vgpu_activity activity;
+    uint64_t reserved[3];
+};
+
+_Static_assert(sizeof(struct vgpu_tick) == 256, "released layout");
 _Static_assert(offsetof(struct vgpu_grant, gpus) == 4096, "released layout");
 _Static_assert(sizeof(struct vgpu_grant_gpu) == 256, "released layout");
 _Static_assert(sizeof(struct vgpu_ledger_head) == 4096, "released layout");

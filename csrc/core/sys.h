@@ -19,6 +19,7 @@
 #define PAGE_BYTES UINT64_C(4096)
 #define PATH_BYTES 4096
 #define MILLISECOND_NS UINT64_C(1000000)
+#define SECOND_NS (1000 * MILLISECOND_NS)
 
 /* The names differ from libc's so that this header can stand beside libc's in the Python binding. */
 enum {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Container, Iterator
 from itertools import takewhile
 
@@ -29,7 +30,7 @@ class Activity(NamedTuple):
     busy_ratio: float = 0.0
     """From 0 to 1, over the last ten seconds."""
     active_at_ns: int = 0
-    """By the wall clock. 0 is never."""
+    """By the wall clock. 0 is never. Work that waits in a paused queue counts here, but not as busy time."""
 
 
 class Tick(NamedTuple):
@@ -152,6 +153,9 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
 
     gpus = {}
     use = ffi.new("struct vgpu_use *")
+    ticks = _new_uncleared("struct vgpu_tick[]", head.slot_count)
+    report = ffi.new("struct vgpu_tick_report *")
+    activity, cus = report.activity, ffi.buffer(report.cus.words)  # views of `report`
     for index, gpu_id, column in _read_columns(ledger_fd, head, head.slot_count, gpu_ids):
         if column.totals.import_count:
             holdings = _new_uncleared("struct vgpu_holdings *")
@@ -159,11 +163,19 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
                 lib.vgpu_ledger_add_unpaid(ledger_fd, index, head.slot_count, is_live, column, holdings),
                 _ACTION,
             )
+        if live:
+            checked(lib.vgpu_ticks_read(ledger_fd, index, head.slot_count, ticks), _ACTION)
+        now_ns = time.time_ns()
         uses = []
         for slot, owner, process in live:
             if lib.vgpu_ledger_use(column, slot, owner, use):
                 own = Use(use.application_bytes, use.runtime_bytes, use.managed_bytes, use.overdraft_bytes)
                 own.spilled_bytes = use.spilled_bytes
+                if lib.vgpu_tick_describe(ticks + slot, owner, now_ns, report):
+                    cu_mask = int.from_bytes(cus[:], "little")
+                    own.tick = Tick(
+                        report.is_fresh, cu_mask, _activity(activity), report.wanted_bytes, report.asked_at_ns
+                    )
                 uses.append(own)
                 process.gpus[gpu_id] = own
         totals = column.totals
@@ -171,6 +183,9 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
         total.spilled_bytes = sum(own.spilled_bytes for own in uses)
         gpus[gpu_id] = GpuUsage(total, totals.peak_bytes, totals.peak_overdraft_bytes, totals.refusal_count)
         gpus[gpu_id].peak_spilled_bytes = totals.peak_spilled_bytes
+        if totals.has_ticked:
+            lib.vgpu_activity_describe(ffi.addressof(totals.activity), now_ns, ffi.addressof(activity))
+            gpus[gpu_id].activity = _activity(activity)
 
     refusals = sorted(
         Refusal(e.at_ns, e.gpu_id, e.pid, e.pid_namespace_inode, e.request_bytes, e.used_bytes, e.limit_bytes)
@@ -197,6 +212,10 @@ def read_environment_grant(ledger_fd: int) -> EnvironmentGrant | None:
         for index, gpu_id in sorted(places)
     )
     return EnvironmentGrant(head.created_at_ns, gpus)
+
+
+def _activity(report: Any) -> Activity:
+    return Activity(report.busy_seconds, report.busy_ratio, report.active_at_ns)
 
 
 def _read_head(ledger_fd: int) -> Any:

@@ -1,5 +1,6 @@
 #include "process.h"
 
+#include "compute/tick.h"
 #include "grant.h"
 #include "log.h"
 #include "resolve.h"
@@ -97,7 +98,7 @@ static void advance(const struct library *library, enum process_stage stage)
     if (slices.problem)
         vgpu_text_format(&problem, "%s", slices.problem);
     if (slices.problem || !open_ledgers(&problem) || !resolve_gpus(library, joining, &problem) ||
-        (joining && !take_slots(&problem))) {
+        (joining && !(take_slots(&problem) && tick_join(library, &problem)))) {
         /* Asking an SMI library is no use of the GPU, and the program may yet put its variables right. */
         if (!joining)
             return;
@@ -118,6 +119,14 @@ bool process_join(const struct library *library)
         advance(library, PROCESS_JOINED);
     mutex_unlock(&process.lock);
     return process_is_joined();
+}
+
+bool process_can_tick(void)
+{
+    for (size_t i = 0; i < COUNT_OF(process.fault_events); i++)
+        if (__atomic_load_n(&process.fault_events[i], __ATOMIC_SEQ_CST))
+            return true;
+    return false;
 }
 
 /* Until the runtime starts, the program may still choose other GPUs of its slice. */

@@ -3,6 +3,7 @@
 #ifndef VGPU_PROCESS_H
 #define VGPU_PROCESS_H
 
+#include "compute/state.h"
 #include "ledger.h"
 #include "memory/mark.h"
 #include "memory/records.h"
@@ -12,16 +13,26 @@
 
 enum { MAX_GPU_NODES = 256, UNLISTED = MAX_GPU_NODES };
 
+/* Whether a CU set was all of the set around it, when it had this check. */
+struct covering {
+    bool is_known, covers;
+    uint32_t check;
+};
+
 /* One slice's part in one GPU. */
 struct share {
     const uint64_t *limit_bytes; /* in the mapped grant */
+    const struct vgpu_grant_gpu *entry; /* NULL if the grant does not list the GPU */
     struct vgpu_column *column;
+    struct vgpu_tick *tick; /* NULL if the ledger had no room for it */
     uint32_t grant_index;
+    struct covering covering;
 };
 
 struct gpu {
     struct gpu_node node;
-    bool is_granted, is_masked, is_whole_card;
+    bool is_granted, is_whole_card;
+    bool is_masked, is_best_effort; /* these and `cus` are as the process started, and decide what it is told */
     uint64_t machine_index; /* its number in messages, as in `vgpu devices` */
     uint32_t position; /* among the GPUs that HSA lists in this process, or UNLISTED */
     struct vgpu_mask cus;
@@ -31,6 +42,9 @@ struct gpu {
     bool is_apu;                          /* known from then on too */
     uint64_t total_bytes;                 /* 0 if unknown */
     uint64_t last_refused_bytes, last_refused_at_ns;
+    struct vgpu_mask variable_cus; /* from this process's own HSA_CU_MASK, or empty */
+    struct covering variable_covering;
+    struct gpu_compute compute;
 };
 
 enum process_stage {
@@ -45,11 +59,14 @@ struct process {
     struct mutex lock;         /* for changing the stage, and for reading the GPUs while watching */
     struct mutex sharing_lock; /* for shared buffers, which take several steps to change; before any shard's */
     struct mutex tally_lock;   /* for this process's tallies in the ledgers; after any other */
+    struct mutex queue_lock;   /* for the queues and each GPU's `compute`; with no other */
     uint32_t pid;
     uint32_t gpu_count;
-    uint32_t priority;
-    uint32_t unmasked_queue_count;
-    bool oversubscribes, hides_gpus;
+    uint32_t queue_count, refused_queue_count;
+    bool oversubscribes, hides_gpus, has_lowered_priority;
+    bool has_records, has_ticked, may_borrow_cus, has_announced_recall;
+    uint64_t fault_events[4]; /* one for each runtime that is up; see events.c */
+    uint64_t ticked_at_ns;
     struct cu_settings cu_settings;
     bool has_warned_of_spills, has_warned_of_sharing;
     uint64_t managed_count, lingering_count, save_area_count, prefetch_count; /* of records */
@@ -63,9 +80,14 @@ struct process {
     uint32_t gpu_ids[MAX_GPU_NODES]; /* apart from `gpus`, so that a search reads few cache lines */
     struct gpu gpus[MAX_GPU_NODES];
     char visible_devices[sizeof "255," * VGPU_MAX_GPUS]; /* the chosen GPUs, as ROCr numbers them */
+    struct queue queues[MAX_QUEUES];
 } __attribute__((aligned(4096)));
 
 extern struct process process;
+
+#define FOR_EACH_GRANTED_GPU(gpu)                                                                                      \
+    for (struct gpu *gpu = process.gpus; gpu < process.gpus + process.gpu_count; gpu++)                                \
+        if (gpu->is_granted)
 
 /* Call before the first hook can run. */
 void process_prepare(void);
@@ -77,6 +99,9 @@ static inline bool process_is_joined(void)
 {
     return __atomic_load_n(&process.stage, __ATOMIC_ACQUIRE) == PROCESS_JOINED;
 }
+
+/* Whether a runtime is up that will give this process ticks. */
+bool process_can_tick(void);
 
 /* Takes `process.lock` and makes the GPUs readable without taking a slot. If it returns true, call process_unwatch. */
 bool process_watch(const struct library *library);

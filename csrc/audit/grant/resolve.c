@@ -60,18 +60,36 @@ static void narrow_cus(const struct resolution *resolution, struct gpu *gpu, uin
              flaw == VGPU_MASK_EMPTY ? "selects no CU of the slice" : vgpu_mask_problem(flaw), (uint64_t)index, cus);
 }
 
+/* A change is one write, so a set that stays torn for this long is damaged. */
+static bool read_whole_cus(const struct vgpu_grant_gpu *entry, struct vgpu_mask *cus)
+{
+    uint32_t check;
+    for (int waited_ms = 0; waited_ms < 200; waited_ms++, sys_sleep_ns(MILLISECOND_NS))
+        if (vgpu_grant_read_cus(entry, cus, &check))
+            return true;
+    return false;
+}
+
 static bool apply_entry(const struct resolution *resolution, size_t depth, struct gpu *gpu, uint32_t index)
 {
     const struct slice *slice = &slices.list[depth];
     const struct vgpu_grant_gpu *entry = index < slice->gpu_count ? &slice->grant->gpus[index] : NULL;
-    gpu->shares[depth] = (struct share){
-        .limit_bytes = entry ? &entry->limit_bytes : &slice->grant->other_gpus_limit_bytes, .grant_index = index};
+    const uint64_t *limit_bytes = entry ? &entry->limit_bytes : &slice->grant->other_gpus_limit_bytes;
+    gpu->shares[depth] = (struct share){.limit_bytes = limit_bytes, .entry = entry, .grant_index = index};
     /* A container counts only the GPUs that it has. */
     if (entry && entry->machine_number)
         gpu->machine_index = entry->machine_number - 1;
-    if (!entry || !vgpu_mask_count(&entry->cus))
+    struct vgpu_mask cus = {0};
+    if (entry && !read_whole_cus(entry, &cus)) {
+        vgpu_text_format(resolution->problem, "the CUs in the grant of %q are damaged (start the slice again)",
+                         slice->ledger_path);
+        return false;
+    }
+    bool is_best_effort = vgpu_grant_means_no_cus(slice->grant, &cus);
+    gpu->is_best_effort |= is_best_effort;
+    if (is_best_effort || vgpu_mask_is_empty(&cus))
         return true;
-    struct vgpu_mask all = vgpu_mask_first(gpu->node.geometry.cu_count), real = vgpu_mask_common(&entry->cus, &all);
+    struct vgpu_mask all = vgpu_mask_first(gpu->node.geometry.cu_count), real = vgpu_mask_common(&cus, &all);
     if (!vgpu_mask_count(&real)) {
         vgpu_text_format(resolution->problem, MASK_VARIABLE " names no CU that GPU %lu has (its CUs are 0-%lu)",
                          (uint64_t)index, (uint64_t)gpu->node.geometry.cu_count - 1);
@@ -187,8 +205,10 @@ static bool tighten_cus(const struct resolution *resolution, struct gpu *gpu, ui
     struct vgpu_mask cus, named;
     if (!settings_parse_mask(own_mask(resolution), index, &cus, &named, resolution->problem))
         return false;
-    if (vgpu_mask_has(&named, index))
+    if (vgpu_mask_has(&named, index)) {
+        gpu->variable_cus = cus;
         narrow_cus(resolution, gpu, index, &cus);
+    }
     return true;
 }
 
@@ -253,22 +273,17 @@ static bool apply_own_variables(const struct resolution *resolution)
     return check_strays(resolution, 0, &list, &strays);
 }
 
-/* Any slice, or the process itself, may lower the priority. Only all slices together can raise it or oversubscribe. */
+/* Only all slices together can oversubscribe. */
 static bool apply_switches(const struct resolution *resolution)
 {
     uint32_t own_priority;
     if (!settings_priority(&resolution->environment, &own_priority, resolution->problem) ||
         !settings_cu_reports(&resolution->environment, &process.cu_settings, resolution->problem))
         return false;
-    bool any_low = own_priority == VGPU_PRIORITY_LOW, all_high = true;
+    process.has_lowered_priority = own_priority == VGPU_PRIORITY_LOW;
     process.oversubscribes = true;
-    for (size_t depth = 0; depth < slices.count; depth++) {
-        const struct vgpu_grant *grant = slices.list[depth].grant;
-        any_low |= grant->priority == VGPU_PRIORITY_LOW;
-        all_high &= grant->priority == VGPU_PRIORITY_HIGH;
-        process.oversubscribes &= (grant->flags & VGPU_GRANT_OVERSUBSCRIBE) != 0;
-    }
-    process.priority = any_low ? VGPU_PRIORITY_LOW : all_high ? VGPU_PRIORITY_HIGH : VGPU_PRIORITY_UNCHANGED;
+    for (size_t depth = 0; depth < slices.count; depth++)
+        process.oversubscribes &= slice_has_flag(&slices.list[depth], VGPU_GRANT_OVERSUBSCRIBE);
     return true;
 }
 

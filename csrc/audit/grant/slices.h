@@ -3,6 +3,7 @@
 #define VGPU_SLICES_H
 
 #include "grant.h"
+#include "grant_live.h"
 #include "loader/library.h"
 #include "settings.h"
 
@@ -22,6 +23,11 @@ struct slices {
 };
 
 extern struct slices slices;
+
+static inline bool slice_has_flag(const struct slice *slice, enum vgpu_grant_flag flag)
+{
+    return __atomic_load_n(&slice->grant->flags, __ATOMIC_RELAXED) & flag;
+}
 
 /* The slice's ROCR_VISIBLE_DEVICES, or NULL if it has none. */
 static inline const char *slice_visible_devices(const struct slice *slice)

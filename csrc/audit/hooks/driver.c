@@ -1,4 +1,5 @@
 /* The driver boundary. Whichever API asked, all VRAM and every queue is got through these calls. */
+#include "events.h"
 #include "hooks.h"
 #include "kernel.h"
 #include "log.h"
@@ -78,13 +79,11 @@ static int kfd_call(const struct driver_call *call, unsigned number)
     case KFD_AVAILABLE_MEMORY:
         return report_available(call);
     case KFD_CREATE_QUEUE:
-        return queues_create(call);
     case KFD_UPDATE_QUEUE:
-        return queues_update(call);
     case KFD_SET_CU_MASK:
-        return queues_set_mask(call);
+    case KFD_MAKE_COOPERATIVE:
     case KFD_DESTROY_QUEUE:
-        return queues_destroy(call);
+        return queues_call(call, number);
     default:
         return allocations_kfd_call(call, number);
     }
@@ -113,9 +112,9 @@ static int allocate_by_drm(const struct driver_call *call)
 static int create_user_queue(const struct driver_call *call)
 {
     const struct amdgpu_user_queue *request = call->arguments;
-    const struct gpu *gpu = gpu_behind(call->fd);
-    if (!gpu || !gpu->is_masked || request->operation != AMDGPU_USER_QUEUE_CREATE ||
-        request->engine != AMDGPU_ENGINE_COMPUTE)
+    struct gpu *gpu = gpu_behind(call->fd);
+    if (!gpu || !gpu->is_granted || request->operation != AMDGPU_USER_QUEUE_CREATE ||
+        request->engine != AMDGPU_ENGINE_COMPUTE || queues_admit_unmaskable(call, gpu))
         return driver_forward(call);
     log_line(LOG_ERROR, "refusing a queue on GPU %lu: DRM user queues have no CU mask (unset HSA_ENABLE_DRM_DEBUG)",
              gpu->machine_index);
@@ -135,9 +134,9 @@ int ioctl_hook(int fd, unsigned long request, void *arguments, SITE_AFTER_3)
 {
     const struct driver_call call = {site, fd, request, arguments};
     unsigned type = request >> 8 & 0xff, number = request & 0xff;
-    /* Waiting for the GPU goes through the event calls. */
-    if (type == IOCTL_KFD && arguments && (number < KFD_FIRST_EVENT_CALL || number > KFD_LAST_EVENT_CALL))
-        return kfd_call(&call, number);
+    bool is_about_events = number >= KFD_CREATE_EVENT && number <= KFD_WAIT_EVENTS;
+    if (type == IOCTL_KFD && arguments)
+        return is_about_events ? events_call(&call, number) : kfd_call(&call, number);
     /* A process that never opened KFD uses DRM for graphics or video. */
     if (type == IOCTL_DRM && arguments && process_is_joined())
         return drm_call(&call, number);

@@ -81,6 +81,8 @@ static void report_cu_count_to_hip(const struct library *rocr, const struct gpu 
 /* A cooperative grid that does not fit on its CUs at once waits for ever at its barrier. */
 static void report_cooperation_to_hip(const struct library *rocr, const struct gpu *gpu, bool *is_supported)
 {
+    if (gpu->is_best_effort)
+        *is_supported = false;
     if (!*is_supported || !gpu->is_masked || !cu_count_for_hip(rocr, gpu).can_overfill)
         return;
     *is_supported = false;

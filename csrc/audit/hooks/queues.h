@@ -1,12 +1,14 @@
-/* Compute queues get the slice's CUs and priority on their way to the driver. Each returns as ioctl does. */
+/* Compute queues get the slice's CUs and priority on their way to the driver. */
 #ifndef VGPU_QUEUES_H
 #define VGPU_QUEUES_H
 
+#include "grant/process.h"
 #include "kernel.h"
 
-int queues_create(const struct driver_call *call);
-int queues_update(const struct driver_call *call);
-int queues_set_mask(const struct driver_call *call);
-int queues_destroy(const struct driver_call *call);
+/* For the calls that create, change or destroy a queue. Returns as ioctl does. */
+int queues_call(const struct driver_call *call, unsigned number);
+
+/* Whether the process may have a queue that takes no mask. If so, it counts as using every CU from now on. */
+bool queues_admit_unmaskable(const struct driver_call *call, struct gpu *gpu);
 
 #endif

@@ -14,11 +14,9 @@ enum record_space {
     RECORD_MANAGED,       /* these three by their address */
     RECORD_SAVE_AREA,
     RECORD_PREFETCH,
-    RECORD_QUEUE,
-    RECORD_UNMASKED_QUEUE,
 };
 
-/* Handles and queue ids are unique only for one descriptor. Other spaces leave `fd` 0. */
+/* Handles are unique only for one descriptor. Other spaces leave `fd` 0. */
 struct record_key {
     uint64_t id;
     int32_t fd;
