@@ -8,6 +8,7 @@ import vgpu_shim
 from vgpu.base.options import option
 from vgpu.base.units import MIB, WHOLE, Share, cus_of, format_count, format_cu_list, format_size
 from vgpu.base.users import user_name
+from vgpu.errors import NoRoomError
 from vgpu.hardware.geometry import aligned_count, geometry_of, valid_count
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking
@@ -93,6 +94,20 @@ def with_ceilings(allocation: Allocation, request: Request, room: Room) -> Alloc
         count = valid_count(room.gpu, request.max_cores.of(room.card_cu_mask.bit_count()))
         allocation = allocation._replace(max_cus=count)
     return allocation
+
+
+def check_ceilings(request: Request, allocation: Allocation) -> None:
+    """A ceiling that the request names must not lie below the guarantee."""
+    if request.max_memory is not None and allocation.max_memory_bytes < allocation.memory_bytes:
+        name, most, own = "max_memory", allocation.max_memory_bytes, allocation.memory_bytes
+        amounts = f"{format_size(most)}, below the slice's own {format_size(own)}"
+    elif request.max_cores is not None and allocation.exclusive and allocation.max_cus < allocation.cus:
+        name, amounts = "max_cores", f"{allocation.max_cus} CUs, below the slice's own {allocation.cus}"
+    else:
+        return
+    raise NoRoomError(
+        f"{option(name)} is {amounts}", f"raise it, or give a lower {option(name.removeprefix('max_'))}"
+    )
 
 
 def takes_what_is_left(request: Request) -> bool:

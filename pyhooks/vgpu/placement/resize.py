@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from vgpu.base.options import option
-from vgpu.base.units import format_size
 from vgpu.errors import NoRoomError
 from vgpu.placement.allocation import Allocation, Booking
-from vgpu.placement.fit import Shortage, fit_count, fit_memory, wanted_bytes, with_ceilings
+from vgpu.placement.fit import Shortage, check_ceilings, fit_count, fit_memory, wanted_bytes, with_ceilings
 from vgpu.placement.outside import MeasureOutside
 from vgpu.placement.place import inside_slice
 from vgpu.placement.policy import Policy
@@ -71,17 +70,3 @@ def _resized(
         new = new._replace(cu_mask=cu_mask, exclusive=True)
     check_ceilings(request, new)
     return new
-
-
-def check_ceilings(request: Request, allocation: Allocation) -> None:
-    """A ceiling that the request names must not lie below the guarantee."""
-    if request.max_memory is not None and allocation.max_memory_bytes < allocation.memory_bytes:
-        name, most, own = "max_memory", allocation.max_memory_bytes, allocation.memory_bytes
-        amounts = f"{format_size(most)}, below the slice's own {format_size(own)}"
-    elif request.max_cores is not None and allocation.exclusive and allocation.max_cus < allocation.cus:
-        name, amounts = "max_cores", f"{allocation.max_cus} CUs, below the slice's own {allocation.cus}"
-    else:
-        return
-    raise NoRoomError(
-        f"{option(name)} is {amounts}", f"raise it, or give a lower {option(name.removeprefix('max_'))}"
-    )

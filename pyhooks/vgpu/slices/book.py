@@ -14,11 +14,10 @@ from vgpu.base.units import format_size
 from vgpu.base.users import user_name
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.placement.allocation import Allocation, Booking
-from vgpu.placement.fit import takes_what_is_left
+from vgpu.placement.fit import check_ceilings, takes_what_is_left
 from vgpu.placement.outside import MeasureOutside
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
-from vgpu.placement.resize import check_ceilings
 from vgpu.placement.room import bookings_by_gpu, crowding_warning, find_room, shortfall_bytes
 from vgpu.registry import queue, record
 from vgpu.registry.entry import Entry, bookings_of

@@ -17,9 +17,9 @@ from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes.documents import read_documents
 from vgpu.placement.admin_file import parse_gpu_names
 from vgpu.placement.allocation import Allocation, Booking
+from vgpu.placement.fit import check_ceilings
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
-from vgpu.placement.resize import check_ceilings
 from vgpu.request.parse import Request, RequestError, parse_request
 from vgpu.request.values import bad_value, parse_count, show
 
