@@ -97,14 +97,14 @@ def toolchain(tmp_path_factory: pytest.TempPathFactory) -> Toolchain:
 def make_bench(
     request: pytest.FixtureRequest, rocm: Runtime, toolchain: Toolchain
 ) -> Iterator[Callable[..., Bench]]:
-    """`make_bench("w7900:2")`, or `make_bench(count=2)` for the default model."""
+    """`make_bench("w7900:2")`, or `make_bench(count=2, clock=True)` for the default model."""
     from support.bench import Bench
 
     benches: list[Bench] = []
 
-    def make(spec: str | None = None, count: int = 1) -> Bench:
+    def make(spec: str | None = None, count: int = 1, clock: bool = False) -> Bench:
         if spec is None and not request.config.getoption("--hardware"):
-            spec = f"{'mi300x' if rocm.version >= (6,) else 'mi210'}:{count}"
+            spec = f"{'mi300x' if rocm.version >= (6,) else 'mi210'}:{count}{'+clock' * clock}"
         # Not in tmp_path, whose parents other users cannot enter.
         folder = Path(tempfile.mkdtemp(prefix="vgpu-test-"))
         folder.chmod(0o755)

@@ -50,11 +50,6 @@ struct queue_tail {
     struct signal *inactive;
 };
 
-static void count_packet(const struct queue *queue)
-{
-    FETCH_ADD(LOAD(&queue->packet_count), 1);
-}
-
 /* The signal may be destroyed as soon as its value changes, so all else is read first. */
 static void add_to_signal(struct signal *signal, int64_t change)
 {
@@ -111,6 +106,18 @@ static void note_skipped_blit(struct queue *queue, const struct kernel *kernel)
     }
 }
 
+static void start_launch(struct queue *queue, const struct packet *packet)
+{
+    u64 workgroups = 1, group_items = 1;
+    for (size_t axis = 0; axis < COUNT(packet->dispatch.grid); axis++) {
+        u64 items = packet->dispatch.group[axis] ? packet->dispatch.group[axis] : 1;
+        u64 groups = (packet->dispatch.grid[axis] + items - 1) / items;
+        workgroups = smaller(workgroups * (groups ? groups : 1), UINT32_MAX);
+        group_items *= items;
+    }
+    queue->ending.start_ns = clock_start(queue, workgroups, group_items);
+}
+
 static bool dispatch(struct queue *queue, const struct packet *packet)
 {
     const struct queue_tail *tail = (const struct queue_tail *)queue->read_pointer;
@@ -130,6 +137,9 @@ static bool dispatch(struct queue *queue, const struct packet *packet)
     }
     if (kernel.kind == KERNEL_APPLICATION || run_rocr_blit(arguments, packet->dispatch.grid[0]) == BLIT_UNKNOWN) {
         FETCH_ADD(&queue->record->launches, 1);
+        if (this_machine()->has_clock) {
+            start_launch(queue, packet);
+        }
     }
     return true;
 }
@@ -151,7 +161,23 @@ static bool execute(struct queue *queue, const struct packet *packet, u32 type)
     }
 }
 
-bool aql_step(struct queue *queue)
+static void complete(struct queue *queue, u64 end_ns)
+{
+    const struct queue_tail *tail = (const struct queue_tail *)queue->read_pointer;
+    const struct ending *ending = &queue->ending;
+    if (ending->used_scratch && (LOAD(&tail->properties) & USE_SCRATCH_ONCE)) {
+        call_runtime(queue, RECLAIM_SCRATCH);
+    }
+    if (ending->signal) {
+        ending->signal->start_ns = ending->start_ns;
+        ending->signal->end_ns = end_ns;
+        add_to_signal(ending->signal, -1);
+    }
+}
+
+/* Hardware may move the read pointer past a launch as soon as that has begun. So does this, and a long
+ * launch with nothing behind it leaves the queue looking empty. */
+static bool take_packet(struct queue *queue)
 {
     const struct queue_tail *tail = (const struct queue_tail *)queue->read_pointer;
     if (queue->awaiting_runtime && LOAD(&tail->inactive->value) != 0) {
@@ -162,22 +188,33 @@ bool aql_step(struct queue *queue)
     u64 index = LOAD(queue->read_pointer);
     struct packet *packet = (struct packet *)(queue->ring + index * sizeof *packet % queue->ring_bytes);
     u32 type = LOAD(&packet->header) & 0xff;
-    u64 start_ns = now_ns();
+    queue->ending.start_ns = now_ns();
     if (!execute(queue, packet, type)) {
         return false;
     }
-    struct signal *completion = packet->completion;
-    bool used_scratch = type == PACKET_DISPATCH && packet->dispatch.private_bytes > 0 && tail->inactive;
-    count_packet(queue);
+    queue->ending.signal = packet->completion;
+    queue->ending.used_scratch = type == PACKET_DISPATCH && packet->dispatch.private_bytes > 0 && tail->inactive;
+    FETCH_ADD(&LOAD(&queue->work)->packets, 1);
     STORE(&packet->header, PACKET_INVALID);
     STORE(queue->read_pointer, index + 1);
-    if (used_scratch && (LOAD(&tail->properties) & USE_SCRATCH_ONCE)) {
-        call_runtime(queue, RECLAIM_SCRATCH);
+    return true;
+}
+
+bool aql_step(struct queue *queue)
+{
+    if (has_launch(queue)) {
+        u64 end_ns = clock_step(queue);
+        if (end_ns) {
+            complete(queue, end_ns);
+        }
+        return end_ns != 0;
     }
-    if (completion) {
-        completion->start_ns = start_ns;
-        completion->end_ns = now_ns();
-        add_to_signal(completion, -1);
+    if (!take_packet(queue)) {
+        clock_note_wait(queue);
+        return false;
+    }
+    if (!has_launch(queue)) {
+        complete(queue, queue->ending.signal ? now_ns() : 0);
     }
     return true;
 }

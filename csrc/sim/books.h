@@ -16,6 +16,9 @@
 #define MAX_QUEUE_RECORDS (1U << 18)
 #define MAX_MASK_RECORDS (1U << 19)
 #define MAX_PAUSE_RECORDS (1U << 19)
+#define MAX_RUNNING 256 /* launches on one GPU */
+#define MAX_CUS (CU_MASK_WORDS * 32UL)
+#define WAVES_PER_CU 32
 
 /* One record of the machine's `gpus` file, which vgpu.simulator.tree writes. */
 struct gpu {
@@ -25,6 +28,11 @@ struct gpu {
     bool is_apu;
 };
 
+/* The time for which changes of queues have stopped launches, and when the last stop ends. */
+struct stalls {
+    u64 total_ns, until_ns;
+};
+
 struct gpu_books {
     u64 grants; /* changes with every allocation; see books_charge */
     u64 peak_bytes;
@@ -32,7 +40,9 @@ struct gpu_books {
     u64 refusals;
     u64 last_packet_ns;
     u64 mask_changes, queue_updates; /* the calls that succeeded */
-    u64 padding;
+    u64 running_extent;
+    struct stalls stalls;
+    u64 padding[6];
 };
 
 /* What one process holds on one GPU. */
@@ -78,11 +88,18 @@ struct shared_buffer {
     struct buffer_metadata metadata;
 };
 
+/* What a queue did under one mask, or under none. */
+struct work {
+    u64 packets;
+    u64 cu_ns; /* only on a machine with a clock */
+};
+
 /* Queue, mask and pause records are only ever appended, so they outlive their process. */
 struct queue_record {
     u32 owner; /* written last */
     u32 pid, gpu, type, priority, destroyed, paused;
-    u64 launches, skipped_blits, unmasked_packets;
+    u64 launches, skipped_blits;
+    struct work unmasked;
 };
 
 /* What KFD's sysfs shows of the queue whose record has the same index. */
@@ -98,7 +115,8 @@ struct vm_file {
 struct mask_record {
     u32 queue; /* index of its queue record plus one; written last */
     u32 words[CU_MASK_WORDS];
-    u64 packets, at_ns;
+    u64 at_ns;
+    struct work work;
 };
 
 /* A queue was paused or resumed. */
@@ -107,6 +125,20 @@ struct pause_record {
     u32 paused;
     u64 at_ns;
 };
+
+/* A launch that is using CUs now. */
+struct running {
+    u32 owner; /* 0, or a dead one, in a free record */
+    u32 waves;
+    u64 until_ns;
+    float demand; /* the part of each of its CUs that it could keep busy */
+    u32 cus[CU_MASK_WORDS];
+};
+
+static inline bool has_cu(const u32 *words, u32 cu)
+{
+    return words[cu / 32] >> cu % 32 & 1;
+}
 
 struct fault {
     u32 failures_left, error;
@@ -127,11 +159,14 @@ struct books {
     struct queue_details queue_details[MAX_QUEUE_RECORDS];
     struct vm_file vm_files[MAX_GPUS][MAX_PROCESSES];
     u64 migrated_bytes[MAX_GPUS][MAX_PROCESSES]; /* host memory that a prefetch moved into VRAM */
+    struct running running[MAX_GPUS][MAX_RUNNING];
 };
 
 struct machine {
     const char *folder;
     struct books *books;
+    bool has_clock;
+    u64 stall_ns; /* of each change of a queue */
     u32 gpu_count;
     struct gpu gpus[MAX_GPUS];
 };
@@ -174,6 +209,14 @@ struct ipc_token shared_token(const struct machine *machine, u32 index);
 int shared_hold(const struct machine *machine, struct ipc_token token, u32 owner);
 void shared_release(const struct machine *machine, u32 index, u32 owner);
 u64 shared_unpaid_bytes(const struct machine *machine, u32 gpu);
+
+/* running.c */
+struct running *running_publish(const struct machine *machine, u32 gpu, struct running *record,
+                                const struct running *contents);
+void running_withdraw(struct running *record);
+void running_add_demand(const struct machine *machine, u32 gpu, const struct running *own, u64 now,
+                        float demand[MAX_CUS]);
+u32 running_occupied_cus(const struct machine *machine, u32 gpu, u32 owner);
 
 /* sensors.c. They belong to the card, so its partitions share them. */
 struct sensors {

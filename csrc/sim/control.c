@@ -76,16 +76,18 @@ static void write_queues(const struct books *books, FILE *out)
         u32 owner = LOAD(&queue->owner);
         if (owner) {
             bool computes = queue->type == QUEUE_AQL || queue->type == QUEUE_PM4;
-            (void)fprintf(out, "[\"queue\",%u,%u,%u,%u,\"%s\",%u,%u,%llu,%llu,%llu]\n", index + 1, owner, queue->pid,
-                          queue->gpu, computes ? "compute" : "sdma", queue->priority, queue->destroyed,
-                          NUMBER(queue->launches), NUMBER(queue->skipped_blits), NUMBER(queue->unmasked_packets));
+            (void)fprintf(out, "[\"queue\",%u,%u,%u,%u,\"%s\",%u,%u,%llu,%llu,%llu,%llu]\n", index + 1, owner,
+                          queue->pid, queue->gpu, computes ? "compute" : "sdma", queue->priority, queue->destroyed,
+                          NUMBER(queue->launches), NUMBER(queue->skipped_blits), NUMBER(queue->unmasked.packets),
+                          NUMBER(queue->unmasked.cu_ns));
         }
     }
     u64 mask_count = LOAD(&books->mask_count);
     for (u32 index = 0; index < smaller(mask_count, MAX_MASK_RECORDS); index++) {
         const struct mask_record *mask = &books->masks[index];
         (void)fprintf(out, "[\"mask\",%u,", LOAD(&mask->queue));
-        (void)fprintf(out, "%llu,%llu,\"", NUMBER(mask->packets), NUMBER(mask->at_ns));
+        (void)fprintf(out, "%llu,%llu,%llu,\"", NUMBER(mask->work.packets), NUMBER(mask->work.cu_ns),
+                      NUMBER(mask->at_ns));
         for (u32 word = CU_MASK_WORDS; word > 0; word--) {
             (void)fprintf(out, "%08x", mask->words[word - 1]);
         }

@@ -3,6 +3,7 @@
  * A doorbell is a plain store, which nothing can trap cheaply. So one worker at a time watches the
  * write pointers, and the others sleep until there is a long copy to overlap with. The watcher sleeps
  * too, for a growing share of the time since the last packet; a program that waits wakes it.
+ * With a clock it also wakes for each step of a launch.
  */
 #include "engine.h"
 
@@ -14,6 +15,7 @@
 #define PACKETS_PER_TURN 64
 #define IDLE_SHARE 8
 #define SHORTEST_SLEEP_NS 20000ULL
+#define SHORTEST_CLOCKED_SLEEP_NS 1000000ULL
 #define LONGEST_SLEEP_NS 100000000ULL
 
 static struct engine engine;
@@ -37,14 +39,19 @@ struct engine *engine_reset(void)
 
 static bool has_work(const struct queue *queue)
 {
-    return queue->exists && queue->enabled && !queue->busy && LOAD(queue->read_pointer) != LOAD(queue->write_pointer);
+    if (!queue->exists || !queue->enabled || queue->busy) {
+        return false;
+    }
+    u64 due_ns = LOAD(&queue->launch.due_ns);
+    return due_ns ? due_ns <= now_ns() : LOAD(queue->read_pointer) != LOAD(queue->write_pointer);
 }
 
 /* Runs without the lock. */
 static bool take_turn(struct queue *queue)
 {
     u32 packets = 0;
-    while (packets < PACKETS_PER_TURN && LOAD(queue->read_pointer) < LOAD(queue->write_pointer) &&
+    while (packets < PACKETS_PER_TURN &&
+           (has_launch(queue) || LOAD(queue->read_pointer) < LOAD(queue->write_pointer)) &&
            (queue->type == QUEUE_AQL ? aql_step(queue) : sdma_step(queue))) {
         packets++;
     }
@@ -75,15 +82,29 @@ static bool serve_all_queues(void)
     return progressed;
 }
 
+static u64 next_look_ns(void)
+{
+    u64 now = now_ns();
+    u64 shortest_ns = this_machine()->has_clock ? SHORTEST_CLOCKED_SLEEP_NS : SHORTEST_SLEEP_NS;
+    u64 next_ns = now + smaller(shortest_ns + (now - last_activity_ns) / IDLE_SHARE, LONGEST_SLEEP_NS);
+    for (u32 id = 0; id < engine.queue_extent; id++) {
+        const struct queue *queue = &engine.queues[id];
+        u64 due_ns = queue->enabled && !queue->busy ? LOAD(&queue->launch.due_ns) : 0;
+        next_ns = due_ns ? smaller(next_ns, due_ns) : next_ns;
+    }
+    return next_ns;
+}
+
 static void rest(void)
 {
     if (has_watcher) {
+        if (this_machine()->has_clock) {
+            pthread_cond_signal(&watcher_woken); /* it may not know of a launch that this worker began */
+        }
         pthread_cond_wait(&spare_woken, &engine.lock);
         return;
     }
-    u64 now = now_ns();
-    u64 sleep_ns = smaller(SHORTEST_SLEEP_NS + (now - last_activity_ns) / IDLE_SHARE, LONGEST_SLEEP_NS);
-    struct timespec deadline = timespec_of(now + sleep_ns);
+    struct timespec deadline = timespec_of(next_look_ns());
     has_watcher = true;
     pthread_cond_timedwait(&watcher_woken, &engine.lock, &deadline);
     has_watcher = false;

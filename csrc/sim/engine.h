@@ -6,6 +6,28 @@
 
 #define MAX_QUEUES 1024 /* in one process, as in the kernel */
 
+/* What the clock knows of a queue, which runs one launch at a time. */
+struct launch {
+    u32 mask[CU_MASK_WORDS];
+    bool is_paused;
+    u32 waves_per_group;
+    u64 workgroups;
+    double left_cu_ns, speed; /* the speed is in CUs */
+    u64 at_ns;                /* the moment up to which it has been moved on */
+    u64 due_ns;               /* of its next step; 0 if there is no launch to complete */
+    u64 stall_left_ns, seen_stalls_ns;
+    u64 waiting_until; /* the packets before this one were written while it still ran */
+    struct stalls own_stalls;
+    struct running *running;
+};
+
+/* What is left to do for a packet once its work is done. */
+struct ending {
+    struct signal *signal;
+    u64 start_ns;
+    bool used_scratch;
+};
+
 struct queue {
     bool exists;
     bool enabled;
@@ -17,7 +39,9 @@ struct queue {
     u64 created_ring, created_ring_bytes;
     u64 *read_pointer, *write_pointer;
     struct queue_record *record;
-    u64 *packet_count; /* in the books, beside the mask that is in force */
+    struct work *work; /* in the books, beside the mask that is in force */
+    struct launch launch;
+    struct ending ending;
 };
 
 /* engine.c. Its lock guards the queues, but for what the worker of a busy queue does with it. */
@@ -36,6 +60,19 @@ void engine_expect_long_work(void);
 /* aql.c and sdma.c. Each completes the next packet, or returns false if that has to wait. */
 bool aql_step(struct queue *queue);
 bool sdma_step(struct queue *queue);
+
+/* clock.c */
+void clock_reset(void);
+u64 clock_start(struct queue *queue, u64 workgroups, u64 group_items);
+u64 clock_step(struct queue *queue);
+void clock_note_wait(struct queue *queue);
+void clock_change(struct queue *queue, const u32 *mask, struct work *work, bool is_paused);
+u64 clock_stall(struct queue *queue);
+
+static inline bool has_launch(const struct queue *queue)
+{
+    return LOAD(&queue->launch.due_ns) != 0;
+}
 
 /* kernels.c */
 #define MAX_ARGUMENTS 16

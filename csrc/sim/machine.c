@@ -22,6 +22,16 @@ static int read_gpus(struct machine *machine)
     return 0;
 }
 
+static void read_clock(struct machine *machine)
+{
+    char path[PATH_MAX];
+    int fd = format_path(path, "%s/clock", machine->folder) ? kernel_open(AT_FDCWD, path, O_RDONLY | O_CLOEXEC, 0) : -1;
+    if (fd >= 0) {
+        machine->has_clock = read(fd, &machine->stall_ns, sizeof machine->stall_ns) == sizeof machine->stall_ns;
+        close(fd);
+    }
+}
+
 int machine_open(struct machine *machine, const char *folder)
 {
     char path[PATH_MAX];
@@ -31,6 +41,7 @@ int machine_open(struct machine *machine, const char *folder)
     if (result != 0) {
         return result;
     }
+    read_clock(machine);
     int fd = kernel_open(AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NOFOLLOW, 0);
     if (fd < 0) {
         return -errno;

@@ -142,6 +142,7 @@ static int join(void)
     svm_reset();
     events_reset();
     queues_reset();
+    clock_reset();
     kernels_reset();
     process->first_open = LOAD(&books->opens);
     STORE(&process->owner, owner);

@@ -58,6 +58,7 @@ static void set_ring(struct queue *queue, u64 ring, u64 ring_bytes, u32 percenta
     queue->ring = pointer_to(ring);
     queue->ring_bytes = ring_bytes < SMALLEST_RING_BYTES ? SMALLEST_RING_BYTES : ring_bytes;
     queue->enabled = ring && !paused && queue->read_pointer && queue->write_pointer && queue->type != QUEUE_PM4;
+    clock_change(queue, NULL, queue->work, paused);
     record_pause(queue->record, paused);
 }
 
@@ -109,7 +110,7 @@ static int create(struct create_queue *call)
                             .read_pointer = pointer_to(call->read_pointer),
                             .write_pointer = pointer_to(call->write_pointer),
                             .record = record_queue(call, (u32)gpu, id)};
-    queue->packet_count = &queue->record->unmasked_packets;
+    queue->work = &queue->record->unmasked;
     set_ring(queue, call->ring, call->ring_bytes, call->percentage);
     call->queue_id = id;
     call->doorbell_offset = DOORBELL_OFFSET(call->gpu_id, id);
@@ -130,6 +131,7 @@ static int destroy(u32 id)
         return -EINVAL;
     }
     stop(queue);
+    clock_change(queue, NULL, queue->work, true);
     STORE(&queue->record->destroyed, 1);
     queue->exists = false;
     return 0;
@@ -145,7 +147,7 @@ static bool can_be_ring(const struct queue *queue, u64 ring, u64 ring_bytes)
     return ring == buffer.address && (ring_bytes < PAGE_BYTES || ring_bytes == buffer.bytes);
 }
 
-static int update(const struct update_queue *call)
+static int update(const struct update_queue *call, u64 *stall_end_ns)
 {
     struct queue *queue = find(call->queue_id);
     if (!are_valid(call->ring_bytes, call->percentage, call->priority)) {
@@ -158,6 +160,7 @@ static int update(const struct update_queue *call)
     STORE(&queue->record->priority, call->priority);
     set_ring(queue, call->ring, call->ring_bytes, call->percentage);
     FETCH_ADD(&this_machine()->books->gpus[queue->gpu].queue_updates, 1);
+    *stall_end_ns = clock_stall(queue);
     return 0;
 }
 
@@ -172,7 +175,7 @@ static bool splits_a_pair(const u32 *words)
 }
 
 /* Like the kernel, this accepts a mask with no bit set, and ignores bits past the 1024th. */
-static int set_cu_mask(const struct set_cu_mask *call)
+static int set_cu_mask(const struct set_cu_mask *call, u64 *stall_end_ns)
 {
     const struct machine *machine = this_machine();
     struct queue *queue = find(call->queue_id);
@@ -195,12 +198,13 @@ static int set_cu_mask(const struct set_cu_mask *call)
         *record = mask;
         STORE(&record->queue, number_of(queue->record));
     }
-    STORE(&queue->packet_count, &record->packets);
+    clock_change(queue, mask.words, &record->work, queue->launch.is_paused);
     FETCH_ADD(&machine->books->gpus[queue->gpu].mask_changes, 1);
+    *stall_end_ns = clock_stall(queue);
     return 0;
 }
 
-static int serve(u32 number, union arguments *arguments)
+static int serve(u32 number, union arguments *arguments, u64 *stall_end_ns)
 {
     switch (number) {
     case KFD_CREATE_QUEUE:
@@ -208,17 +212,23 @@ static int serve(u32 number, union arguments *arguments)
     case KFD_DESTROY_QUEUE:
         return destroy(arguments->number);
     case KFD_UPDATE_QUEUE:
-        return update(&arguments->update_queue);
+        return update(&arguments->update_queue, stall_end_ns);
     default:
-        return set_cu_mask(&arguments->set_cu_mask);
+        return set_cu_mask(&arguments->set_cu_mask, stall_end_ns);
     }
 }
 
 int queues_ioctl(u32 number, union arguments *arguments)
 {
+    u64 stall_end_ns = 0;
     pthread_mutex_lock(&engine->lock);
-    int result = serve(number, arguments);
+    int result = serve(number, arguments, &stall_end_ns);
     pthread_mutex_unlock(&engine->lock);
     engine_wake(); /* a queue that was resumed may hold packets */
+    /* As in the kernel, the call lasts as long as the stall. By number, since an ioctl is no cancellation point. */
+    struct timespec end = timespec_of(stall_end_ns);
+    while (now_ns() < stall_end_ns) {
+        syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL);
+    }
     return result;
 }

@@ -93,7 +93,7 @@ bool sdma_step(struct queue *queue)
     u64 position = LOAD(queue->read_pointer);
     u32 length = execute(queue, (const u32 *)(queue->ring + position % queue->ring_bytes));
     if (length > 0) {
-        FETCH_ADD(LOAD(&queue->packet_count), 1);
+        FETCH_ADD(&LOAD(&queue->work)->packets, 1);
         STORE(queue->read_pointer, position + length * sizeof(u32));
     }
     return length > 0;

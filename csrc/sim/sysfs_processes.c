@@ -5,6 +5,7 @@
 
 #define KFD_PROCESSES "%s/sysroot/sys/devices/virtual/kfd/kfd/proc"
 #define NAME_BYTES 32
+#define GFX_GENERATION(version) ((version) / 10000)
 #define DEEPEST_FOLDER 3 /* PID/queues/ID */
 
 static void write_number(int folder_fd, const char *name, u64 value, const char *ending)
@@ -118,14 +119,16 @@ static void write_queues(const struct machine *machine, int process_fd, u32 owne
     closedir(folder);
 }
 
-/* No wave runs, no copy engine is timed and nothing is evicted. */
-static void write_statistics(int process_fd, u32 gpu_id)
+/* The kernel can count waves only on gfx9, and has no such file elsewhere. Nothing is ever evicted. */
+static void write_statistics(const struct machine *machine, int process_fd, u32 gpu, u32 owner)
 {
     char name[NAME_BYTES];
-    write_number(process_fd, numbered(name, "sdma_", gpu_id), 0, "\n");
+    u32 gpu_id = machine->gpus[gpu].id;
     int fd = make_folder(process_fd, numbered(name, "stats_", gpu_id));
     if (fd >= 0) {
-        write_number(fd, "cu_occupancy", 0, "\n");
+        if (GFX_GENERATION(machine->gpus[gpu].gfx_version) == 9) {
+            write_number(fd, "cu_occupancy", running_occupied_cus(machine, gpu, owner), "\n");
+        }
         write_number(fd, "evicted_ms", 0, "\n");
         close(fd);
     }
@@ -144,7 +147,10 @@ static void write_process(const struct machine *machine, int parent_fd, u32 owne
         u64 vram_bytes = LOAD(&machine->books->usage[gpu][slot].kfd_handle_bytes);
         write_number(fd, numbered(name, "vram_", machine->gpus[gpu].id), vram_bytes, "\n");
         if (in_full) {
-            write_statistics(fd, machine->gpus[gpu].id);
+            write_number(fd, numbered(name, "sdma_", machine->gpus[gpu].id), 0, "\n"); /* copies are not timed */
+        }
+        if (in_full || machine->has_clock) {
+            write_statistics(machine, fd, gpu, owner);
         }
     }
     if (in_full) {
@@ -153,7 +159,7 @@ static void write_process(const struct machine *machine, int parent_fd, u32 owne
     close(fd);
 }
 
-/* Brings the folder of one process up to date. With `only_pid` 0 it does all, but writes only their memory. */
+/* Brings the folder of one process up to date. With `only_pid` 0 it does all, but only the figures that change. */
 int sysfs_refresh_processes(const struct machine *machine, u32 only_pid)
 {
     char path[PATH_MAX];

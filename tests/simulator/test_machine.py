@@ -49,6 +49,8 @@ def nothing_installed(monkeypatch, tmp_path):
         ("mi300x@192G", "mi300x"),
         ("mi210, w7900:2", "mi210+w7900:2"),
         ("gfx1151", "8060s"),
+        ("MI300X:2 + Clock@100us", "mi300x:2+clock"),
+        ("mi210+w7900+clock@2ms", "mi210+w7900+clock@2000us"),
     ],
 )
 def test_each_machine_has_one_name(typed, canonical):
@@ -73,6 +75,10 @@ def test_each_machine_has_one_name(typed, canonical):
         ("mi300x@16", "16"),
         ("mi300x@0", "choose from 64M"),
         ("mi300x@2T", "choose from 64M"),
+        ("clock", "write mi300x[+]clock"),
+        ("mi300x+clock@5", "stall '5'.*0us to 1000ms"),
+        ("mi300x+clock@1001ms", "stall '1001ms'"),
+        ("clock+mi300x", "write mi300x[+]clock"),
         ("mi300xhf", "knows too little"),
         ("absent.json", "no such file"),
         ("/dev/zero", "no such file"),

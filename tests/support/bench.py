@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from support.client import Client, Route
 from support.toolchain import Toolchain
 from vgpu.hardware.topology import read_gpus
 from vgpu.host import open_host
+from vgpu.simulator.load import Load
 from vgpu.simulator.runtime import Runtime
 
 SCRIPTS = Path(sys.executable).parent
@@ -83,6 +85,10 @@ class Launcher:
         client = self.client(**options)
         return client, self.bench.open_driver(client)
 
+    def load(self, launcher: Sequence[str | Path] = ()) -> Load:
+        """A HIP program whose launches take time on a machine with a clock. It ends with the test."""
+        return self.bench.cleanup.enter_context(Load(self.environment, launcher))
+
     def run(self, *command: str | Path, **variables: Variable) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
             command,
@@ -130,6 +136,7 @@ class Bench(Launcher):
         self.toolchain = toolchain
         self.folder = folder
         self.state = folder / "state"
+        self.cleanup = ExitStack()
         self._clients: list[Client] = []
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         # What vgpu's commands get: they add the simulator themselves.
@@ -195,6 +202,10 @@ class Bench(Launcher):
         launcher = [SCRIPTS / "vgpu-run", *options, "--"]
         return Launcher(self, self.command_environment).client(launcher=launcher, **variables)
 
+    def run_load(self, *options: str) -> Load:
+        """A load under `vgpu-run OPTIONS --`."""
+        return Launcher(self, self.command_environment).load([SCRIPTS / "vgpu-run", *options, "--"])
+
     def vgpu(self, *arguments: str | Path, **variables: Variable) -> subprocess.CompletedProcess[str]:
         return Launcher(self, self.command_environment).run(SCRIPTS / "vgpu", *arguments, **variables)
 
@@ -231,6 +242,7 @@ class Bench(Launcher):
         return [member.pid for client in self._clients for member in client.family()]
 
     def close(self) -> None:
+        self.cleanup.close()
         for client in self._clients:
             client.close()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -31,6 +31,7 @@ EXAMPLES = """
   vgpu sim fetch
   vgpu sim models
   vgpu sim books --simulate mi300x:2
+  vgpu sim books --simulate mi300x+clock --json
   eval "$(vgpu sim env --simulate mi210+w7900)"
 """
 
@@ -104,7 +105,7 @@ def _books(arguments: argparse.Namespace) -> None:
         return print_json(
             {
                 "gpus": [gpu._asdict() | vars(gpu) for gpu in books.gpus],
-                "processes": [process._asdict() for process in books.processes],
+                "processes": [process._asdict() | vars(process) for process in books.processes],
                 "queues": [_queue_json(queue) for queue in books.queues],
             }
         )
@@ -156,6 +157,7 @@ def _queue_json(queue: Queue) -> dict[str, object]:
         "ran_with": [_cu_list(mask) for mask in queue.ran_with],
         "cus_reached": _cu_list(queue.cus_reached),
         "paused": queue.paused,
+        "cu_seconds": queue.cu_seconds,
         "mask_changed_at_ns": queue.mask_changed_at_ns,
     }
 

@@ -30,13 +30,17 @@ class GpuBooks(_GpuTuple):
     queue_updates: int = 0  # the same of UPDATE_QUEUE
 
 
-class ProcessBooks(NamedTuple):
-    """A live process. Its bytes are by GPU: buffers that it made and still holds, and its prefetches."""
-
+class _ProcessTuple(NamedTuple):
     pid: int
     vram_bytes: tuple[int, ...]
     peak_vram_bytes: tuple[int, ...]
     live_allocations: int  # of any kind, imports included
+
+
+class ProcessBooks(_ProcessTuple):
+    """A live process. Its bytes are by GPU: buffers that it made and still holds, and its prefetches."""
+
+    cu_seconds: tuple[float, ...] = ()  # by GPU, the sum over its queues
 
 
 class QueueChange(NamedTuple):
@@ -55,7 +59,7 @@ class _QueueTuple(NamedTuple):
     live: bool
     mask: frozenset[int] | None
     masks: tuple[frozenset[int], ...]  # all that it was given, in order
-    ran_with: tuple[frozenset[int] | None, ...]  # those under which it completed a packet
+    ran_with: tuple[frozenset[int] | None, ...]  # those under which it took a packet, or ran a launch
     cus_reached: frozenset[int]  # where hardware could have run those packets
     packets: int
     launches: int  # of the program's own kernels
@@ -68,6 +72,7 @@ class Queue(_QueueTuple):
     paused: bool = False
     mask_changed_at_ns: int | None = None  # by time.monotonic_ns
     changes: tuple[QueueChange, ...] = ()
+    cu_seconds: float = 0  # the work of its launches so far, on a machine with a clock
 
 
 class Allocation(NamedTuple):
@@ -94,6 +99,7 @@ class Books(NamedTuple):
 class _Mask(NamedTuple):
     cus: frozenset[int] | None
     packets: int
+    cu_ns: int
     at_ns: int
 
 
@@ -102,7 +108,7 @@ def parse_books(records: list[list[Any]]) -> Books:
     for kind, *fields in records:
         by_kind[kind].append(fields)
     launches: Counter[int] = Counter()
-    for _, _, _, gpu, *_, launched, _, _ in by_kind["queue"]:
+    for _, _, _, gpu, *_, launched, _, _, _ in by_kind["queue"]:
         launches[gpu] += launched
     gpus = [_gpu(fields, launches[fields[0]]) for fields in by_kind["gpu"]]
     processes = {
@@ -110,13 +116,18 @@ def parse_books(records: list[list[Any]]) -> Books:
         for owner, pid, live_allocations, *figures in by_kind["process"]
     }
     masks, pauses = defaultdict(list), defaultdict(list)
-    for number, packets, at_ns, digits in by_kind["mask"]:
-        masks[number].append(_Mask(_cus(digits), packets, at_ns))
+    for number, *figures, digits in by_kind["mask"]:
+        masks[number].append(_Mask(_cus(digits), *figures))
     for number, at_ns, paused in by_kind["pause"]:
         pauses[number].append((at_ns, paused))
     queues = [
         _queue(fields, masks[number], pauses[number], gpus, processes) for number, *fields in by_kind["queue"]
     ]
+    cu_seconds: dict[tuple[int, int], float] = defaultdict(float)
+    for (_, owner, *_), queue in zip(by_kind["queue"], queues, strict=True):
+        cu_seconds[owner, queue.gpu] += queue.cu_seconds
+    for owner, process in processes.items():
+        process.cu_seconds = tuple(cu_seconds[owner, gpu.index] for gpu in gpus)
     return Books(gpus, list(processes.values()), queues, "overflow" not in by_kind)
 
 
@@ -134,9 +145,9 @@ def _queue(
     gpus: list[GpuBooks],
     processes: dict[int, ProcessBooks],
 ) -> Queue:
-    owner, pid, gpu, kind, priority, destroyed, launches, skipped_blits, unmasked_packets = fields
-    periods = [_Mask(None, unmasked_packets, 0), *masks]
-    ran_with = tuple(mask.cus for mask in periods if mask.packets)
+    owner, pid, gpu, kind, priority, destroyed, launches, skipped_blits, packets, cu_ns = fields
+    periods = [_Mask(None, packets, cu_ns, 0), *masks]
+    ran_with = tuple(mask.cus for mask in periods if mask.packets or mask.cu_ns)
     reached = [reach(mask, gpus[gpu].cus, gpus[gpu].xcds) for mask in set(ran_with) if kind == "compute"]
     queue = Queue(
         pid=processes[owner].pid if owner in processes else pid,
@@ -155,6 +166,7 @@ def _queue(
     queue.paused = bool(pauses) and pauses[-1][1]
     queue.mask_changed_at_ns = masks[-1].at_ns if masks else None
     queue.changes = tuple(_changes(masks, pauses))
+    queue.cu_seconds = sum(mask.cu_ns for mask in periods) / 1e9
     return queue
 
 

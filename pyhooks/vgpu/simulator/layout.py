@@ -11,11 +11,12 @@ BOOKS = "books"
 PROCESSES = "processes"
 BUFFERS = "buffers"
 STAMP = "stamp"
+CLOCK = "clock"  # only in a machine that has one: the nanoseconds of a stall, as 64 bits
 
 # struct gpu of csrc/sim/books.h: id, render minor, gfx version, chip, CUs, XCDs, bytes, PCI address, APU.
 GPU_RECORD = struct.Struct("=6IQ15s?")
 
-_BOOKS_VERSION = b"books 2\n"  # raise it when csrc/sim/books.h changes
+_BOOKS_VERSION = b"books 3\n"  # raise it when csrc/sim/books.h changes
 
 
 def current_stamp() -> bytes:

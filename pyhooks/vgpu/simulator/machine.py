@@ -36,6 +36,11 @@ class Machine:
     def __repr__(self) -> str:
         return f"Machine({self.spec!r}, {self.folder!r})"
 
+    @property
+    def has_clock(self) -> bool:
+        """Whether launches take time, as on `mi300x+clock`."""
+        return (self.folder / layout.CLOCK).exists()
+
     def environment(
         self, base: Mapping[str, str], runtime: Runtime | None = None, hidden_gpus: Iterable[int] = ()
     ) -> dict[str, str]:

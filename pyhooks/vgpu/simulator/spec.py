@@ -1,4 +1,4 @@
-"""What `--simulate` names: cards from the catalogue, or a recorded machine."""
+"""What `--simulate` names: cards from the catalogue, or a recorded machine, and whether it has a clock."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _LARGEST_CARD_BYTES = 1023 * GIB  # the driver maps no larger buffer
 _LONGEST_SPEC = 4096
 _LONGEST_NAME = 64
 _RECORDING_BYTES_COMPARED = 32 * MIB
+_USUAL_STALL_US, _LONGEST_STALL_US = 100, 1_000_000
 
 
 class Cards(NamedTuple):
@@ -43,7 +44,9 @@ class Cards(NamedTuple):
 class Spec(NamedTuple):
     text: str  # one spelling for each machine, valid from any folder
     name: str  # fit for a file name inside LD_AUDIT
-    cards: tuple[Cards, ...]  # empty for a recording, whose path is `text`
+    cards: tuple[Cards, ...]  # empty for a recording, whose path is `recording`
+    recording: str = ""
+    stall_us: int | None = None  # of each change of a queue; None on a machine with no clock
 
 
 def presets() -> list[catalogue.Model]:
@@ -56,6 +59,28 @@ def presets() -> list[catalogue.Model]:
 def parse_spec(text: str) -> Spec:
     if not text.strip() or len(text) > _LONGEST_SPEC or "\0" in text:
         raise SimulatorError(f"cannot simulate {text!r:.60}", _EXAMPLE)
+    hardware, _, last = text.rpartition("+")
+    word, has_stall, stall = last.strip().lower().partition("@")
+    if word != "clock" or not hardware.strip():
+        return _parse_hardware(text)
+    spec, stall_us = _parse_hardware(hardware), _parse_stall(stall) if has_stall else _USUAL_STALL_US
+    suffix = "+clock" if stall_us == _USUAL_STALL_US else f"+clock@{stall_us}us"
+    return spec._replace(
+        text=spec.text + suffix, name=spec.name + suffix.replace("@", "-"), stall_us=stall_us
+    )
+
+
+def _parse_stall(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,9})(us|ms)", text)
+    stall_us = int(match[1]) * (1000 if match[2] == "ms" else 1) if match else None
+    if stall_us is None or stall_us > _LONGEST_STALL_US:
+        raise SimulatorError(
+            f"a clock cannot have the stall {text!r:.40}", "choose from 0us to 1000ms, as in mi300x+clock@2ms"
+        )
+    return stall_us
+
+
+def _parse_hardware(text: str) -> Spec:
     if "/" in text or text.lower().endswith(".json"):
         return _recording(text)
     try:
@@ -85,7 +110,7 @@ def _recording(text: str) -> Spec:
             checksum = zlib.crc32(file.read(_RECORDING_BYTES_COMPARED))
     except OSError as error:
         raise SimulatorError(f"cannot read {text}: {error.strerror}") from error
-    return Spec(path, f"recorded-{checksum:08x}", ())
+    return Spec(path, f"recorded-{checksum:08x}", (), path)
 
 
 def _merged(groups: list[Cards]) -> tuple[Cards, ...]:
@@ -100,6 +125,8 @@ def _merged(groups: list[Cards]) -> tuple[Cards, ...]:
 def _parse_cards(text: str) -> Cards:
     rest, has_count, count = text.partition(":")
     rest, has_size, size = rest.partition("@")
+    if rest.strip().lower() == "clock":
+        raise SimulatorError("a clock comes once, after the cards and a plus sign", "write mi300x+clock")
     if has_count and not re.fullmatch(r"\s*0*[1-9][0-9]{0,8}\s*", count):
         raise SimulatorError(f"the count {count!r:.40} in {text!r:.60} is not a number from 1 up", _EXAMPLE)
     model, mode = _parse_model(rest.strip())

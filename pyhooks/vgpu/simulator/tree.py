@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def build_machine(spec: Spec, folder: Path) -> None:
     if spec.cards:
         write_files(sysroot, preset_files(spec.cards))
     else:
-        replay(spec.text, sysroot)
+        replay(spec.recording, sysroot)
         shutil.rmtree(sysroot / sysfs.RENDER_NODES)
     gpus = [_with_address(gpu) for gpu in read_gpus(sysroot)]
     minors = range(FIRST_RENDER_MINOR, FIRST_RENDER_MINOR + MAX_GPUS)
@@ -66,6 +67,8 @@ def build_machine(spec: Spec, folder: Path) -> None:
         _add_card(sysroot, number, partitions)
         nodes |= _add_drm_devices(sysroot, partitions)
     (folder / layout.GPUS).write_bytes(b"".join(_gpu_record(sysroot, gpu) for gpu in gpus))
+    if spec.stall_us is not None:
+        (folder / layout.CLOCK).write_bytes((spec.stall_us * 1000).to_bytes(8, sys.byteorder))
 
     shared_folders = [folder / layout.PROCESSES, folder / layout.BUFFERS, sysroot / _KFD / "proc"]
     for path in shared_folders:
