@@ -41,6 +41,10 @@ def test_json_describes_each_gpu(tree):
         "free_cus": 304,
         "free_cu_list": "0-303",
         "shared_pool_cus": 0,
+        "bookable_cus": 304,
+        "borrowed_memory_bytes": 0,
+        "borrowed_cus": 0,
+        "still_held_cus": 0,
         "outside_memory_bytes": None,
         "outside_processes": [],
     }

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from vgpu.base.units import format_count, format_cu_list, format_size
 from vgpu.cli.frame import add_json_argument, print_json
@@ -14,9 +15,11 @@ from vgpu.hardware.other_vendors import read_other_gpus
 from vgpu.hardware.recording import record
 from vgpu.hardware.topology import Gpu, count_hidden_gpus
 from vgpu.host import open_host
+from vgpu.placement.fit import fit_count
 from vgpu.placement.outside import Outside
 from vgpu.placement.policy import Policy
 from vgpu.placement.room import Room
+from vgpu.request.parse import Request
 from vgpu.slices.outside import survey
 
 EXAMPLES = """
@@ -48,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         _print_table([_location_row(gpu) for gpu in gpus])
     else:
         print("No AMD GPU was found. See vgpu doctor, or try a simulated one with --simulate mi300x.")
-    for note in _notes(host.sysroot, [room for room, _ in rooms]):
+    for note in _notes(host.sysroot, [room for room, _ in rooms], policy):
         print(note)
     return 0
 
@@ -92,12 +95,38 @@ def _describe(room: Room, outside: Outside | None, policy: Policy) -> dict[str, 
         "free_cus": free_cu_mask.bit_count(),
         "free_cu_list": format_cu_list(free_cu_mask),
         "shared_pool_cus": room.shared_cu_mask.bit_count(),
+        "bookable_cus": 0 if excluded else _bookable_cus(room, policy),
+        **_loans(room)._asdict(),
         "outside_memory_bytes": outside.memory_bytes if outside else None,
         "outside_processes": [
             {"pid": holder.pid, "name": holder.name, "user": holder.user, "memory_bytes": holder.memory_bytes}
             for holder in (outside.holders if outside else ())
         ],
     }
+
+
+def _bookable_cus(room: Room, policy: Policy) -> int:
+    """The free CUs, and those that the shared pool would give up."""
+    free_cus = room.free_cu_mask.bit_count()
+    for count in range(free_cus + room.yielding_cu_mask.bit_count(), free_cus, -1):
+        if isinstance(cu_mask := fit_count(Request(cus=count), room, policy), int):
+            return cu_mask.bit_count()
+    return free_cus
+
+
+class _Loans(NamedTuple):
+    borrowed_memory_bytes: int
+    borrowed_cus: int
+    still_held_cus: int
+
+
+def _loans(room: Room) -> _Loans:
+    borrowed_bytes = borrowed_cu_mask = still_held_cu_mask = 0
+    for one in (booking.allocation for booking in room.rivals):
+        borrowed_bytes += one.borrowed_bytes
+        borrowed_cu_mask |= one.borrowed_cu_mask
+        still_held_cu_mask |= one.still_used_cu_mask
+    return _Loans(borrowed_bytes, borrowed_cu_mask.bit_count(), still_held_cu_mask.bit_count())
 
 
 def _capacity_row(room: Room, policy: Policy) -> dict[str, object]:
@@ -147,8 +176,23 @@ def _print_table(rows: Sequence[dict[str, object]]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _notes(sysroot: Path, rooms: Sequence[Room]) -> list[str]:
-    notes = [f"GPU {room.gpu.index}: {room.outside}." for room in rooms if room.outside]
+def _gpu_notes(room: Room, policy: Policy) -> Iterator[str]:
+    """What the free figures leave unsaid."""
+    if room.outside:
+        yield str(room.outside)
+    if (cus := _bookable_cus(room, policy)) > room.free_cu_mask.bit_count() and not policy.excludes(room.gpu):
+        yield f"the shared pool would shrink, so a new slice can have {format_count(cus, 'CU')}"
+    loans = _loans(room)
+    if loans.borrowed_memory_bytes:
+        yield f"{format_size(loans.borrowed_memory_bytes)} is on loan, and only an agent can recall it"
+    if loans.borrowed_cus:
+        yield f"borrowers run on {format_count(loans.borrowed_cus, 'CU')}, and give way to any guarantee"
+    if loans.still_held_cus:
+        yield f"resized slices have yet to let go of {format_count(loans.still_held_cus, 'CU')}"
+
+
+def _notes(sysroot: Path, rooms: Sequence[Room], policy: Policy) -> list[str]:
+    notes = [f"GPU {room.gpu.index}: {note}." for room in rooms for note in _gpu_notes(room, policy)]
     notes += [
         f"The {other.vendor} GPU at {other.pci_address} is not visible to HIP."
         for other in read_other_gpus(sysroot)

@@ -98,7 +98,7 @@ def _tenants(host: Host, live: Sequence[Entry], gpu: Gpu) -> Iterator[_Tenant]:
         if (booked := next((one for one in allocations if one.gpu.id == gpu.id), None)) is None:
             continue
         if (usage := host.registry.usage(entry.id)) is None:
-            yield _Tenant(entry, None, 0, booked.held_bytes + vgpu_shim.OVERDRAFT_BYTES)
+            yield _Tenant(entry, None, 0, booked.with_loan_booked().held_bytes + vgpu_shim.OVERDRAFT_BYTES)
             continue
         use = on_gpu.use if (on_gpu := usage.gpus.get(gpu.gpu_id or 0)) else vgpu_shim.Use()
         yield _Tenant(entry, usage, use.used_bytes - use.managed_bytes, use.used_bytes)

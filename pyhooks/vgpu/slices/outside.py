@@ -15,7 +15,7 @@ from vgpu.hardware.topology import Gpu
 from vgpu.placement.outside import Outside
 from vgpu.placement.policy import Policy
 from vgpu.placement.room import Room, find_room
-from vgpu.registry.entry import Entry, bookings_of
+from vgpu.registry.entry import Entry
 from vgpu.slices.host import Host
 
 # A waiter tries many placements in a row, and one measurement serves them all.
@@ -70,9 +70,10 @@ class OutsideMeter:
 def survey(host: Host, policy: Policy) -> list[tuple[Room, Outside | None]]:
     """For listings: each GPU's room, and its outside use however small, or None if that is unknown."""
     from vgpu.slices.census import take_census
+    from vgpu.slices.settle import yielding_bookings
 
     live, sysroot = host.registry.live_entries() if host.gpus() else [], host.usage_root()
-    bookings, found = bookings_of(live), []
+    bookings, found = yielding_bookings(host, live, None), []
     for gpu in host.gpus():
         census = take_census(host, sysroot, live, gpu)
         outside = census.outside if census else None
