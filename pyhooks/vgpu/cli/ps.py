@@ -1,7 +1,8 @@
 """Show what each GPU, slice and process is using, or what finished slices used.
 
 A dash is a figure that is not known, and ~ marks CUs that are shared. OUTSIDE is memory that no slice
-holds. In the history, > marks a slice whose end nobody saw.
+holds. BUSY covers the last 10 seconds, and IDLE is the time since the last GPU work. A loan is + where
+it is borrowed, and - where it is lent. In the history, > marks a slice whose end nobody saw.
 """
 
 from __future__ import annotations
@@ -55,8 +56,8 @@ def _show_present(host: Host, arguments: argparse.Namespace) -> None:
         print_json(snapshot.to_json())
         return
     _print(tables.gpu_table(snapshot, _width()))
-    for lines in (tables.slice_table(snapshot, _width()), tables.process_table(snapshot, _width())):
-        if len(lines) > 1:
+    for table in (tables.slice_table, tables.loan_table, tables.process_table):
+        if len(lines := table(snapshot, _width())) > 1:
             _print([Text(), *lines])
     for name, message in format.warnings(snapshot):
         say("vgpu", f"slice {name}: {message}")

@@ -81,6 +81,9 @@ def _gpu_fields(allocation: Allocation, usage: Usage | None) -> dict[str, object
         on_gpu = usage.gpus.get(allocation.gpu.gpu_id or 0)
         fields["peak_bytes"] = on_gpu.peak_bytes if on_gpu else 0
         fields["refusals"] = on_gpu.refusal_count if on_gpu else 0
+        if on_gpu and on_gpu.activity:
+            fields["busy_seconds"] = round(on_gpu.activity.busy_seconds, 3)
+            fields["active_at"] = on_gpu.activity.active_at_ns / 1e9
     return {**fields, "shared": not allocation.exclusive}
 
 

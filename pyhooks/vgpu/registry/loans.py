@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 
 from vgpu.placement.allocation import Allocation
+from vgpu.registry import agents
 from vgpu.registry import folder as slice_folder
 from vgpu.registry.entry import Entry
 from vgpu.registry.record import RECALLED, Record
@@ -51,6 +52,7 @@ def set_recalled(change: Transaction, entry: Entry, is_recalled: bool) -> Entry:
     if is_recalled:
         content = entry.writable_record("recall")._replace(end_reason=RECALLED, end_reason_at=time.time())
         _write_record(change, entry, content)
+        agents.note_recall(change.registry.folder)
     with change.open_grant(entry) as grant:
         changes.set_recalled(grant, is_recalled)
     return change.reread(entry)

@@ -22,12 +22,15 @@ _MOST_FILE_BYTES = 4 * history.FULL_FILE_BYTES
 
 
 class AccountGpu(NamedTuple):
+    """The guarantee is the one that it had at its end."""
+
     gpu: str
     limit_bytes: int
     cus: int
     shares_cus: bool
     peak_bytes: int | None
     refusals: int | None
+    busy_seconds: float | None = None
 
 
 class Account(NamedTuple):
@@ -47,6 +50,13 @@ class Account(NamedTuple):
     """The sum of each GPU's peak."""
     refusals: int | None
     gpus: tuple[AccountGpu, ...]
+    end_reason: str | None = None
+    """Why the agent ended its GPU processes, if it did."""
+    busy_seconds: float | None = None
+    """The sum over its GPUs. This and the next two are None if no process ever had a tick."""
+    busy_ratio: float | None = None
+    idle_seconds: float | None = None
+    """At its end, since it was last active."""
 
 
 class Accounts(NamedTuple):
@@ -106,8 +116,10 @@ def _decode(fields: dict[str, Any], file_uid: int) -> Account:
     started_at, ended_at = untrusted.moment(fields["started_at"]), untrusted.moment(fields["ended_at"])
     if started_at is None or ended_at is None or ended_at < started_at:
         raise ValueError(started_at, ended_at)
-    parent = fields.get("parent")
-    return Account(
+    parent, end_reason = fields.get("parent"), fields.get("end_reason")
+    # A record of the first release has no such sum, and its slice had the same CUs throughout.
+    cu_seconds = fields.get("booked_cu_seconds", sum(gpu.cus for gpu in gpus) * (ended_at - started_at))
+    account = Account(
         id=untrusted.text(fields["id"]),
         name=untrusted.slice_name(fields["id"]),
         # Only root clears the slices of others, so only root can put a record in another's name.
@@ -119,10 +131,26 @@ def _decode(fields: dict[str, Any], file_uid: int) -> Account:
         is_end_exact=bool(fields["is_end_exact"]),
         duration_seconds=ended_at - started_at,
         gib_hours=_count(fields["booked_byte_seconds"]) / GIB / _HOUR_SECONDS,
-        cu_hours=sum(gpu.cus for gpu in gpus) * (ended_at - started_at) / _HOUR_SECONDS,
+        cu_hours=_amount(cu_seconds) / _HOUR_SECONDS,
         peak_bytes=_total([gpu.peak_bytes for gpu in gpus]),
         refusals=_total([gpu.refusals for gpu in gpus]),
         gpus=gpus,
+        end_reason=None if end_reason is None else untrusted.text(end_reason),
+    )
+    return _with_activity(
+        account, max((_amount(gpu.get("active_at", 0)) for gpu in fields["gpus"]), default=0)
+    )
+
+
+def _with_activity(account: Account, active_at: float) -> Account:
+    counted = [gpu.busy_seconds for gpu in account.gpus if gpu.busy_seconds is not None]
+    if not counted:
+        return account
+    whole_seconds = account.duration_seconds * len(account.gpus)
+    return account._replace(
+        busy_seconds=sum(counted),
+        busy_ratio=round(min(sum(counted) / whole_seconds, 1), 3) if whole_seconds else 0,
+        idle_seconds=round(max(account.ended_at - max(active_at, account.started_at), 0), 3),
     )
 
 
@@ -134,13 +162,18 @@ def _decode_gpu(fields: dict[str, Any]) -> AccountGpu:
         bool(fields["shared"]),
         _count(fields["peak_bytes"]) if "peak_bytes" in fields else None,
         _count(fields["refusals"]) if "refusals" in fields else None,
+        _amount(fields["busy_seconds"]) if "busy_seconds" in fields else None,
     )
 
 
-def _count(value: float) -> int:
+def _amount(value: float) -> float:
     if not 0 <= value < 1 << 96:
         raise ValueError(value)
-    return int(value)
+    return value
+
+
+def _count(value: float) -> int:
+    return int(_amount(value))
 
 
 def _total(figures: list[int | None]) -> int | None:

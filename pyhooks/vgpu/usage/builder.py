@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from vgpu.hardware import readings
@@ -13,17 +13,31 @@ from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.room import peak_total
 from vgpu.usage import processes, unregistered, untrusted
+from vgpu.usage.activity import BusyMeter
 from vgpu.usage.snapshot import GpuState, Problem, Process, ProcessGpu, Refusal, Slice, SliceGpu, Snapshot
 from vgpu.usage.sources import Source
 from vgpu_shim import GpuUsage, ProcessUsage, Usage, Use
+from vgpu_shim.ledger import Activity
 
 _UNOPENED = GpuUsage(Use(), 0, 0, 0)
+_UNOPENED.activity = Activity()
+
+
+def _counted(use: Use, whole: GpuUsage) -> Activity | None:
+    """A process's record is fresh from the moment that it joins, also if its first tick never comes."""
+    return use.tick.activity if use.tick and use.tick.is_fresh and whole.activity else None
+
+
+def _key(source: Source, slot: ProcessUsage, gpu_id: int) -> Hashable:
+    return source.id, gpu_id, slot.pid, slot.joined_at_ns
 
 
 class Builder:
     """`add` every slice, then ask for the `snapshot`."""
 
-    def __init__(self, sysroot: Path, gpus: Mapping[str, Gpu], kfd: KfdProcesses, pids: PidMap) -> None:
+    def __init__(
+        self, sysroot: Path, gpus: Mapping[str, Gpu], kfd: KfdProcesses, pids: PidMap, meter: BusyMeter
+    ) -> None:
         self.kfd = kfd
         self.sources: dict[str, Source] = {}
         self.sliced_pids: set[int] = set()
@@ -33,6 +47,10 @@ class Builder:
         self.gpus = gpus
         self._names = {gpu.gpu_id: gpu.id for gpu in gpus.values() if gpu.gpu_id}
         self._pids = pids
+        self._meter = meter
+        # Taken before the ledgers are read, so that a slow snapshot does not make busy slices look idle.
+        meter.start_snapshot(time.time())
+        self._borrowed_cu_masks: defaultdict[str, int] = defaultdict(int)
         self._driver_bytes: dict[int, dict[int, int]] = {}
         self._card_bytes = {gpu.id: readings.card_used_bytes(sysroot, gpu) for gpu in gpus.values()}
         # By GPU and process, because a process in nested slices is in the ledger of each.
@@ -46,6 +64,8 @@ class Builder:
 
     def add(self, source: Source) -> None:
         self.sources[source.id] = source
+        for share in source.outline.gpus:
+            self._borrowed_cu_masks[share.gpu] |= share.borrowed_cu_mask or 0
         for place, slot in enumerate(source.usage.processes if source.usage else ()):
             candidates = self._pids.candidates(slot.pid_namespace_inode, slot.pid)
             self.sliced_pids.update(candidates)
@@ -109,33 +129,48 @@ class Builder:
 
     def _slice(self, source: Source, names: Mapping[str, str], with_processes: bool) -> Slice:
         outline = source.outline._replace(name=names[source.id], parent=self._parent(source, names))
+        if outline.lends is not None:
+            outline = outline._replace(gpus=tuple(map(self._with_lent_cus, outline.gpus)))
         if (usage := source.usage) is None:
             return outline
         occupied: Counter[int] = Counter()
+        # A process with no ticks may be busy at any time, and so may one without the shim.
+        uncounted = set(self._unenforced_bytes[source.id])
         listed = []
         for slot in usage.processes:
             pid = self._host_pid(slot.pid_namespace_inode, slot.pid)
             samples = {}
-            for gpu_id in slot.gpus:
+            for gpu_id, use in slot.gpus.items():
                 if (cus := self.kfd.occupied_cus(pid, gpu_id)) is not None:
                     samples[gpu_id] = cus
                     occupied[gpu_id] += cus
+                counted = _counted(use, usage.gpus[gpu_id])
+                if counted is None and use.used_bytes:
+                    uncounted.add(gpu_id)
+                self._meter.note(_key(source, slot, gpu_id), counted, cus)
             if with_processes:
-                listed.append(self._process(slot, pid, samples))
+                listed.append(self._process(source, usage, slot, pid, samples))
         return outline._replace(
-            gpus=tuple(self._with_use(share, source.id, usage, occupied) for share in outline.gpus),
+            gpus=tuple(self._with_use(share, source, usage, occupied, uncounted) for share in outline.gpus),
             process_count=len(usage.processes),
             processes=tuple(listed) if with_processes else None,
             recent_refusals=self._refusals(usage) if with_processes else None,
         )
 
+    def _with_lent_cus(self, share: SliceGpu) -> SliceGpu:
+        return share._replace(lent_cu_mask=share.cu_mask & self._borrowed_cu_masks[share.gpu])
+
     def _with_use(
-        self, share: SliceGpu, slice_id: str, usage: Usage, occupied: Mapping[int, int]
+        self, share: SliceGpu, source: Source, usage: Usage, occupied: Mapping[int, int], uncounted: set[int]
     ) -> SliceGpu:
         gpu = self.gpus.get(share.gpu)
         if gpu is None or gpu.gpu_id is None:
             return share
         ledger = usage.gpus.get(gpu.gpu_id, _UNOPENED)
+        counted = None if gpu.gpu_id in uncounted else ledger.activity
+        key, cus = (source.id, gpu.gpu_id), occupied.get(gpu.gpu_id)
+        self._meter.note(key, counted, cus)
+        busy = self._meter.measure(key, counted, cus, source.resized_at or source.outline.created_at)
         return share._replace(
             used_bytes=ledger.use.used_bytes,
             application_bytes=ledger.use.application_bytes,
@@ -144,18 +179,24 @@ class Builder:
             overdraft_bytes=ledger.use.overdraft_bytes,
             peak_bytes=ledger.peak_bytes,
             refusals=ledger.refusal_count,
-            occupied_cus=occupied.get(gpu.gpu_id),
-            unenforced_bytes=self._unenforced_bytes[slice_id].get(gpu.gpu_id),
+            occupied_cus=cus,
+            unenforced_bytes=self._unenforced_bytes[source.id].get(gpu.gpu_id),
             spilled_bytes=ledger.use.spilled_bytes,
             peak_spilled_bytes=ledger.peak_spilled_bytes,
+            busy_ratio=busy.ratio,
+            busy_seconds=busy.seconds,
+            idle_seconds=busy.idle_seconds,
         )
 
     def _host_pid(self, namespace_inode: int, pid: int) -> int | None:
         candidates = self._pids.candidates(namespace_inode, pid)
         return candidates[0] if len(candidates) == 1 else None
 
-    def _process(self, slot: ProcessUsage, pid: int | None, occupied: Mapping[int, int]) -> Process:
+    def _process(
+        self, source: Source, usage: Usage, slot: ProcessUsage, pid: int | None, occupied: Mapping[int, int]
+    ) -> Process:
         name, user = processes.describe(pid)
+        joined_at = untrusted.moment(slot.joined_at_ns / 1e9)
         uses = tuple(
             ProcessGpu(
                 self._names[gpu_id],
@@ -165,6 +206,12 @@ class Builder:
                 use.managed_bytes,
                 occupied.get(gpu_id),
                 use.spilled_bytes,
+                *self._meter.measure(
+                    _key(source, slot, gpu_id),
+                    _counted(use, usage.gpus[gpu_id]),
+                    occupied.get(gpu_id),
+                    joined_at,
+                ),
             )
             for gpu_id, use in slot.gpus.items()
         )
@@ -190,13 +237,17 @@ class Builder:
         accounted = {gpu.id for gpu in gpus if gpu.outside_bytes == 0}
         for pid in outside_pids:
             uses = tuple(
-                ProcessGpu(self._names[gpu_id], held, occupied_cus=self.kfd.occupied_cus(pid, gpu_id))
+                self._outside_use(pid, gpu_id, held)
                 for gpu_id, held in self.driver_bytes(pid).items()
                 if self._names[gpu_id] not in accounted
             )
             if uses:
                 name, user = processes.describe(pid)
                 yield Process(pid, None, name, user, uses, unenforced_in=self._unenforced_in.get(pid))
+
+    def _outside_use(self, pid: int, gpu_id: int, held_bytes: int) -> ProcessGpu:
+        cus = self.kfd.occupied_cus(pid, gpu_id)
+        return ProcessGpu(self._names[gpu_id], held_bytes, occupied_cus=cus, idle_seconds=0 if cus else None)
 
     def _gpu(
         self,
@@ -210,7 +261,7 @@ class Builder:
             slices_bytes = outside_bytes = None
         booked_cu_mask = 0
         for _, share in shares:
-            booked_cu_mask |= share.cu_mask
+            booked_cu_mask |= share.cu_mask | (share.still_held_cu_mask or 0)
         return GpuState(
             index=gpu.index,
             id=gpu.id,
@@ -226,6 +277,8 @@ class Builder:
             outside_bytes=outside_bytes,
             **readings.read_sensors(self._sysroot, gpu)._asdict(),
             resets=None if resets is None else resets.get(gpu.pci_address or "", 0),
+            borrowed_bytes=sum(share.borrowed_bytes or 0 for _, share in shares),
+            borrowed_cus=(self._borrowed_cu_masks[gpu.id] & gpu.all_cus_mask).bit_count(),
         )
 
     def _memory(self, gpu: Gpu, outside_pids: Sequence[int]) -> tuple[int | None, int | None, int | None]:

@@ -6,11 +6,15 @@ import contextlib
 import time
 from collections.abc import Mapping
 
+from vgpu.base.users import owner_name
 from vgpu.hardware.pids import PidMap
 from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu, read_gpus
+from vgpu.registry import agents
+from vgpu.registry.locations import state_errors
 from vgpu.slices.host import Host
 from vgpu.usage import unregistered
+from vgpu.usage.activity import BusyMeter
 from vgpu.usage.builder import Builder
 from vgpu.usage.snapshot import Snapshot
 from vgpu.usage.sources import read_registry
@@ -22,13 +26,14 @@ _Ledgers = list[tuple[unregistered.Mapped, Mapping[str, str]]]
 
 
 class Observer:
-    """Caches only what stays the same while a process lives. Use it from one thread at a time."""
+    """Keeps only long kernels, and what stays the same while a process lives. For one thread at a time."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
         self._gpus: dict[str, Gpu] | None = None
         self._rescan_at = 0.0
         self._pids = PidMap()
+        self._meter = BusyMeter()
         self._ledgers: dict[tuple[int, int], _Ledgers] = {}
 
     def rescan(self) -> None:
@@ -45,14 +50,18 @@ class Observer:
             # Forget the old list first, so that a scan that fails is tried again at the next snapshot.
             self._gpus, self._rescan_at = None, time.monotonic() + RESCAN_SECONDS
             self._gpus = {gpu.id: gpu for gpu in read_gpus(sysroot)}
+        folder = self._host.registry.folder
+        with state_errors(folder):
+            agent_uids, recalls = agents.running_agents(folder), agents.count_recalls(folder)
         # KFD is listed first, so that a process that starts meanwhile is not taken for an escape.
         with contextlib.closing(KfdProcesses(sysroot)) as kfd:
             self._pids.start_snapshot(kfd.inodes)
-            builder = Builder(sysroot, self._gpus, kfd, self._pids)
-            for source in read_registry(self._host.registry, list(self._gpus.values())):
+            builder = Builder(sysroot, self._gpus, kfd, self._pids, self._meter)
+            for source in read_registry(self._host.registry, list(self._gpus.values()), agent_uids):
                 builder.add(source)
             self._add_bare_slices(builder)
-            return builder.snapshot(with_processes, resets)
+            snapshot = builder.snapshot(with_processes, resets)
+        return snapshot._replace(agents=tuple(map(owner_name, agent_uids)), recalls=recalls)
 
     def _add_bare_slices(self, builder: Builder) -> None:
         earlier, self._ledgers = self._ledgers, {}

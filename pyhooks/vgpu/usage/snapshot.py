@@ -15,7 +15,10 @@ REASONS: tuple[Reason, ...] = ("damaged", "newer", "denied")
 
 
 class SliceGpu(NamedTuple):
-    """One slice on one GPU. All of the ledger's figures are None where it cannot be read."""
+    """One slice on one GPU. `limit_bytes` and `cu_mask` are its guarantee.
+
+    The ledger's figures are None where it cannot be read, and the loans' in a slice that has no part in any.
+    """
 
     gpu: str
     limit_bytes: int | None
@@ -35,6 +38,28 @@ class SliceGpu(NamedTuple):
     spilled_bytes: int | None = None
     """The runtime's memory that lies in host memory instead of VRAM. It is not part of `used_bytes`."""
     peak_spilled_bytes: int | None = None
+    busy_ratio: float | None = None
+    busy_seconds: float | None = None
+    idle_seconds: float | None = None
+    still_held_cu_mask: int | None = None
+    """After a resize: CUs that its programs have yet to let go. None if there are none."""
+    max_bytes: int | None = None
+    max_cus: int | None = None
+    borrowed_bytes: int | None = None
+    lent_bytes: int | None = None
+    borrowed_cu_mask: int | None = None
+    lent_cu_mask: int | None = None
+    is_best_effort: bool | None = None
+    is_paused: bool | None = None
+
+    @property
+    def allowed_bytes(self) -> int | None:
+        """The guarantee and the loan. What it has lent is included, because it gets that back by asking."""
+        return None if self.limit_bytes is None else self.limit_bytes + (self.borrowed_bytes or 0)
+
+    @property
+    def usable_cus(self) -> int:
+        return (self.cu_mask | (self.borrowed_cu_mask or 0)).bit_count()
 
 
 class ProcessGpu(NamedTuple):
@@ -47,6 +72,9 @@ class ProcessGpu(NamedTuple):
     managed_bytes: int | None = None
     occupied_cus: int | None = None
     spilled_bytes: int | None = None
+    busy_ratio: float | None = None
+    busy_seconds: float | None = None
+    idle_seconds: float | None = None
 
 
 class Process(NamedTuple):
@@ -84,6 +112,11 @@ class Slice(NamedTuple):
     process_count: int | None = None
     processes: tuple[Process, ...] | None = None
     recent_refusals: tuple[Refusal, ...] | None = None
+    lends: tuple[str, ...] | None = None
+    """What it offers: "cores", "memory". This and the next two are None if it has no part in loans."""
+    has_agent: bool | None = None
+    is_recalled: bool | None = None
+    """Its GPU processes are being ended, for the memory that they borrowed."""
 
 
 class GpuState(NamedTuple):
@@ -104,6 +137,8 @@ class GpuState(NamedTuple):
     temperature_celsius: float | None
     power_watts: float | None
     resets: int | None
+    borrowed_bytes: int = 0
+    borrowed_cus: int = 0
 
 
 class Problem(NamedTuple):
@@ -121,6 +156,10 @@ class Snapshot(NamedTuple):
     outside_processes: tuple[Process, ...] | None
     """Processes that hold memory and are in no ledger that could be read."""
     errors: tuple[Problem, ...]
+    agents: tuple[str, ...] = ()
+    """The users whose agents are at work. Root's serves everyone."""
+    recalls: int = 0
+    """How often an agent has ended a slice's GPU processes to get memory back, since the boot."""
 
     def to_json(self) -> dict[str, Any]:
         return {"version": JSON_VERSION, **as_json(self)}
@@ -164,6 +203,7 @@ def as_json(value: Any) -> Any:
     if not hasattr(value, "_asdict"):
         return [as_json(item) for item in value]
     fields = {name: as_json(item) for name, item in value._asdict().items() if item is not None}
-    if (cu_mask := fields.pop("cu_mask", None)) is not None:
-        fields |= {"cus": cu_mask.bit_count(), "cu_list": format_cu_list(cu_mask)}
+    for name in [name for name in fields if name.endswith("cu_mask")]:
+        cu_mask, prefix = fields.pop(name), name.removesuffix("cu_mask")
+        fields |= {f"{prefix}cus": cu_mask.bit_count(), f"{prefix}cu_list": format_cu_list(cu_mask)}
     return fields

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import vgpu_shim
@@ -12,7 +12,7 @@ from vgpu.base import files
 from vgpu.base.users import owner_name
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
-from vgpu.placement.allocation import Turn
+from vgpu.placement.allocation import Allocation, Turn
 from vgpu.registry import folder as slice_folder
 from vgpu.registry import record
 from vgpu.registry.entry import Entry
@@ -36,15 +36,17 @@ class Source(NamedTuple):
     turn: Turn | None = None
     is_capped: bool = False
     """Its maker was under a limit, which may be a bare environment's."""
+    resized_at: float | None = None
+    """A resize may have cleared the ledger, and with it the time of the slice's last activity."""
 
 
-def read_registry(registry: Registry, gpus: Sequence[Gpu]) -> Iterator[Source]:
+def read_registry(registry: Registry, gpus: Sequence[Gpu], agent_uids: Container[int]) -> Iterator[Source]:
     """A slice that nothing holds has no process, so unlike booking this need not wait out an exec."""
     by_id = {gpu.id: gpu for gpu in gpus}
     for entry in registry.all_entries(gpus):
         if not (entry.is_held or entry.is_standing or _has_lost_its_grant(entry)):
             continue
-        outline = _outline(entry)
+        outline = _outline(entry, agent_uids)
         usage, problem = None, _entry_problem(entry)
         try:
             if entry.grant_inode is not None:
@@ -60,7 +62,8 @@ def read_registry(registry: Registry, gpus: Sequence[Gpu]) -> Iterator[Source]:
                 continue
             problem = ledger_problem(error)
         is_capped = entry.record is not None and any(share.cap_bytes for share in entry.record.allocations)
-        yield Source(entry.id, outline, usage, problem, entry.turn, is_capped)
+        resized_at = untrusted.moment(entry.record.resized_at or 0) if entry.record else None
+        yield Source(entry.id, outline, usage, problem, entry.turn, is_capped, resized_at)
 
 
 def read_usage(ledger: int, shares: Iterable[SliceGpu], gpus: Mapping[str, Gpu]) -> Usage:
@@ -90,13 +93,20 @@ def limit_of(limit_bytes: int) -> int | None:
     return None if limit_bytes == UNLIMITED else limit_bytes
 
 
-def _outline(entry: Entry) -> Slice:
+def _outline(entry: Entry, agent_uids: Container[int]) -> Slice:
+    content, grant = entry.record, entry.grant
+    # A fixed slice has a part in loans too while borrowers still hold some of its guarantee.
+    has_loans = (content is not None and content.is_elastic) or any(
+        one.borrowed_bytes or one.lent_bytes or one.is_best_effort for one in entry.allocations
+    )
     shares = {}
-    for share in entry.allocations:
-        gpu = untrusted.text(share.gpu.id)
-        shares[gpu] = SliceGpu(gpu, limit_of(share.memory_bytes), share.cu_mask, not share.exclusive)
-    content = entry.record
-    return Slice(
+    for one in entry.allocations:
+        gpu = untrusted.text(one.gpu.id)
+        share = SliceGpu(gpu, limit_of(one.memory_bytes), one.cu_mask, not one.exclusive)
+        if one.still_used_cu_mask:
+            share = share._replace(still_held_cu_mask=one.still_used_cu_mask)
+        shares[gpu] = _with_loans(share, one, bool(grant and grant.loans_hold())) if has_loans else share
+    outline = Slice(
         name=untrusted.slice_name(entry.id),
         kind=untrusted.text(content.kind) if content else None,
         owner=owner_name(entry.uid),
@@ -104,6 +114,28 @@ def _outline(entry: Entry) -> Slice:
         parent=entry.parent,
         created_at=untrusted.moment(content.created_at) if content else None,
         gpus=tuple(shares.values())[: vgpu_shim.MAX_GPUS],
+    )
+    if not has_loans:
+        return outline
+    offers = (("cores", content.lends_cores), ("memory", content.lends_memory)) if content else ()
+    return outline._replace(
+        lends=tuple(name for name, is_offered in offers if is_offered),
+        has_agent=0 in agent_uids or entry.uid in agent_uids,
+        is_recalled=bool(grant and grant.is_recalled),
+    )
+
+
+def _with_loans(share: SliceGpu, allocation: Allocation, loans_hold: bool) -> SliceGpu:
+    """`lent_cu_mask` is left to the builder, which sees the borrowers."""
+    borrowed_cu_mask = allocation.borrowed_cu_mask & ~allocation.cu_mask if loans_hold else 0
+    return share._replace(
+        max_bytes=limit_of(max(allocation.max_memory_bytes, allocation.memory_bytes)),
+        max_cus=max(allocation.max_cus, allocation.cus),
+        borrowed_bytes=allocation.borrowed_bytes,
+        lent_bytes=allocation.lent_bytes,
+        borrowed_cu_mask=borrowed_cu_mask,
+        is_best_effort=allocation.is_best_effort,
+        is_paused=allocation.is_best_effort and not borrowed_cu_mask,
     )
 
 

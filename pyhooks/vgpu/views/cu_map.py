@@ -30,7 +30,7 @@ def draw_gpu(room: Room) -> Iterator[Text]:
     cells = [(FREE, "dim")] * gpu.cus
     # Where an init container overlaps the rest of its pod, show the one that lasts: it was booked first.
     for booking, mark in reversed(legend):
-        for cu in cus_of(booking.allocation.cu_mask & gpu.all_cus_mask):
+        for cu in cus_of(booking.allocation.held_cu_mask & gpu.all_cus_mask):
             cells[cu] = mark
     for label, row in _rows(cells, gpu.xcds):
         yield Text.assemble(f"  {label:<11}", *row)
@@ -39,6 +39,8 @@ def draw_gpu(room: Room) -> Iterator[Text]:
 
 
 def describe_holding(booking: Booking) -> str:
+    if booking.allocation.is_best_effort:
+        return f"{format_size(booking.allocation.held_bytes)}, best effort"
     cus = format_count(
         booking.allocation.cu_mask.bit_count(), "CU" if booking.allocation.exclusive else "shared CU"
     )

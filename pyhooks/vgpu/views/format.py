@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from vgpu.base.units import cus_of, format_count
 from vgpu.usage.snapshot import GpuState, Process, ProcessGpu, Slice, SliceGpu, Snapshot
 
 UNKNOWN = "-"
-FREE, SHARED = ".", "~"
+FREE, SHARED, LOAN = ".", "~", "+"
 DAY_SECONDS = 86400
+LOAN_HEADINGS = ("GPU", "Max memory", "Loan", "Max CUs", "CU loan", "Notes")
 
 SYMBOLS = string.ascii_uppercase + string.ascii_lowercase + string.digits
 
@@ -29,14 +31,79 @@ def marks(snapshot: Snapshot) -> dict[str, Mark]:
     return {slice_.name: Mark(SYMBOLS[n % len(SYMBOLS)], n) for n, slice_ in enumerate(by_age)}
 
 
-def cu_holders(gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]]) -> list[Slice | str]:
-    """For each CU: the slice that has it alone, SHARED or FREE."""
-    holders: list[Slice | str] = [FREE] * gpu.cus
+class Cu(NamedTuple):
+    holder: Slice | str = FREE
+    """The slice that has it alone, SHARED or FREE."""
+    is_leaving: bool = False
+    """A resize has taken it from its holder, whose programs have yet to let it go."""
+    borrower: Slice | None = None
+
+
+def cu_states(gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]]) -> list[Cu]:
+    states = [Cu()] * gpu.cus
     for slice_, share in sorted(tenants, key=lambda tenant: not tenant[1].shares_cus):
-        for cu in range(gpu.cus):
-            if share.cu_mask >> cu & 1:
-                holders[cu] = SHARED if share.shares_cus else slice_
-    return holders
+        for cu in cus_of(share.cu_mask & (1 << gpu.cus) - 1):
+            states[cu] = Cu(SHARED if share.shares_cus else slice_)
+    for slice_, share in tenants:
+        for cu in cus_of((share.still_held_cu_mask or 0) & (1 << gpu.cus) - 1):
+            states[cu] = states[cu]._replace(holder=SHARED if share.shares_cus else slice_, is_leaving=True)
+        for cu in cus_of((share.borrowed_cu_mask or 0) & (1 << gpu.cus) - 1):
+            states[cu] = states[cu]._replace(borrower=slice_)
+    return states
+
+
+class Stretches(NamedTuple):
+    """A slice's part of a GPU's memory bar. What it has lent is left out: the borrower's part shows that."""
+
+    own_bytes: int
+    own_used_bytes: int
+    loan_bytes: int
+    loan_used_bytes: int
+
+
+def stretches(share: SliceGpu) -> Stretches:
+    used_bytes, loan_bytes = share.used_bytes or 0, share.borrowed_bytes or 0
+    kept_bytes = (share.limit_bytes or 0) - (share.lent_bytes or 0)
+    loan_used_bytes = min(max(used_bytes - kept_bytes, 0), loan_bytes)
+    own_used_bytes = used_bytes - loan_used_bytes
+    return Stretches(max(kept_bytes, own_used_bytes), own_used_bytes, loan_bytes, loan_used_bytes)
+
+
+def loan_rows(snapshot: Snapshot) -> Iterator[tuple[Slice, list[str]]]:
+    """The cells under LOAN_HEADINGS, for each slice that has a part in loans or is letting CUs go."""
+    indexes = snapshot.gpu_indexes()
+    for slice_ in snapshot.slices:
+        for share in slice_.gpus:
+            if slice_.lends is not None or share.still_held_cu_mask:
+                cus = ((mask or 0).bit_count() for mask in (share.borrowed_cu_mask, share.lent_cu_mask))
+                cells = [
+                    number(indexes.get(share.gpu)),
+                    size(share.max_bytes or share.limit_bytes),
+                    _loan(size(share.borrowed_bytes or 0), size(share.lent_bytes or 0)),
+                    str(share.max_cus or share.cu_mask.bit_count()),
+                    _loan(*map(str, cus)),
+                    ", ".join(_loan_notes(slice_, share)),
+                ]
+                yield slice_, cells
+
+
+def _loan(borrowed: str, lent: str) -> str:
+    return " ".join(sign + amount for sign, amount in (("+", borrowed), ("-", lent)) if amount != "0") or "0"
+
+
+def _loan_notes(slice_: Slice, share: SliceGpu) -> Iterator[str]:
+    """The most urgent first, since a narrow terminal cuts the rest off."""
+    notes = {
+        "recalled": slice_.is_recalled,
+        "paused": share.is_paused,
+        "no agent": slice_.has_agent is False,
+        f"still on {format_count((share.still_held_cu_mask or 0).bit_count(), 'old CU')}": (
+            share.still_held_cu_mask
+        ),
+        "best effort": share.is_best_effort,
+        f"lends {','.join(slice_.lends or ())}": slice_.lends,
+    }
+    return (note for note, applies in notes.items() if applies)
 
 
 def process_rows(snapshot: Snapshot) -> Iterator[tuple[Slice | None, Process, ProcessGpu]]:
@@ -62,6 +129,14 @@ def warnings(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
             yield slice_.name, f"unenforced: {cause.format(size(held_bytes))}"
 
 
+def summary(snapshot: Snapshot) -> str:
+    """The agent is mentioned only where it runs or is missed."""
+    parts = [format_count(len(snapshot.gpus), "GPU"), format_count(len(snapshot.slices), "slice")]
+    if snapshot.agents or any(slice_.lends is not None for slice_ in snapshot.slices):
+        parts.append("agent running" if snapshot.agents else "no agent")
+    return ", ".join(parts)
+
+
 def short_model(gpu: GpuState) -> str:
     return (gpu.model or UNKNOWN).removeprefix("AMD ").removeprefix("Instinct ").removeprefix("Radeon ")
 
@@ -82,7 +157,22 @@ def limit(share: SliceGpu) -> str:
 
 
 def cus(share: SliceGpu) -> str:
-    return f"{SHARED * share.shares_cus}{share.cu_mask.bit_count()}"
+    loan = f"{LOAN}{share.borrowed_cu_mask.bit_count()}" if share.borrowed_cu_mask else ""
+    return f"{SHARED * share.shares_cus}{share.cu_mask.bit_count()}{loan}"
+
+
+def percent(ratio: float | None) -> str:
+    return number(None if ratio is None else 100 * ratio, "%")
+
+
+def idle(seconds: float | None) -> str:
+    """In four characters at most."""
+    if seconds is None:
+        return UNKNOWN
+    for unit_seconds, unit in ((DAY_SECONDS, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * unit_seconds:
+            return f"{int(seconds / unit_seconds)}{unit}"
+    return f"{int(seconds)}s"
 
 
 def number(value: float | None, unit: str = "") -> str:

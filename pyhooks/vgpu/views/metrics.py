@@ -22,8 +22,10 @@ _HELP = {
     "vgpu_gpu_memory_used_bytes": "Memory in use, by the driver's figure.",
     "vgpu_gpu_memory_slices_bytes": "Memory that slices hold, without managed memory.",
     "vgpu_gpu_memory_outside_bytes": "Memory held outside any slice.",
+    "vgpu_gpu_memory_borrowed_bytes": "Memory that slices have on loan.",
     "vgpu_gpu_cus": "Compute units of the GPU.",
     "vgpu_gpu_booked_cus": "Compute units that a slice holds or shares.",
+    "vgpu_gpu_borrowed_cus": "Compute units that slices have on loan.",
     "vgpu_gpu_busy_ratio": "How busy the card is, from 0 to 1.",
     "vgpu_gpu_temperature_celsius": "Temperature of the card.",
     "vgpu_gpu_power_watts": "Power drawn by the card.",
@@ -32,7 +34,10 @@ _HELP = {
     "vgpu_slice_label_info": "One of a slice's own labels.",
     "vgpu_slice_start_time_seconds": "When the slice was made, in Unix time.",
     "vgpu_slice_processes": "Processes of the slice that have opened the GPU.",
-    "vgpu_slice_memory_limit_bytes": "The slice's limit on this GPU.",
+    "vgpu_slice_memory_limit_bytes": "The slice's guarantee on this GPU, which only a loan lets it pass.",
+    "vgpu_slice_memory_max_bytes": "The ceiling: how far a loan may raise the limit.",
+    "vgpu_slice_memory_borrowed_bytes": "What it may hold above its guarantee.",
+    "vgpu_slice_memory_lent_bytes": "The part of its guarantee that borrowers hold.",
     "vgpu_slice_memory_used_bytes": "All that counts against the limit.",
     "vgpu_slice_memory_application_bytes": "The part of the use that the program allocated.",
     "vgpu_slice_memory_runtime_bytes": "The part of the use that ROCm allocated for itself.",
@@ -42,9 +47,22 @@ _HELP = {
     "vgpu_slice_memory_unenforced_bytes": "Memory that its container holds without the shim.",
     "vgpu_slice_memory_spilled_bytes": "ROCm's own memory that lies in host memory. Not part of the use.",
     "vgpu_slice_refusals_total": "Allocations refused at the limit.",
-    "vgpu_slice_cus": "Compute units that the slice may run on.",
+    "vgpu_slice_cus": "Compute units that the slice holds or shares, without loans. 0 is best effort.",
+    "vgpu_slice_max_cus": "The ceiling: how many compute units it may have with a loan.",
+    "vgpu_slice_borrowed_cus": "Compute units that it has on loan.",
+    "vgpu_slice_lent_cus": "Those of its compute units that a borrower may run on.",
+    "vgpu_slice_still_held_cus": "Compute units that its programs have yet to let go after a resize.",
+    "vgpu_slice_best_effort": "1 if it owns no compute units.",
+    "vgpu_slice_paused": "1 if it is best effort and has borrowed no compute units.",
+    "vgpu_slice_has_agent": "1 if an agent serves this elastic slice.",
+    "vgpu_slice_recalled": "1 while its GPU processes are being ended for the memory that they borrowed.",
+    "vgpu_slice_busy_ratio": "The part of the last 10 seconds in which it had GPU work, from 0 to 1.",
+    "vgpu_slice_busy_seconds_total": "Time in which it had GPU work.",
+    "vgpu_slice_idle_seconds": "Time since it last had GPU work.",
     "vgpu_slice_occupied_cus": "Compute units that the slice's waves would fill at this instant.",
     "vgpu_unreadable_slices": "Slices whose files are damaged, of a newer version, or denied to vgpud.",
+    "vgpu_agents": "Agents at work.",
+    "vgpu_recalls_total": "Times that an agent has ended a slice's GPU processes to get memory back.",
     "vgpu_uevents_listening": "1 if vgpud hears the kernel's uevents.",
     "hami_host_gpu_memory_used_bytes": "Memory in use on the GPU.",
     "hami_host_gpu_memory_total_bytes": "Memory of the GPU.",
@@ -52,11 +70,12 @@ _HELP = {
     "hami_host_gpu_temperature_celsius": "Temperature of the card.",
     "hami_host_gpu_power_usage_watts": "Power drawn by the card.",
     "hami_vgpu_memory_used_bytes": "Memory that the container uses.",
-    "hami_vgpu_memory_limit_bytes": "Memory that the container may use.",
+    "hami_vgpu_memory_limit_bytes": "Memory that the container may use, with its loan.",
     "hami_vgpu_memory_context_bytes": "The part of the use that ROCm allocated for itself.",
     "hami_vgpu_memory_buffer_bytes": "The part of the use that the program allocated, managed or not.",
     "hami_container_device_memory_bytes": "Memory that the container uses.",
-    "hami_container_device_utilization_ratio": "Share of the GPU's CUs that it occupies, from 0 to 100.",
+    "hami_container_device_utilization_ratio": "Share of the GPU's CU time that it takes, from 0 to 100.",
+    "hami_container_last_kernel_elapsed_seconds": "Time since the container last had GPU work.",
     "hami_vgpumonitor_collect_success": "1 if every slice could be read.",
     "hami_gpu_memory_limit_bytes": "Memory of the GPU.",
     "hami_gpu_memory_allocated_bytes": "Sum of the limits of the GPU's slices.",
@@ -97,7 +116,8 @@ def _groups(snapshot: Snapshot, settings: Settings, is_listening: bool) -> Itera
     counts = Counter(problem.reason for problem in snapshot.errors)
     for reason in REASONS:
         yield {"reason": reason}, {"vgpu_unreadable_slices": counts[reason]}
-    yield {}, {"vgpu_uevents_listening": is_listening}
+    yield {}, {"vgpu_uevents_listening": is_listening, "vgpu_agents": len(snapshot.agents)}
+    yield {}, {"vgpu_recalls_total": snapshot.recalls}
     yield {"node": settings.node, "zone": "vGPU"}, {"hami_vgpumonitor_collect_success": not counts}
     for gpu in snapshot.gpus:
         yield from _gpu_groups(gpu)
@@ -136,6 +156,7 @@ def _gpu_groups(gpu: GpuState) -> Iterator[_Group]:
         "vgpu_gpu_memory_bytes": gpu.memory_bytes,
         "vgpu_gpu_cus": gpu.cus,
         "vgpu_gpu_booked_cus": gpu.booked_cus,
+        "vgpu_gpu_borrowed_cus": gpu.borrowed_cus,
         "vgpu_gpu_busy_ratio": None if gpu.busy_percent is None else gpu.busy_percent / 100,
         "vgpu_gpu_temperature_celsius": gpu.temperature_celsius,
         "vgpu_gpu_power_watts": gpu.power_watts,
@@ -148,8 +169,13 @@ def _slice_groups(slice_: Slice, workload: Mapping[str, str]) -> Iterator[_Group
     labels = {"slice": slice_.name, **workload}
     details = {"owner": slice_.owner or "", "kind": slice_.kind or "", "parent": slice_.parent or ""}
     yield {**labels, **details}, {"vgpu_slice_info": 1}
-    started_at, process_count = slice_.created_at, slice_.process_count
-    yield labels, {"vgpu_slice_start_time_seconds": started_at, "vgpu_slice_processes": process_count}
+    whole = {
+        "vgpu_slice_start_time_seconds": slice_.created_at,
+        "vgpu_slice_processes": slice_.process_count,
+        "vgpu_slice_has_agent": slice_.has_agent,
+        "vgpu_slice_recalled": slice_.is_recalled,
+    }
+    yield labels, whole
     for key, value in slice_.labels.items():
         if key not in _WORKLOAD_LABELS:
             yield {"slice": slice_.name, "key": key, "value": value}, {"vgpu_slice_label_info": 1}
@@ -159,8 +185,21 @@ def _slice_groups(slice_: Slice, workload: Mapping[str, str]) -> Iterator[_Group
             "vgpu_slice_refusals_total": share.refusals,
             "vgpu_slice_cus": share.cu_mask.bit_count(),
             "vgpu_slice_occupied_cus": share.occupied_cus,
+            "vgpu_slice_max_cus": share.max_cus,
+            "vgpu_slice_borrowed_cus": _count(share.borrowed_cu_mask),
+            "vgpu_slice_lent_cus": _count(share.lent_cu_mask),
+            "vgpu_slice_still_held_cus": _count(share.still_held_cu_mask),
+            "vgpu_slice_best_effort": share.is_best_effort,
+            "vgpu_slice_paused": share.is_paused,
+            "vgpu_slice_busy_ratio": share.busy_ratio,
+            "vgpu_slice_busy_seconds_total": share.busy_seconds,
+            "vgpu_slice_idle_seconds": share.idle_seconds,
         }
         yield {**labels, "gpu": share.gpu}, figures
+
+
+def _count(cu_mask: int | None) -> int | None:
+    return None if cu_mask is None else cu_mask.bit_count()
 
 
 def _hami_gpu_group(gpu: GpuState, settings: Settings) -> _Group:
@@ -185,15 +224,21 @@ def _hami_gpu_group(gpu: GpuState, settings: Settings) -> _Group:
 
 
 def _hami_share_figures(share: SliceGpu, gpu: GpuState | None) -> _Figures:
-    used_bytes, occupied_cus = share.used_bytes, share.occupied_cus
+    used_bytes = share.used_bytes
+    has_run = share.busy_seconds or share.occupied_cus
     return {
         "hami_vgpu_memory_used_bytes": used_bytes,
         # The dashboard divides by it, so a slice with no limit has the GPU's size.
-        "hami_vgpu_memory_limit_bytes": share.limit_bytes or (gpu.memory_bytes if gpu else None),
+        "hami_vgpu_memory_limit_bytes": share.allowed_bytes or (gpu.memory_bytes if gpu else None),
         "hami_vgpu_memory_context_bytes": share.runtime_bytes,
         "hami_vgpu_memory_buffer_bytes": used_bytes and used_bytes - (share.runtime_bytes or 0),
         "hami_container_device_memory_bytes": used_bytes,
-        "hami_container_device_utilization_ratio": (
-            None if occupied_cus is None or gpu is None else min(100 * occupied_cus / gpu.cus, 100)
-        ),
+        "hami_container_device_utilization_ratio": _utilisation_percent(share, gpu) if gpu else None,
+        "hami_container_last_kernel_elapsed_seconds": share.idle_seconds if has_run else None,
     }
+
+
+def _utilisation_percent(share: SliceGpu, gpu: GpuState) -> float | None:
+    """As in HAMi, of the whole GPU: a quarter slice that is always busy has 25."""
+    cus = share.occupied_cus if share.busy_ratio is None else share.busy_ratio * share.usable_cus
+    return None if cus is None else min(100 * cus / gpu.cus, 100)

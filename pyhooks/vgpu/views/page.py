@@ -11,7 +11,7 @@ from vgpu.base.text import plain
 from vgpu.base.units import format_count, format_cu_list
 from vgpu.usage.snapshot import TIMELINE_SECONDS, GpuState, Point, Slice, SliceGpu, Snapshot
 from vgpu.views import format
-from vgpu.views.format import Mark
+from vgpu.views.format import Cu, Mark
 
 _STYLE = Path(__file__).with_name("page.css").read_text()
 _REFRESH_SECONDS = 5
@@ -46,11 +46,10 @@ def render(snapshot: Snapshot, timeline: Mapping[str, Iterable[Point]], node: st
         tag("title", f"vgpu on {node}"),
         tag("style", Html(_STYLE)),
     )
-    counts = f"{format_count(len(snapshot.gpus), 'GPU')}, {format_count(len(snapshot.slices), 'slice')}"
     header = tag(
         "header",
         tag("h1", f"vgpu on {node}"),
-        tag("span", f"{counts} at {format.clock(snapshot.taken_at)}", class_="dim"),
+        tag("span", f"{format.summary(snapshot)}, at {format.clock(snapshot.taken_at)}", class_="dim"),
         tag("nav", tag("a", "metrics", href="metrics"), tag("a", "JSON", href="api/v1/snapshot")),
     )
     cards = [_card(snapshot, gpu, marks, timeline.get(gpu.id, ())) for gpu in snapshot.gpus]
@@ -60,6 +59,7 @@ def render(snapshot: Snapshot, timeline: Mapping[str, Iterable[Point]], node: st
         (tag("p", f"{name}: {message}", class_="problem") for name, message in format.warnings(snapshot)),
         tag("div", cards or "This machine has no AMD GPU that vgpud can see.", class_="cards"),
         _slice_table(snapshot, marks),
+        _loan_table(snapshot, marks),
         _process_table(snapshot, marks),
         _refusal_table(snapshot, marks),
     )
@@ -84,12 +84,14 @@ def _card(snapshot: Snapshot, gpu: GpuState, marks: Mapping[str, Mark], points: 
     facts += [format_count(gpu.resets, "reset")] if gpu.resets else []
     outside = f", {format.size(gpu.outside_bytes)} outside any slice" if gpu.outside_bytes else ""
     memory = f"{format.size(gpu.used_bytes)} used, {format.size(gpu.booked_bytes)} booked"
-    cus = f"{gpu.booked_cus} of {gpu.cus} booked" + ", a row for each XCD" * (gpu.xcds > 1)
+    loans = f", {format.size(gpu.borrowed_bytes)} on loan" if gpu.borrowed_bytes else ""
+    cus = f"{gpu.booked_cus} of {gpu.cus} booked" + f", {gpu.borrowed_cus} on loan" * bool(gpu.borrowed_cus)
+    cus += ", a row for each XCD" * (gpu.xcds > 1)
     legend = (tag("span", tag("i", class_=f"key {name}"), name) for name in ("used", "booked", "busy"))
     return tag(
         "section",
         tag("h2", f"GPU {gpu.index}: {gpu.model or gpu.id}", tag("small", " · ".join(facts)), title=gpu.id),
-        tag("h3", tag("b", "Memory"), f"{memory} of {format.size(gpu.memory_bytes)}{outside}"),
+        tag("h3", tag("b", "Memory"), f"{memory} of {format.size(gpu.memory_bytes)}{loans}{outside}"),
         tag("div", _memory_bar(gpu, tenants, marks), class_="bar"),
         tag("h3", tag("b", "CUs"), cus),
         _cu_map(gpu, tenants, marks),
@@ -107,32 +109,49 @@ def _width(part: int | None, whole: int | None) -> str:
 def _memory_bar(
     gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]], marks: Mapping[str, Mark]
 ) -> Iterator[Html]:
-    """A pale stretch for each limit, filled as far as it is used."""
+    """A pale stretch for each limit, filled as far as it is used. A loan follows it, striped."""
     for slice_, share in sorted(tenants, key=lambda tenant: marks[tenant[0].name].number):
-        room_bytes = max(share.limit_bytes or 0, share.used_bytes or 0)
+        part, colour = format.stretches(share), _colour(marks[slice_.name])
+        lent = f", {format.size(share.lent_bytes)} lent" if share.lent_bytes else ""
         yield tag(
             "div",
-            tag("div", style=_width(share.used_bytes, room_bytes)),
-            class_=f"limit {_colour(marks[slice_.name])}",
-            style=_width(room_bytes, gpu.memory_bytes),
-            title=f"{slice_.name}: {format.size(share.used_bytes)} of {format.limit(share)}",
+            tag("div", style=_width(part.own_used_bytes, part.own_bytes)),
+            class_=f"limit {colour}",
+            style=_width(part.own_bytes, gpu.memory_bytes),
+            title=f"{slice_.name}: {format.size(share.used_bytes)} of {format.limit(share)}{lent}",
         )
+        if part.loan_bytes:
+            yield tag(
+                "div",
+                tag("div", class_="loan", style=_width(part.loan_used_bytes, part.loan_bytes)),
+                class_=f"limit {colour}",
+                style=_width(part.loan_bytes, gpu.memory_bytes),
+                title=f"{slice_.name}: {format.size(part.loan_bytes)} borrowed",
+            )
     if gpu.outside_bytes:
         yield tag("div", class_="outside", style=_width(gpu.outside_bytes, gpu.memory_bytes), title="outside")
 
 
 def _cu_map(gpu: GpuState, tenants: Sequence[tuple[Slice, SliceGpu]], marks: Mapping[str, Mark]) -> Html:
-    cells = []
-    for cu, holder in enumerate(format.cu_holders(gpu, tenants)):
-        if isinstance(holder, Slice):
-            colour, name = _colour(marks[holder.name]), holder.name
-        else:
-            colour = name = "shared" if holder == format.SHARED else "free"
-        cells.append(tag("i", class_=colour, title=f"CU {cu}: {name}"))
+    cells = [_cu_cell(cu, state, marks) for cu, state in enumerate(format.cu_states(gpu, tenants))]
     # Consecutive CUs lie on different XCDs, so the cells run down the columns.
     rows = gpu.xcds if gpu.xcds > 1 else math.ceil(gpu.cus / _ROW_CUS)
     columns = max(math.ceil(gpu.cus / rows), _ROW_CUS)
     return tag("div", cells, class_="cus", style=f"grid-template:repeat({rows},auto)/repeat({columns},1fr)")
+
+
+def _cu_cell(cu: int, state: Cu, marks: Mapping[str, Mark]) -> Html:
+    """In its owner's colour, with its borrower's inside."""
+    if isinstance(state.holder, Slice):
+        colour, title = _colour(marks[state.holder.name]), state.holder.name
+    else:
+        colour = title = "shared" if state.holder == format.SHARED else "free"
+    if state.is_leaving:
+        colour, title = f"{colour} leaving", f"{title}, still held after a resize"
+    if state.borrower is None:
+        return tag("i", class_=colour, title=f"CU {cu}: {title}")
+    loan = tag("i", class_=f"loan {_colour(marks[state.borrower.name])}")
+    return tag("i", loan, class_=f"{colour} lent", title=f"CU {cu}: {title}, lent to {state.borrower.name}")
 
 
 def _chart(gpu: GpuState, points: Sequence[Point], now: float) -> Html:
@@ -171,7 +190,8 @@ def _table(name: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) ->
 
 def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     indexes = snapshot.gpu_indexes()
-    headings = ("Name", "Owner", "GPU", "", "Used", "Limit", "Peak", "Spilled", "Refusals", "CUs", "Labels")
+    memory = ("", "Used", "Limit", "Peak", "Spilled", "Refusals")
+    headings = ("Name", "Owner", "GPU", *memory, "CUs", "Busy", "Idle", "Labels")
     rows = (
         (
             _named(slice_, marks),
@@ -179,7 +199,7 @@ def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
             format.number(indexes.get(share.gpu)),
             tag(
                 "div",
-                tag("div", style=_width(share.used_bytes, share.limit_bytes)),
+                tag("div", style=_width(share.used_bytes, share.allowed_bytes)),
                 class_=f"limit gauge {_colour(marks[slice_.name])}",
             ),
             format.size(share.used_bytes),
@@ -187,13 +207,26 @@ def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
             format.size(share.peak_bytes),
             format.size(share.spilled_bytes),
             tag("span", format.number(share.refusals), class_="warning" if share.refusals else ""),
-            f"{share.cu_mask.bit_count()}{' shared' * share.shares_cus} ({format_cu_list(share.cu_mask)})",
+            _describe_cus(share),
+            format.percent(share.busy_ratio),
+            format.idle(share.idle_seconds),
             tag("span", format.labels(slice_.labels), class_="dim"),
         )
         for slice_ in snapshot.slices
         for share in slice_.gpus
     )
     return _table("Slices", headings, rows)
+
+
+def _describe_cus(share: SliceGpu) -> str:
+    own = f"{share.cu_mask.bit_count()}{' shared' * share.shares_cus} ({format_cu_list(share.cu_mask)})"
+    loan = f" + {share.borrowed_cu_mask.bit_count()}" if share.borrowed_cu_mask else ""
+    return ("best effort" if share.is_best_effort else own) + loan
+
+
+def _loan_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> str:
+    rows = [(_named(slice_, marks), *cells) for slice_, cells in format.loan_rows(snapshot)]
+    return _table("Loans", ("Slice", *format.LOAN_HEADINGS), rows) if rows else ""
 
 
 def _process_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
@@ -206,12 +239,14 @@ def _process_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
             process.user or format.UNKNOWN,
             format.number(indexes.get(use.gpu)),
             format.size(use.used_bytes),
+            format.percent(use.busy_ratio),
+            format.idle(use.idle_seconds),
         )
         for slice_, process, use in every[:_SHOWN_PROCESSES]
     ]
     if len(every) > len(rows):
         rows.append([f"and {len(every) - len(rows)} more"])
-    return _table("Processes", ("Slice", "PID", "Name", "User", "GPU", "Used"), rows)
+    return _table("Processes", ("Slice", "PID", "Name", "User", "GPU", "Used", "Busy", "Idle"), rows)
 
 
 def _refusal_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:

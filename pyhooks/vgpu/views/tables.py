@@ -93,14 +93,15 @@ def slice_table(
     """`symbols` has each slice's letter and style."""
     columns = [
         Column("SLICE", is_text=True),
-        Column("OWNER", is_text=True, drop_rank=1),
-        *map(Column, ("GPU", "USED", "LIMIT", "PEAK", "REFUSED", "CUS")),
-        Column("PROCS", drop_rank=2),
-        Column("OCCUPIED", drop_rank=5),
-        Column("RUNTIME", drop_rank=6),
-        Column("MANAGED", drop_rank=7),
-        Column("SPILLED", drop_rank=3),
-        Column("LABELS", is_text=True, drop_rank=4),
+        Column("OWNER", is_text=True, drop_rank=2),
+        *map(Column, ("GPU", "USED", "LIMIT", "PEAK", "REFUSED", "CUS", "BUSY")),
+        Column("IDLE", drop_rank=1),
+        Column("PROCS", drop_rank=3),
+        Column("OCCUPIED", drop_rank=6),
+        Column("RUNTIME", drop_rank=7),
+        Column("MANAGED", drop_rank=8),
+        Column("SPILLED", drop_rank=4),
+        Column("LABELS", is_text=True, drop_rank=5),
     ]
     indexes = snapshot.gpu_indexes()
     shares = [(slice_, share) for slice_ in snapshot.slices for share in slice_.gpus]
@@ -114,6 +115,8 @@ def slice_table(
             size(share.peak_bytes),
             number(share.refusals),
             format.cus(share),
+            format.percent(share.busy_ratio),
+            format.idle(share.idle_seconds),
             *map(number, (slice_.process_count, share.occupied_cus)),
             *map(size, (share.runtime_bytes, share.managed_bytes, share.spilled_bytes)),
             format.labels(slice_.labels),
@@ -121,6 +124,12 @@ def slice_table(
         for slice_, share in shares
     )
     return table(columns, rows, width, (symbols[slice_.name][1] for slice_, _ in shares if symbols))
+
+
+def loan_table(snapshot: Snapshot, width: int | None) -> list[Text]:
+    *figures, notes = (heading.upper() for heading in format.LOAN_HEADINGS)
+    columns = [Column("SLICE", is_text=True), *map(Column, figures), Column(notes, is_text=True)]
+    return table(columns, ([slice_.name, *cells] for slice_, cells in format.loan_rows(snapshot)), width)
 
 
 def _name(slice_: Slice | Account) -> str:
@@ -134,8 +143,7 @@ def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
         Column("USER", is_text=True),
         Column("NAME", is_text=True),
         Column("SLICE", is_text=True),
-        Column("GPU"),
-        Column("USED"),
+        *map(Column, ("GPU", "USED", "BUSY", "IDLE")),
     ]
     indexes = snapshot.gpu_indexes()
     every = sorted(format.process_rows(snapshot), key=lambda row: (row[0] is not None, -row[2].used_bytes))
@@ -147,6 +155,8 @@ def process_table(snapshot: Snapshot, width: int | None) -> list[Text]:
             slice_.name if slice_ else "(no slice)" if snapshot.is_escape(use) else UNKNOWN,
             number(indexes.get(use.gpu)),
             size(use.used_bytes),
+            format.percent(use.busy_ratio),
+            format.idle(use.idle_seconds),
         ]
         for slice_, process, use in every
     )
@@ -175,13 +185,18 @@ def refusal_table(snapshot: Snapshot, width: int | None, count: int) -> list[Tex
     return table(columns, rows, width)
 
 
-def history_table(accounts: Iterable[Account], width: int | None) -> list[Text]:
+def history_table(accounts: Sequence[Account], width: int | None) -> list[Text]:
+    has_reasons = any(account.end_reason for account in accounts)
     columns = [
         Column("SLICE", is_text=True),
         Column("OWNER", is_text=True),
-        Column("ENDED", drop_rank=1),
-        *map(Column, ("DURATION", "GIB-HOURS", "CU-HOURS", "PEAK", "REFUSED")),
-        Column("LABELS", is_text=True, drop_rank=2),
+        Column("ENDED", drop_rank=3),
+        *map(Column, ("DURATION", "GIB-HOURS", "CU-HOURS")),
+        Column("PEAK", drop_rank=1),
+        Column("REFUSED", drop_rank=2),
+        Column("BUSY"),
+        *[Column("REASON", is_text=True)] * has_reasons,
+        Column("LABELS", is_text=True, drop_rank=4),
     ]
     rows = (
         [
@@ -193,6 +208,8 @@ def history_table(accounts: Iterable[Account], width: int | None) -> list[Text]:
             f"{account.cu_hours:.3f}",
             size(account.peak_bytes),
             number(account.refusals),
+            format.percent(account.busy_ratio),
+            *[account.end_reason or ""] * has_reasons,
             format.labels(account.labels),
         ]
         for account in accounts

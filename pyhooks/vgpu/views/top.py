@@ -9,14 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.text import Text
 
 from vgpu.base.text import plain
-from vgpu.base.units import format_count
 from vgpu.usage.snapshot import GpuState, Slice, SliceGpu, Snapshot
 from vgpu.views import format, tables
-from vgpu.views.format import FREE, SHARED, number, size
+from vgpu.views.format import FREE, LOAN, SHARED, Cu, number, size
 from vgpu.views.tables import ALARM
 
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "bright_cyan", "bright_yellow", "bright_magenta")
-_LEGEND = "A used or held  - booked  ~ shared  ! no slice  . free"
+_LEGEND = "A held  - booked  + loan  ~ shared  ! no slice  . free"
 _SHOWN_REFUSALS = 5
 _LABEL_WIDTH = len("  mem [")
 _FIGURE_WIDTH = len("] 1023 MiB / 1023 GiB")
@@ -34,6 +33,7 @@ def draw(snapshot: Snapshot, width: int, height: int) -> list[Text]:
     rest = [Text(plain(f"{name}: {message}"), ALARM) for name, message in format.warnings(snapshot)]
     for lines in (
         tables.slice_table(snapshot, width, symbols),
+        tables.loan_table(snapshot, width),
         tables.refusal_table(snapshot, width, _SHOWN_REFUSALS),
         tables.process_table(snapshot, width),
     ):
@@ -53,8 +53,7 @@ def draw_failure(problem: str, width: int) -> list[Text]:
 
 
 def title(snapshot: Snapshot, width: int) -> Text:
-    counts = f"{format_count(len(snapshot.gpus), 'GPU')}, {format_count(len(snapshot.slices), 'slice')}"
-    left = f" vgpu top  {counts}"
+    left = f" vgpu top  {format.summary(snapshot)}"
     return Text(left + f"{format.clock(snapshot.taken_at)} ".rjust(width - len(left)), "reverse")
 
 
@@ -77,10 +76,7 @@ def _draw_gpu(
     memory = _memory_cells(gpu, tenants, symbols, room)
     yield Text.assemble("  mem [", *memory, f"] {size(gpu.used_bytes)} / {size(gpu.memory_bytes)}")
 
-    cells = [
-        symbols[holder.name] if isinstance(holder, Slice) else (holder, "" if holder == SHARED else "dim")
-        for holder in format.cu_holders(gpu, tenants)
-    ]
+    cells = [_cu_cell(state, symbols) for state in format.cu_states(gpu, tenants)]
     if is_compact:
         rows = [[cells[place * len(cells) // room] for place in range(room)]]
     elif gpu.xcds > 1 and math.ceil(gpu.cus / gpu.xcds) <= room:
@@ -92,11 +88,24 @@ def _draw_gpu(
         yield Text.assemble("      [", *row, "]")
 
 
+def _cu_cell(state: Cu, symbols: Mapping[str, _Cell]) -> _Cell:
+    if state.borrower:
+        return LOAN, symbols[state.borrower.name][1]
+    if isinstance(state.holder, Slice):
+        symbol, colour = symbols[state.holder.name]
+        return symbol, f"dim {colour}" if state.is_leaving else colour
+    return state.holder, "" if state.holder == SHARED and not state.is_leaving else "dim"
+
+
 def _memory_cells(gpu: GpuState, tenants: _Tenants, symbols: Mapping[str, _Cell], room: int) -> list[_Cell]:
     stretches = [(gpu.outside_bytes or 0, ("!", ALARM))]
     for slice_, share in sorted(tenants, key=lambda tenant: symbols[tenant[0].name][0]):
-        used_bytes, symbol = share.used_bytes or 0, symbols[slice_.name]
-        stretches += [(used_bytes, symbol), (max((share.limit_bytes or 0) - used_bytes, 0), ("-", symbol[1]))]
+        part, (symbol, colour) = format.stretches(share), symbols[slice_.name]
+        stretches += [
+            (part.own_used_bytes, (symbol, colour)),
+            (part.own_bytes - part.own_used_bytes, ("-", colour)),
+            (part.loan_bytes, (LOAN, colour)),
+        ]
     whole_bytes = max(gpu.memory_bytes or 1, sum(size_bytes for size_bytes, _ in stretches))
     cells: list[_Cell] = []
     end_bytes = 0
