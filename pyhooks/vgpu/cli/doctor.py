@@ -1,4 +1,4 @@
-"""Check the driver, permissions, runtime, glibc, shim, state, cgroup and SELinux, then try a real allocation.
+"""Check the driver, permissions, runtime, glibc, shim, state, agent, cgroup and SELinux, then allocate.
 
 Each failure comes with its fix. The exit status is 1 if any check failed.
 """

@@ -22,7 +22,7 @@ from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware import dmem
 from vgpu.hardware.topology import count_hidden_gpus
 from vgpu.preflight.shim import check_shim
-from vgpu.registry import record
+from vgpu.registry import agents, record
 from vgpu.registry.locations import (
     ADMIN_REGISTRY,
     ADMIN_STORE,
@@ -61,6 +61,7 @@ def examine(host: Host) -> Iterator[tuple[str, Result]]:
         ("state folder", _state_folder),
         ("admin file", _admin_file),
         ("slices", _slices),
+        ("agent", _agent),
         ("kernel cap", _kernel_cap),
         ("selinux", _selinux),
     ]
@@ -195,6 +196,24 @@ def _slices(host: Host) -> Result:
         if entry.record.version != record.VERSION:
             return Result("warning", f"a newer vgpu made slice {entry.name!r}", "upgrade this install too")
     return Result("ok", f"{format_count(len(live), 'slice')} booked")
+
+
+def _agent(host: Host) -> Result:
+    registry = host.registry
+    elastic = [entry for entry in registry.live_entries() if entry.record and entry.record.is_elastic]
+    with state_errors(registry.folder):
+        unserved = [entry for entry in elastic if not agents.has_agent(registry.folder, entry.uid)]
+        is_running = bool(elastic) or agents.has_agent(registry.folder, os.geteuid())
+    if unserved:
+        count = format_count(len(unserved), "elastic slice")
+        return Result(
+            "warning",
+            f"no agent serves {count}, such as {unserved[0].name!r}: nothing is lent, and best effort waits",
+            f"run vgpu agent, as root or as {user_name(unserved[0].uid)}",
+        )
+    if is_running:
+        return Result("ok", f"running, for {format_count(len(elastic), 'elastic slice')}")
+    return Result("skipped", "none is running, and no slice lends or borrows")
 
 
 def _kernel_cap(host: Host) -> Result:
