@@ -17,7 +17,6 @@ from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Pace
 from vgpu_shim import GRANT_NAME
 
-_IN_OPEN = 0x20
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 # However many processes there are, scanning takes at most this share of a core: unprompted, and prompted.
 _IDLE_LOAD = 0.002
@@ -137,15 +136,19 @@ def _has_own_mounts(pid: int) -> bool:
 
 def _notify_of_opens(paths: Sequence[str]) -> int | None:
     """An inotify descriptor that raises SIGIO when anyone opens the driver, so we can sleep till then."""
-    import ctypes
+    from vgpu.base import inotify
 
-    libc = ctypes.CDLL(None)
-    descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-    if descriptor < 0:
+    try:
+        notices = inotify.Inotify()
+    except OSError:
         return None
-    if max(libc.inotify_add_watch(descriptor, os.fsencode(path), _IN_OPEN) for path in paths) < 0:
-        os.close(descriptor)
+    watches = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            watches.append(notices.watch(path, inotify.OPEN))
+    if not watches:
+        notices.close()
         return None
-    fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
-    return descriptor
+    fcntl.fcntl(notices.descriptor, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(notices.descriptor, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
+    return notices.descriptor
