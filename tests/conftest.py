@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from support import lacking
 from support.toolchain import Toolchain
 
 if TYPE_CHECKING:
+    from support.agent import Agent
     from support.bench import Bench, Launcher
     from vgpu.simulator.runtime import Runtime
 
@@ -120,6 +122,26 @@ def make_bench(
 def bench(make_bench: Callable[..., Bench]) -> Bench:
     """One MI300X; an MI210 before ROCm 6; the real machine with --hardware."""
     return make_bench()
+
+
+@pytest.fixture
+def start_agent(bench: Bench) -> Iterator[Callable[..., Agent]]:
+    """`start_agent("--grace", "0")` returns once the agent serves the bench, or has stepped aside."""
+    from support.agent import Agent
+
+    with contextlib.ExitStack() as cleanup:
+
+        def start(*options: str, launcher: Sequence[str | Path] = ()) -> Agent:
+            agent = cleanup.enter_context(contextlib.closing(Agent(bench, *options, launcher=launcher)))
+            agent.wait_for_log(" slices")
+            return agent
+
+        yield start
+
+
+@pytest.fixture
+def agent(start_agent: Callable[..., Agent]) -> Agent:
+    return start_agent()
 
 
 @pytest.fixture(params=["slice", "bare"])

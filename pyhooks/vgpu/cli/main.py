@@ -24,6 +24,7 @@ COMMANDS = {
     "create": "make a standing slice",
     "resize": "change the memory, CUs or priority of a slice, also while it runs",
     "remove": "remove a standing slice",
+    "agent": "lend idle CUs and memory between slices, and get them back",
     "container-args": "print the options that put a container in a standing slice",
     "probe": "show what a HIP program sees here, and whether a limit is live",
     "doctor": "check this machine, and say how to fix what is wrong",

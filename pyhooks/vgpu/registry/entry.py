@@ -23,7 +23,7 @@ from vgpu_shim.tuples import NamedTuple
 
 _AWAITED_SECONDS = 10.0
 # A process may act on a loan for a moment after it has lapsed.
-_LOAN_MARGIN_SECONDS = 1.0
+LOAN_MARGIN_SECONDS = 1.0
 _NO_LOANS = Loans()
 
 
@@ -156,7 +156,7 @@ def _granted_cu_mask(granted: GpuGrant, gpu: Gpu) -> int:
 
 
 def _loans_may_hold(grant: Grant) -> bool:
-    return grant.loans_hold(_LOAN_MARGIN_SECONDS)
+    return grant.loans_hold(LOAN_MARGIN_SECONDS)
 
 
 def granted_allocations(grant: Grant, gpus: Sequence[Gpu]) -> tuple[Allocation, ...]:

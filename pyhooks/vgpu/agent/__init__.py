@@ -1,0 +1,1 @@
+"""`vgpu agent`: lends idle CUs and memory, and gets them back. See docs/elastic.md."""

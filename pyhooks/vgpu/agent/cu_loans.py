@@ -1,0 +1,207 @@
+"""Carries out the CU policy, by writing grants. It takes no lock that a recall would have to wait for."""
+
+from __future__ import annotations
+
+import math
+import operator
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import reduce
+
+from vgpu.agent import cu_policy
+from vgpu.agent.cu_policy import Borrower, CuState, Holder
+from vgpu.agent.host import FAILURES, AgentHost, is_served
+from vgpu.agent.log import Log, list_names
+from vgpu.agent.rate_limit import RateLimit
+from vgpu.agent.slice_state import SliceOnGpu, SliceState
+from vgpu.base.units import format_count
+from vgpu.hardware.topology import Gpu
+from vgpu_shim import changes
+
+# On Instinct cards each mask change stalls every tenant. A recall counts, but is never held back.
+CHANGES_PER_SECOND = 8
+_FEWEST_CHANGES = 2  # one slice gives, and another takes
+_RETRY_SECONDS = 0.1
+_WHOLE = 10_000  # a user's cap counts in these parts of a GPU, as in placement/quotas.py
+
+
+class _GpuSlices:
+    def __init__(self) -> None:
+        self.parts: dict[str, SliceOnGpu] = {}
+        self.lent_mask = 0
+        self.lend_at = math.inf
+        self.change_limit = RateLimit(most=CHANGES_PER_SECOND, per_second=CHANGES_PER_SECOND)
+
+
+class CuLoans:
+    def __init__(self, host: AgentHost, log: Log) -> None:
+        self._host = host
+        self._log = log
+        self._by_gpu: defaultdict[str, _GpuSlices] = defaultdict(_GpuSlices)
+        self._to_recall: set[_GpuSlices] = set()
+        self._cpu_limit = RateLimit(most=0.1, per_second=0.02)
+        self.unread_ids: set[str] = set()
+        """Slices whose records could not be read. Any CU may be theirs, so nothing more is lent."""
+
+    @property
+    def due_at(self) -> float:
+        return min((here.lend_at for here in self._by_gpu.values()), default=math.inf)
+
+    def note_booking(self, state: SliceState) -> None:
+        for here in self._by_gpu.values():
+            if here.parts.pop(state.id, None):
+                self._schedule(here)
+        for gpu, part in state.parts.items():
+            self._by_gpu[gpu].parts[state.id] = part
+            part.set_loan(part.allocation.borrowed_cu_mask)
+            self.note_change(part)
+
+    def note_loan(self, part: SliceOnGpu, loan_mask: int) -> None:
+        """What its grant says, which may not be what the agent last wrote."""
+        if loan_mask != part.loan_mask:
+            part.set_loan(loan_mask)
+            self.note_change(part)
+
+    def note_change(self, part: SliceOnGpu) -> None:
+        """It has woken, gone idle, or has another booking or loan."""
+        here = self._by_gpu[part.allocation.gpu.id]
+        here.lent_mask |= part.loan_mask
+        if part.loan_mask or (not part.is_offered and part.allocation.held_cu_mask & here.lent_mask):
+            self._to_recall.add(here)
+        self._schedule(here)
+
+    def note_new_rules(self) -> None:
+        for here in self._by_gpu.values():
+            self._to_recall.add(here)
+            self._schedule(here)
+
+    def recall(self) -> None:
+        """Takes back all that the noted changes call for."""
+        while self._to_recall:
+            here = self._to_recall.pop()
+            if not here.lent_mask or not (state := self._state(here, with_all_borrowers=False)):
+                continue
+            if lost := self._write(here, cu_policy.recall(state)):
+                here.change_limit.spend(min(len(lost), max(0, here.change_limit.left())))
+                self._log_recall(here, state.gpu, lost)
+
+    def lend_next(self) -> None:
+        """Divides the idle CUs of one GPU, if any is due."""
+        here = min(self._by_gpu.values(), key=lambda here: here.lend_at, default=None)
+        if here is None or here.lend_at > time.monotonic():
+            return
+        here.lend_at = math.inf
+        if self.unread_ids or not any(part.wants_cus for part in here.parts.values()):
+            return
+        if here.change_limit.left() < _FEWEST_CHANGES or self._cpu_limit.left() < 0:
+            self._schedule(here)
+            return
+        started = time.thread_time()
+        try:
+            self._read_others_loans(here)
+            if self._lend(here):
+                self._schedule(here, _RETRY_SECONDS)
+        except FAILURES as error:
+            self._log.warn(f"cannot lend CUs: {error}")
+        self._cpu_limit.spend(time.thread_time() - started)
+
+    def _read_others_loans(self, here: _GpuSlices) -> None:
+        """Another user's agent lends unbooked CUs too. If both lend one at once, a scan undoes that."""
+        for part in here.parts.values():
+            entry = part.slice.entry
+            if part.may_borrow_cus and entry and not entry.is_ours_to_change:
+                entry = self._host.registry.entry(entry.id)
+                found = (
+                    one for one in (entry.allocations if entry else ()) if one.gpu == part.allocation.gpu
+                )
+                part.set_loan(sum(one.borrowed_cu_mask for one in found))
+
+    def _lend(self, here: _GpuSlices) -> bool:
+        """Whether it changed a loan. There may then be more to do."""
+        if not (state := self._state(here, with_all_borrowers=True)):
+            return False
+        loans = cu_policy.divide(state, int(here.change_limit.left()))
+        count = sum(loan_mask != here.parts[name].loan_mask for name, loan_mask in loans.items())
+        here.change_limit.spend(count)
+        self._write(here, loans)
+        return count > 0
+
+    def _schedule(self, here: _GpuSlices, seconds: float = 0) -> None:
+        seconds = max(
+            seconds, here.change_limit.seconds_until(_FEWEST_CHANGES), self._cpu_limit.seconds_until()
+        )
+        here.lend_at = min(here.lend_at, time.monotonic() + seconds)
+
+    def _state(self, here: _GpuSlices, with_all_borrowers: bool) -> CuState | None:
+        """The policy's input. None if the GPU has no slices, or has gone."""
+        ids = {part.allocation.gpu.id for part in here.parts.values()}
+        gpu = next((gpu for gpu in self._host.gpus() if gpu.id in ids), None)
+        if gpu is None or not gpu.cus:
+            return None
+        holders, borrowers = [] if self._host.may_lend(gpu) else [Holder(gpu.all_cus_mask)], []
+        for part in here.parts.values():
+            holders.append(Holder(part.allocation.held_cu_mask, part.is_offered))
+            if (entry := part.slice.entry) is None or not entry.is_ours_to_change:
+                holders.append(Holder(part.loan_mask))
+            elif part.loan_mask or (part.wants_cus and with_all_borrowers):
+                one = part.allocation
+                borrower = Borrower(
+                    entry.id,
+                    entry.uid,
+                    one.cu_mask & gpu.all_cus_mask,
+                    one.max_cus if is_served(entry) and part.gpu_id == gpu.gpu_id else 0,
+                    part.loan_mask,
+                    one.cap_cu_mask or -1,
+                    is_busy=part.wants_cus,
+                    is_high=entry.record is not None and entry.record.priority == "high",
+                    turn_seconds=time.time() - part.switched_at,
+                )
+                borrowers.append(borrower)
+        return CuState(gpu, holders, borrowers, self._allowed_cus(gpu, borrowers))
+
+    def _allowed_cus(self, gpu: Gpu, borrowers: Iterable[Borrower]) -> dict[int, int]:
+        policy = self._host.policy()
+        caps = {uid: policy.caps_with_loans(uid, gpu)[1] for uid in {one.uid for one in borrowers}}
+        left = Counter({uid: percent * _WHOLE // 100 for uid, percent in caps.items() if percent is not None})
+        for here in self._by_gpu.values() if left else ():
+            for part in here.parts.values():
+                one, entry = part.allocation, part.slice.entry
+                if entry and entry.uid in left and one.gpu.cus:
+                    elsewhere_cus = 0 if one.gpu.id == gpu.id else part.loan_mask.bit_count()
+                    left[entry.uid] -= (one.exclusive * one.cus + elsewhere_cus) * _WHOLE // one.gpu.cus
+        return {uid: max(0, parts) * gpu.cus // _WHOLE for uid, parts in left.items()}
+
+    def _write(self, here: _GpuSlices, loans: dict[str, int]) -> dict[str, int]:
+        """Takes before it gives. Returns the CUs that each slice has lost."""
+        lost = {name: here.parts[name].loan_mask & ~loan_mask for name, loan_mask in loans.items()}
+        stuck_mask = 0
+        for name in sorted(loans, key=lambda name: not lost[name]):
+            part = here.parts[name]
+            if loans[name] == part.loan_mask or loans[name] & stuck_mask:
+                continue
+            try:
+                with self._host.open_grant(name) as grant:
+                    changes.set_borrowed_cus(grant, part.gpu_id, loans[name])
+                part.set_loan(loans[name])
+            except FAILURES:
+                # Its next check reports that. A grant that cannot be written is not renewed either.
+                stuck_mask |= lost.pop(name)
+        here.lent_mask = _union(part.loan_mask for part in here.parts.values())
+        return {name: cu_mask for name, cu_mask in lost.items() if cu_mask}
+
+    def _log_recall(self, here: _GpuSlices, gpu: Gpu, lost: dict[str, int]) -> None:
+        lost_mask = _union(lost.values())
+        owners = [
+            part.slice.name
+            for part in here.parts.values()
+            if not part.is_offered and part.allocation.held_cu_mask & lost_mask
+        ]
+        borrowers = list_names([here.parts[name].slice.name for name in lost])
+        whom = f" for {list_names(owners)}" if owners else ""
+        cus = format_count(lost_mask.bit_count(), "CU")
+        self._log.say(f"GPU {gpu.index}: recalled {cus} from {borrowers}{whom}")
+
+
+def _union(cu_masks: Iterable[int]) -> int:
+    return reduce(operator.or_, cu_masks, 0)

@@ -1,0 +1,100 @@
+"""Runs the agent until it is told to stop, or another one serves its slices.
+
+The main loop reads one slice at a time, and checks for events between any two. It waits for no lock and not
+for the driver, so that a recall of CUs is never late. Work that may block belongs in a thread.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import ExitStack, closing
+
+from vgpu.agent.agent_file import AgentFile
+from vgpu.agent.cu_loans import CuLoans
+from vgpu.agent.host import AgentHost, serves_everyone
+from vgpu.agent.log import Log
+from vgpu.agent.monitor import Monitor
+from vgpu.agent.occupancy import OccupancyReader
+from vgpu.agent.registry_worker import RegistryWorker
+from vgpu.agent.slice_state import SliceState
+from vgpu.agent.threads import Threads
+from vgpu.agent.watches import Watches
+from vgpu.base.users import owner_name
+
+_TOUCH_SECONDS = 0.5
+# An agent that has just been told to stop may hold the file for so long.
+_HANDOVER_SECONDS = 1.0
+_RETRY_SECONDS = 0.05
+# The longest that another thread may keep Python's lock from a recall.
+_SWITCH_SECONDS = 0.001
+
+
+def serve(host: AgentHost, log: Log, grace_seconds: float) -> None:
+    """Call it from the main thread."""
+    stop, file = _stop_descriptor(), AgentFile(host.registry.state)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    deadline = time.monotonic() + _HANDOVER_SECONDS
+    while not select.select([stop], [], [], 0)[0]:
+        if file.take():
+            try:
+                _run(host, log, file, grace_seconds, stop)
+            finally:
+                file.release()
+        elif time.monotonic() < deadline:
+            time.sleep(_RETRY_SECONDS)
+        else:
+            other = "root's agent" if file.is_outranked() else "another agent"
+            log.say(f"{other} serves these slices, so this one steps aside")
+            return
+
+
+def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop: int) -> None:
+    """Returns when `stop` can be read, or the file is no longer this agent's."""
+    slices: dict[str, SliceState] = {}
+    cu_loans, occupancy = CuLoans(host, log), OccupancyReader(host)
+    worker = RegistryWorker(host, log, file, slices, grace_seconds)
+    with ExitStack() as cleanup:
+        watches = cleanup.enter_context(closing(Watches(host.registry.folder, log)))
+        monitor = Monitor(host, log, slices, watches, cu_loans, worker, occupancy)
+        cleanup.callback(lambda: None if file.is_outranked() else monitor.end_loans())
+        threads = cleanup.enter_context(closing(Threads()))
+        monitor.read_all()
+        threads.start(worker, monitor.note_scan)
+        threads.start(occupancy, monitor.note_occupancy)
+        whose = "every user's" if serves_everyone() else f"{owner_name(os.geteuid())}'s"
+        log.say(f"serving {whose} slices in {host.registry.folder}")
+
+        poller, touch_at = select.poll(), 0.0
+        for descriptor in (stop, watches.descriptor, threads.descriptor):
+            poller.register(descriptor, select.POLLIN)
+        while True:
+            due_at = min(touch_at, monitor.due_at, cu_loans.due_at)
+            ready = dict(poller.poll(max(0.0, due_at - time.monotonic()) * 1000))
+            if stop in ready:
+                return
+            if time.monotonic() >= touch_at:
+                if not file.touch():
+                    return
+                touch_at = time.monotonic() + _TOUCH_SECONDS
+            if watches.descriptor in ready:
+                monitor.handle_events()
+            if threads.descriptor in ready:
+                threads.deliver()
+            monitor.check_next()
+            cu_loans.recall()
+            if not monitor.has_urgent_checks:
+                cu_loans.lend_next()
+
+
+def _stop_descriptor() -> int:
+    """It can be read from the first signal that ends the agent."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda *_: None)
+    return reader

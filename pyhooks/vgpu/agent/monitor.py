@@ -1,0 +1,239 @@
+"""Keeps the agent's picture of the slices up to date, and passes on what needs a decision.
+
+To *check* a slice is to renew its loans and read its ledger. An elastic slice is checked about once a second,
+and at once when one of its processes rings the ledger's bell.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import math
+import os
+import time
+from collections.abc import Sequence
+
+import vgpu_shim
+from vgpu.agent import heartbeat, ledgers
+from vgpu.agent.cu_loans import CuLoans
+from vgpu.agent.host import FAILURES, AgentHost
+from vgpu.agent.log import Log
+from vgpu.agent.memory_policy import STEP_BYTES
+from vgpu.agent.occupancy import Occupancy, OccupancyReader
+from vgpu.agent.registry_worker import RegistryWorker
+from vgpu.agent.slice_state import SliceState
+from vgpu.agent.watches import Event, Watches
+from vgpu.base import files
+from vgpu.registry import folder as slice_folder
+from vgpu.registry.entry import Entry
+from vgpu_shim import Grant, ShimError, Usage
+
+_CHECK_SECONDS = 0.9
+_RENEW_NS = 700_000_000
+# Checks that are due at about the same time share a wake-up.
+_GRID_SECONDS = 0.02
+# In place of a time, for checks that must not wait behind routine ones.
+_FOR_A_RECALL, _AT_ONCE = -2.0, -1.0
+
+
+class Monitor:
+    def __init__(
+        self,
+        host: AgentHost,
+        log: Log,
+        slices: dict[str, SliceState],
+        watches: Watches,
+        cu_loans: CuLoans,
+        worker: RegistryWorker,
+        occupancy: OccupancyReader,
+    ) -> None:
+        self._host = host
+        self._log = log
+        self._slices = slices
+        self._watches = watches
+        self._cu_loans = cu_loans
+        self._worker = worker
+        self._occupancy = occupancy
+        self._stored: dict[str, Entry] = {}
+        """Standing slices that have had no folder in the registry since the reboot."""
+        self._checks: list[tuple[float, str]] = []
+
+    @property
+    def due_at(self) -> float:
+        return self._checks[0][0] if self._checks else math.inf
+
+    @property
+    def has_urgent_checks(self) -> bool:
+        return self.due_at <= _AT_ONCE
+
+    def read_all(self) -> None:
+        """Before anything is lent."""
+        self.note_scan(self._host.scan())
+        for state in list(self._slices.values()):
+            self._check(state)
+
+    def handle_events(self) -> None:
+        for event, slice_id in set(self._watches.read()):
+            if event is Event.OVERFLOW:
+                self._worker.scan_soon()
+                for state in self._slices.values():
+                    self._schedule(state, _FOR_A_RECALL if state.offers_cus else time.monotonic())
+                continue
+            state = self._state_of(slice_id)
+            state.is_stale |= event is Event.BOOKING
+            if state.offers_cus:
+                self._schedule(state, _FOR_A_RECALL)
+            elif pause_seconds := state.cpu_limit.seconds_until():
+                self._watches.unwatch(slice_id, event)
+                self._schedule(state, time.monotonic() + min(pause_seconds, _CHECK_SECONDS))
+            else:
+                self._schedule(state, _AT_ONCE)
+
+    def check_next(self) -> None:
+        """Checks one slice, if any is due."""
+        while self.due_at <= time.monotonic():
+            due_at, slice_id = heapq.heappop(self._checks)
+            if (state := self._slices.get(slice_id)) and state.due_at == due_at:
+                self._check(state)
+                return
+
+    def note_scan(self, entries: Sequence[Entry]) -> None:
+        """The scan is old by now, so it only says which slices to read again."""
+        self._stored = {entry.id: entry for entry in entries if entry.store and entry.grant_inode is None}
+        found = {entry.id: entry for entry in entries}
+        for slice_id in found.keys() | self._slices.keys():
+            state, entry = self._state_of(slice_id), found.get(slice_id)
+            if entry is None or state.entry is None or entry.seems_dead or _differ(entry, state.entry):
+                state.is_stale = True
+                self._schedule(state, time.monotonic())
+        self._cu_loans.note_new_rules()
+
+    def note_occupancy(self, reading: Occupancy) -> None:
+        reading.part.note_occupancy(reading.at, reading.is_occupied)
+        self._schedule(reading.part.slice, time.monotonic())
+
+    def end_loans(self) -> None:
+        for state in self._slices.values():
+            if state.needs_checks:
+                with contextlib.suppress(*FAILURES), self._host.open_grant(state.id) as file:
+                    heartbeat.expire(file, vgpu_shim.read_grant(file))
+
+    def _state_of(self, slice_id: str) -> SliceState:
+        if slice_id not in self._slices:
+            self._slices[slice_id] = SliceState(slice_id)
+        return self._slices[slice_id]
+
+    def _schedule(self, state: SliceState, due_at: float) -> None:
+        if due_at < state.due_at:
+            state.due_at = due_at
+            heapq.heappush(self._checks, (due_at, state.id))
+
+    def _check(self, state: SliceState) -> None:
+        started, state.due_at = time.thread_time(), math.inf
+        if state.is_stale:
+            self._read_booking(state)
+        if state.needs_checks:
+            self._renew_and_read(state)
+        else:
+            self._watches.unwatch(state.id, Event.BELL)
+            self._note_activity(state, None, is_watched=False, loans_hold=False)
+        if state.needs_checks or state.is_stale:
+            now = time.time()
+            seconds = min([_CHECK_SECONDS, *(part.quiet_at - now for part in state.parts.values())])
+            self._schedule(state, ((time.monotonic() + seconds) // _GRID_SECONDS + 1) * _GRID_SECONDS)
+        state.cpu_limit.spend(time.thread_time() - started)
+
+    def _read_booking(self, state: SliceState) -> None:
+        self._watches.watch_folder(state.id)
+        try:
+            entry = self._host.registry.entry(state.id)
+        except FAILURES as error:
+            self._log.warn(error)
+            self._cu_loans.unread_ids.add(state.id)
+            return
+        self._cu_loans.unread_ids.discard(state.id)
+        if entry is None or entry.grant_inode is None:
+            entry = self._stored.get(state.id, entry)
+        if entry is None:
+            self._watches.unwatch(state.id, Event.BOOKING, Event.BELL)
+            self._slices.pop(state.id, None)
+        state.set_entry(entry)
+        self._cu_loans.note_booking(state)
+        self._worker.note_booking()
+
+    def _renew_and_read(self, state: SliceState) -> None:
+        usage, is_watched, loans_hold = None, False, False
+        try:
+            with self._host.registry.opened(state.id) as folder:
+                grant, loans_hold = self._renew(state, folder)
+                with (
+                    files.unless_absent(or_denied=True),
+                    contextlib.suppress(ShimError),
+                    files.closing(slice_folder.open_ledger(folder)) as ledger,
+                ):
+                    # Before the reading, so that no ring falls between the two.
+                    is_watched = state.cpu_limit.left() > 0 and self._watches.watch_ledger(state.id, ledger)
+                    usage = vgpu_shim.read_ledger(ledger, [one.gpu_id for one in grant.gpus])
+            if not loans_hold:
+                self._worker.note_changed_loan()
+            if usage:
+                self._note_memory(state, grant, usage, loans_hold)
+        except FAILURES as error:
+            state.is_stale = True
+            if not isinstance(error, FileNotFoundError):
+                self._log.warn(f"cannot renew the loans of slice {state.name}: {error}")
+        self._note_activity(state, usage, is_watched, loans_hold)
+
+    def _renew(self, state: SliceState, folder: int) -> tuple[Grant, bool]:
+        """Returns the grant, and whether its loans hold."""
+        now_ns, loans_hold = time.time_ns(), True
+        with files.closing(slice_folder.open_grant(folder, os.O_RDWR)) as file:
+            grant = vgpu_shim.read_grant(file)
+            if not state.has_recall_time:
+                loans_hold = heartbeat.renew(file, grant, now_ns, self._worker.recall_seconds)
+                state.has_recall_time = loans_hold
+            elif abs(now_ns - grant.agent_seen_at_ns) >= _RENEW_NS:
+                loans_hold = heartbeat.renew(file, grant, now_ns)
+        loans = {one.gpu_id: one.loans.borrowed_cu_mask for one in grant.gpus}
+        for part in state.parts.values():
+            self._cu_loans.note_loan(part, loans.get(part.gpu_id, 0))
+        return grant, loans_hold
+
+    def _note_activity(
+        self, state: SliceState, usage: Usage | None, is_watched: bool, loans_hold: bool
+    ) -> None:
+        now = time.time()
+        for part in state.parts.values():
+            before = part.is_offered, part.wants_cus
+            part.update(usage, now, is_watched, loans_hold)
+            if before != (part.is_offered, part.wants_cus) or (part.wants_cus and part.is_paused):
+                self._cu_loans.note_change(part)
+            if usage and part.quiet_at <= now:
+                part.awaits_occupancy = True
+                self._occupancy.ask(part, usage)
+
+    def _note_memory(self, state: SliceState, grant: Grant, usage: Usage, loans_hold: bool) -> None:
+        allocations = {part.gpu_id: part.allocation for part in state.parts.values()}
+        for granted in grant.gpus:
+            loans, one = granted.loans, allocations.get(granted.gpu_id)
+            if one is None or not (loans.max_bytes or loans.lent_bytes or one.borrowed_bytes):
+                continue
+            limit_bytes = granted.limit_bytes + loans.borrowed_bytes * loans_hold - loans.lent_bytes
+            if any(tick.wanted_bytes > limit_bytes for tick in ledgers.requests_on(usage, granted)):
+                self._worker.note_request(state.id)
+            elif loans.lent_bytes and ledgers.has_older_shim(usage, granted.gpu_id):
+                self._worker.note_changed_loan()
+            elif loan_bytes := max(one.borrowed_bytes, loans.borrowed_bytes):
+                needed_bytes = ledgers.needed_bytes(one, usage)
+                if not needed_bytes or loan_bytes - needed_bytes >= STEP_BYTES:
+                    self._worker.note_changed_loan()
+
+
+def _differ(one: Entry, other: Entry) -> bool:
+    def booking(entry: Entry) -> tuple[object, ...]:
+        allocations = entry.allocations
+        if entry.is_ours_to_change:  # the agent knows which CUs it has lent
+            allocations = tuple(each._replace(borrowed_cu_mask=0) for each in allocations)
+        return entry.record, entry.grant_inode, entry.grant, entry.seems_dead, allocations
+
+    return booking(one) != booking(other)

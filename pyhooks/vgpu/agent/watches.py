@@ -1,0 +1,78 @@
+"""Watches the registry, each slice's folder, and the bell in its ledger."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from vgpu.agent.log import Log
+from vgpu.base import files, inotify
+
+_ENTRIES = inotify.CREATE | inotify.DELETE | inotify.MOVED_TO | inotify.MOVED_FROM | inotify.ONLY_FOLDER
+
+
+class Event(enum.Enum):
+    BOOKING = enum.auto()  # a slice's folder has come, changed or gone
+    BELL = enum.auto()
+    OVERFLOW = enum.auto()  # the kernel has dropped events
+
+
+class Watches:
+    def __init__(self, registry: Path, log: Log) -> None:
+        self._registry = registry
+        self._log = log
+        self._notices = inotify.Inotify()
+        self.descriptor = self._notices.descriptor
+        with files.closing_on_error(self.descriptor):
+            # A new folder can be entered only once it has its mode.
+            self._of_registry = self._notices.watch(registry, _ENTRIES | inotify.ATTRIB)
+        self._watches: dict[tuple[Event, str], int] = {}
+        self._meanings: defaultdict[int, set[tuple[Event, str]]] = defaultdict(set)
+
+    def close(self) -> None:
+        self._notices.close()
+
+    def watch_folder(self, slice_id: str) -> None:
+        self._watch((Event.BOOKING, slice_id), self._registry / slice_id, _ENTRIES)
+
+    def watch_ledger(self, slice_id: str, ledger: int) -> bool:
+        """False if it cannot be watched. It follows a ledger that has been replaced."""
+        return self._watch((Event.BELL, slice_id), f"/proc/self/fd/{ledger}", inotify.MODIFY)
+
+    def unwatch(self, slice_id: str, *kinds: Event) -> None:
+        for kind in kinds:
+            if (watch := self._watches.pop((kind, slice_id), None)) is not None:
+                self._meanings[watch].discard((kind, slice_id))
+                if not self._meanings[watch]:
+                    del self._meanings[watch]
+                    self._notices.unwatch(watch)
+
+    def read(self) -> Iterator[tuple[Event, str]]:
+        """With the id of the slice that it is about, if any."""
+        for watch, events, name in self._notices.read():
+            if events & inotify.OVERFLOW:
+                yield Event.OVERFLOW, ""
+            elif watch != self._of_registry:
+                if not name.startswith("."):  # a draft
+                    yield from tuple(self._meanings.get(watch, ()))
+            elif "@" in name:
+                yield Event.BOOKING, name
+
+    def _watch(self, meaning: tuple[Event, str], path: str | Path, events: int) -> bool:
+        try:
+            watch = self._notices.watch(path, events)
+        except OSError as error:
+            if not files.is_absent(error) and not isinstance(error, PermissionError):
+                self._log.warn(
+                    "cannot watch every slice, so some lend no CUs and wait longer for memory"
+                    " (raise the sysctl fs.inotify.max_user_watches)"
+                )
+            self.unwatch(meaning[1], meaning[0])
+            return False
+        if self._watches.get(meaning) != watch:
+            self.unwatch(meaning[1], meaning[0])
+            self._watches[meaning] = watch
+            self._meanings[watch].add(meaning)
+        return True

@@ -1,0 +1,81 @@
+"""Lending and recalling CUs, judged by the masks that the driver has."""
+
+import signal
+
+import pytest
+
+from agent.programs import ALL, Program
+from support import wait_for
+
+FIRST, SECOND, THIRD, FOURTH = (frozenset(range(at, at + 76)) for at in range(0, 304, 76))
+
+
+def test_an_idle_owners_cus_are_lent_until_it_wakes(bench, agent):
+    owner = Program(bench, "--name owner --cus 152 --lend cores").work_once()
+    borrower = Program(bench, "--name borrower --cus 152 --max-cores 100").work()
+    borrower.wait_for_cus(ALL)
+    owner.work()
+    borrower.wait_for_cus(THIRD | FOURTH)
+    agent.wait_for_log("GPU 0: recalled 152 CUs from borrower for owner")
+    owner.rest()
+    borrower.wait_for_cus(ALL)
+    assert {mask for queue in owner.queues() for mask in queue.masks} == {FIRST | SECOND}
+
+
+def test_a_best_effort_slice_runs_on_idle_cus_and_pauses_without_any(bench, agent):
+    owner = Program(bench, "--cores 100 --lend cores").work_once()
+    job = Program(bench, "--best-effort").work()
+    wait_for(lambda: job.rounds)
+    assert job.cus() == ALL
+    owner.work()
+    job.wait_for_cus([])
+    rounds = job.rounds
+    owner.rest()
+    wait_for(lambda: job.rounds > rounds + 2, "the job to go on")
+    assert job.cus() == ALL
+
+
+@pytest.mark.driver_only
+def test_cus_stay_with_a_slice_that_does_not_lend_or_has_no_tick(bench, agent):
+    Program(bench, "--cus 76").work_once()
+    without_tick = Program(bench, "--cus 76 --lend cores --max-cores 100", HSA_ENABLE_INTERRUPT="0")
+    without_tick.work_once()
+    lender = Program(bench, "--cus 76 --lend cores").work_once()
+    borrower = Program(bench, "--cus 76 --max-cores 100").work()
+    borrower.wait_for_cus(THIRD | FOURTH)
+    assert borrower.cus_ever_given() == THIRD | FOURTH
+    assert without_tick.cus_ever_given() == SECOND
+    lender.client.signal(signal.SIGSTOP)
+    borrower.wait_for_cus(FOURTH)
+
+
+@pytest.mark.driver_only
+def test_unbooked_cus_are_lent_up_to_the_ceiling_until_they_are_booked(bench, agent):
+    borrower = Program(bench, "--name job --cus 76 --max-cores 50").work()
+    wait_for(lambda: len(borrower.cus() or ()) == 152)
+    assert bench.vgpu("resize", "job", "--max-cores", "100").returncode == 0
+    borrower.wait_for_cus(ALL)
+    owner = Program(bench, "--cus 228").work_once()
+    borrower.wait_for_cus(FIRST)
+    owner.client.finish()
+    borrower.wait_for_cus(ALL)
+
+
+@pytest.mark.driver_only
+def test_borrowers_divide_by_their_guarantees_and_priorities(bench, agent):
+    small = Program(bench, "--name small --cus 16 --max-cores 100").work()
+    large = Program(bench, "--name large --cus 48 --max-cores 100").work()
+    wait_for(lambda: (len(small.cus() or ()), len(large.cus() or ())) == (76, 228), "a quarter and the rest")
+    assert small.cus() | large.cus() == ALL
+    assert bench.vgpu("resize", "small", "--priority", "high").returncode == 0
+    large.wait_for_cus(range(16, 64))
+    small.wait_for_cus(ALL - large.cus())
+
+
+@pytest.mark.driver_only
+def test_the_admins_cap_counts_loans(bench, start_agent):
+    (bench.folder / "admin.toml").write_text("[each_user]\nmax_cores = 50")
+    start_agent()
+    borrower = Program(bench, "--cus 76 --max-cores 100").work()
+    wait_for(lambda: len(borrower.cus() or ()) > 76)
+    assert len(borrower.cus_ever_given()) == 152
