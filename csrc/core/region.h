@@ -191,8 +191,8 @@ struct vgpu_holdings {
 struct vgpu_tick {
     uint64_t joined_at_ns; /* as in the slot. If it differs, the slot's owner has no record */
     uint64_t ticked_at_ns; /* also set as a process that will tick joins */
-    uint64_t wanted_bytes; /* the limit that an allocation is waiting for, or 0 */
     uint64_t asked_at_ns;
+    uint64_t wanted_bytes; /* the limit that an allocation is waiting for, or 0 */
     struct vgpu_mask cus; /* that its queues may be using. A CU is here before it is used */
     struct vgpu_activity activity;
     uint64_t reserved[3];

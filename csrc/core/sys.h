@@ -205,6 +205,11 @@ static inline uint64_t min_u64(uint64_t a, uint64_t b)
     return a < b ? a : b;
 }
 
+static inline uint64_t add_or_most(uint64_t a, uint64_t b)
+{
+    return a + min_u64(b, UINT64_MAX - a);
+}
+
 static inline uint64_t subtract_or_zero(uint64_t a, uint64_t b)
 {
     return a > b ? a - b : 0;

@@ -81,7 +81,8 @@ int vgpu_ticks_read(int fd, uint32_t index, uint32_t slot_count, struct vgpu_tic
 {
     if (index >= VGPU_MAX_GPUS || slot_count > VGPU_MAX_SLOTS)
         return -ERR_INVAL;
-    long done = sys_call(NR_PREAD, fd, (long)ticks, (long)(slot_count * sizeof *ticks), (long)vgpu_tick_offset(index, 0));
+    long done =
+        sys_call(NR_PREAD, fd, (long)ticks, (long)(slot_count * sizeof *ticks), (long)vgpu_tick_offset(index, 0));
     if (done < 0)
         return (int)done;
     for (size_t slot = (size_t)done / sizeof *ticks; slot < slot_count; slot++)

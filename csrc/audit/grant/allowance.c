@@ -77,7 +77,8 @@ static void narrow(const struct gpu *gpu, const struct vgpu_mask *wanted, const 
 }
 
 /* A set that was all of the one around it stays all of it, however that changes, until it is changed itself. */
-static bool covers(struct covering *covering, uint32_t check, const struct vgpu_mask *cus, const struct allowance *outer)
+static bool covers(struct covering *covering, uint32_t check, const struct vgpu_mask *cus,
+                   const struct allowance *outer)
 {
     if (!covering->is_known || covering->check != check)
         *covering = (struct covering){true, vgpu_mask_equal(cus, &outer->own_cus), check};

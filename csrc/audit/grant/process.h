@@ -27,6 +27,7 @@ struct share {
     struct vgpu_tick *tick; /* NULL if the ledger had no room for it */
     uint32_t grant_index;
     struct covering covering;
+    uint64_t timed_out_ns, waited_absence; /* of waits for memory; see loans.c */
 };
 
 struct gpu {
@@ -42,6 +43,7 @@ struct gpu {
     bool is_apu;                          /* known from then on too */
     uint64_t total_bytes;                 /* 0 if unknown */
     uint64_t last_refused_bytes, last_refused_at_ns;
+    struct mutex loan_lock;        /* held while an allocation waits for the agent */
     struct vgpu_mask variable_cus; /* from this process's own HSA_CU_MASK, or empty */
     struct covering variable_covering;
     struct gpu_compute compute;
@@ -85,9 +87,11 @@ struct process {
 
 extern struct process process;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name that is being declared */
 #define FOR_EACH_GRANTED_GPU(gpu)                                                                                      \
     for (struct gpu *gpu = process.gpus; gpu < process.gpus + process.gpu_count; gpu++)                                \
         if (gpu->is_granted)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Call before the first hook can run. */
 void process_prepare(void);

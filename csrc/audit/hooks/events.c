@@ -1,5 +1,5 @@
-/* One thread of ROCr's sleeps on the event for memory faults, for as long as the runtime is up. It ignores what its wait
- * returns, checks its signals and sleeps again. So a shorter timeout gives a tick, and no other wait is changed. */
+/* One thread of ROCr's sleeps on the event for memory faults, for as long as the runtime is up. It ignores what its
+ * wait returns, checks its signals and sleeps again. So a shorter timeout gives a tick. No other wait is changed. */
 #include "events.h"
 
 #include "compute/tick.h"

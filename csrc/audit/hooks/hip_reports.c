@@ -37,6 +37,9 @@ static int memory_info(uint64_t *free_bytes, uint64_t *total_bytes, SITE_AFTER_2
     struct gpu *gpu = free_bytes && !hip->asks_hsa_for_free_memory ? gpu_of_device(hip, ordinal) : NULL;
     if (gpu && budget_limit_bytes(gpu) != VGPU_UNLIMITED)
         *free_bytes = process.oversubscribes ? budget_room_bytes(gpu) : budget_free_bytes(hip, gpu, *free_bytes);
+    /* A loan or a resize may have come between the two. */
+    if (free_bytes && total_bytes)
+        *free_bytes = min_u64(*free_bytes, *total_bytes);
     return status;
 }
 

@@ -8,7 +8,7 @@
 static int as_on_a_small_card(int status, const struct mark *mark, uint64_t request_bytes)
 {
     bool is_refused = status == HSA_OUT_OF_RESOURCES && mark_met_a_limit(mark);
-    return is_refused && request_bytes > budget_limit_bytes(mark->refusal.gpu) ? HSA_INVALID_ALLOCATION : status;
+    return is_refused && request_bytes > budget_ceiling_bytes(mark->refusal.gpu) ? HSA_INVALID_ALLOCATION : status;
 }
 
 /* HIP comes here for its own needs too; its hooks have marked those calls that are the application's. */

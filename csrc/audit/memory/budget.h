@@ -24,16 +24,16 @@ static inline bool budget_is_vital(enum owner owner, uint64_t bytes)
     return owner == OWNER_RUNTIME && bytes <= VGPU_OVERDRAFT_REQUEST_BYTES;
 }
 
-/* False if a limit refuses. It reports that, unless the claim should spill. */
+/* May wait for the agent. False if a limit refuses. It reports that, unless the claim should spill. */
 bool budget_claim(struct gpu *gpu, enum owner owner, uint64_t bytes, struct claim *claim);
 
 /* The memory exists now, so it counts towards the peak. If it does not, refund the claim's charge instead. */
 void budget_confirm(const struct claim *claim);
 void budget_refund(const struct charge *charge);
 
-/* Whether a slice is within its limit, now that it lists one more shared buffer. If so, that counts towards the peak.
- */
-bool budget_admit(struct gpu *gpu, uint32_t depth);
+/* SHORTAGE_NONE if a slice is within its limit, now that it lists one more shared buffer. That then counts towards
+ * the peak. */
+enum shortage budget_admit(struct gpu *gpu, uint32_t depth);
 
 /* Bracket an allocating call of the application's. budget_end_call returns `status`, of which 0 is success. */
 static inline struct mark_scope budget_begin_call(void)
@@ -51,16 +51,14 @@ static inline int budget_end_call(struct mark_scope scope, int status)
     return status;
 }
 
-/* The limit of one of the nested slices. */
-uint64_t budget_limit_at(const struct gpu *gpu, size_t depth);
-
-/* The tightest limit on this process, or VGPU_UNLIMITED. */
+/* The tightest limit on this process as programs see it, and the most that loans could make it. Or VGPU_UNLIMITED. */
 uint64_t budget_limit_bytes(const struct gpu *gpu);
+uint64_t budget_ceiling_bytes(const struct gpu *gpu);
 
 /* What the slice's live processes hold. */
 uint64_t budget_used_bytes(struct gpu *gpu);
 
-/* The largest allocation that the limits would grant the application now. */
+/* The largest allocation that the limits would grant the application with no new loan. */
 uint64_t budget_room_bytes(struct gpu *gpu);
 
 /* The same, but no more than the card has left, of which `driver_free_bytes` is KFD's view. */

@@ -156,9 +156,11 @@ static enum import_verdict hold_as_importer(struct gpu *gpu, uint64_t id)
         if (!bytes)
             continue;
         hold(gpu, depth, id, bytes, false);
-        if (!is_held && !budget_admit(gpu, depth)) {
+        enum shortage shortage = is_held ? SHORTAGE_NONE : budget_admit(gpu, depth);
+        if (shortage) {
             let_go(gpu, id);
-            refusals_report(&(struct refusal){.gpu = gpu, .request_bytes = bytes, .depth = depth});
+            refusals_report(
+                &(struct refusal){.gpu = gpu, .request_bytes = bytes, .depth = depth, .shortage = shortage});
             return IMPORT_REFUSED;
         }
         verdict = IMPORT_HELD;
