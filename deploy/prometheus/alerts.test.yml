@@ -20,6 +20,66 @@ tests:
           - exp_labels: { severity: warning, slice: full, gpu: g }
             exp_annotations: { summary: Slice full uses 100% of what it may allocate on g }
 
+  - name: a slice is not full at its guarantee while it has a loan or can get one
+    interval: 1m
+    input_series:
+      # Each has a guarantee of 1 GiB and a ceiling of 4 GiB.
+      - { series: 'vgpu_slice_memory_limit_bytes{slice="loan",gpu="g"}', values: 1073741824x20 }
+      - { series: 'vgpu_slice_memory_max_bytes{slice="loan",gpu="g"}', values: 4294967296x20 }
+      - { series: 'vgpu_slice_memory_borrowed_bytes{slice="loan",gpu="g"}', values: 1073741824x20 }
+      - { series: 'vgpu_slice_memory_used_bytes{slice="loan",gpu="g"}', values: 2013265920x20 }
+      - { series: 'vgpu_slice_memory_limit_bytes{slice="top",gpu="g"}', values: 1073741824x20 }
+      - { series: 'vgpu_slice_memory_max_bytes{slice="top",gpu="g"}', values: 4294967296x20 }
+      - { series: 'vgpu_slice_memory_borrowed_bytes{slice="top",gpu="g"}', values: 3221225472x20 }
+      - { series: 'vgpu_slice_memory_used_bytes{slice="top",gpu="g"}', values: 4160749568x20 }
+      - { series: 'vgpu_slice_memory_limit_bytes{slice="served",gpu="g"}', values: 1073741824x20 }
+      - { series: 'vgpu_slice_memory_max_bytes{slice="served",gpu="g"}', values: 4294967296x20 }
+      - { series: 'vgpu_slice_memory_used_bytes{slice="served",gpu="g"}', values: 939524096x20 }
+      - { series: 'vgpu_slice_has_agent{slice="served"}', values: 1x20 }
+      - { series: 'vgpu_slice_memory_limit_bytes{slice="stuck",gpu="g"}', values: 1073741824x20 }
+      - { series: 'vgpu_slice_memory_max_bytes{slice="stuck",gpu="g"}', values: 4294967296x20 }
+      - { series: 'vgpu_slice_memory_used_bytes{slice="stuck",gpu="g"}', values: 939524096x20 }
+      - { series: 'vgpu_slice_has_agent{slice="stuck"}', values: 0x20 }
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: VgpuSliceNearLimit
+        exp_alerts:
+          - exp_labels: { severity: warning, slice: stuck, gpu: g }
+            exp_annotations: { summary: Slice stuck uses 100% of what it may allocate on g }
+      - eval_time: 15m
+        alertname: VgpuSliceNearCeiling
+        exp_alerts:
+          - exp_labels: { severity: info, slice: top, gpu: g }
+            exp_annotations: { summary: Slice top has borrowed nearly all that it may on g }
+
+  - name: a missing agent alerts once for each machine, and a restart does not
+    interval: 1m
+    input_series:
+      - { series: 'vgpu_slice_has_agent{instance="n1",slice="a",pod="a"}', values: 1 0 1x3 0x5 }
+      - { series: 'vgpu_slice_has_agent{instance="n1",slice="b",pod="b"}', values: 1 0 1x3 0x5 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: VgpuAgentMissing }
+      - eval_time: 9m
+        alertname: VgpuAgentMissing
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: n1 }
+            exp_annotations:
+              summary: No agent serves 2 of the elastic slices, so nothing is lent and best-effort work waits
+
+  - name: a recall alerts and then passes, and a reboot does not alert
+    interval: 1m
+    input_series:
+      - { series: 'vgpu_recalls_total{instance="n1"}', values: 0x14 1x14 0x10 }
+    alert_rule_test:
+      - { eval_time: 14m, alertname: VgpuLoanRecalled }
+      - eval_time: 16m
+        alertname: VgpuLoanRecalled
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: n1 }
+            exp_annotations: { summary: A job was ended to get borrowed memory back; vgpu ps --history says which }
+      - { eval_time: 28m, alertname: VgpuLoanRecalled }
+      - { eval_time: 32m, alertname: VgpuLoanRecalled }
+
   - name: refusals alert, also before the first scrape, and then pass
     interval: 1m
     input_series:

@@ -76,6 +76,7 @@ def test_prometheus_answers_both_dashboards_and_the_alerts_use_real_series(bench
     labels = {"namespace": "shop", "pod": "web-0", "container": "main"}
     give_occupancy(bench, holder(make_slice(bench, "web", labels, cores=25), 256 * MIB)[0], 10)
     holder(bench, 32 * MIB, launcher=in_container(bench, "web"))
+    make_slice(bench, "batch", best_effort=True, max_memory="2G", lend="memory")
     with running(bench) as vgpud, prometheus(bench.folder, vgpud.port) as query:
         checked(need_program("promtool"), "check", "metrics", input=vgpud.text("/metrics"))
         assert {expression: query(expression) for expression in JOINS} == {e: [v] for e, v in JOINS.items()}
