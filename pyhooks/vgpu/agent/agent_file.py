@@ -60,10 +60,10 @@ class AgentFile:
     def _open(self, folder: int) -> int:
         """Only its owner may open it, or anyone could hold the lock."""
         with files.unless_absent(or_denied=True):
-            return files.open_file(self._path.name, folder, os.O_RDWR, uid=os.geteuid())
+            return files.open_file(self._path.name, folder, uid=os.geteuid())
         with files.unless_absent():
             if (uid := os.lstat(self._path).st_uid) != os.geteuid() and not serves_everyone():
                 raise VgpuError(f"{self._path} belongs to {owner_name(uid)}", "ask root to remove it")
             if uid != os.geteuid() or not self._path.is_file():
                 files.remove_tree(self._path.name, folder)
-        return os.open(self._path.name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder)
+        return os.open(self._path.name, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder)

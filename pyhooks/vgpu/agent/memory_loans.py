@@ -198,11 +198,18 @@ class MemoryLoans:
         return max(one.lent_bytes, ledgers.unused_bytes(one, ledgers.use_on(usage, _id(one.gpu)).used_bytes))
 
     def _free_bytes(self, gpu: Gpu) -> int:
-        reaches = ((entry.turn, self._counted(entry, gpu).reach_bytes) for entry in self._on(gpu))
-        return self._host.policy().bookable_bytes(gpu) - peak_total(reaches)
+        counted = [(entry.turn, self._counted(entry, gpu)) for entry in self._on(gpu)]
+        # The guarantees alone are too much once an admin holds more back. No lender must make up for that.
+        guaranteed_bytes = peak_total((turn, one.held_bytes) for turn, one in counted)
+        capacity_bytes = max(self._host.policy().bookable_bytes(gpu), guaranteed_bytes)
+        return capacity_bytes - peak_total((turn, one.reach_bytes) for turn, one in counted)
 
     def _counted(self, entry: Entry, gpu: Gpu) -> Allocation:
         one = self._allocation(entry, gpu)
+        for recorded in entry.record.allocations if entry.record else ():
+            # A transaction raises the record first. A grant that is above it is wrong, and ends no borrower.
+            if recorded.gpu == gpu and recorded.held_bytes < one.memory_bytes:
+                one = one._replace(memory_bytes=recorded.held_bytes)
         if not entry.is_ours_to_change:
             # What it has lent is for its own agent to lend, who could not recall it from our borrowers.
             return one._replace(lent_bytes=0)

@@ -157,9 +157,11 @@ class Monitor:
         if entry is None:
             self._watches.unwatch(state.id, Event.BOOKING, Event.BELL)
             self._slices.pop(state.id, None)
+        earlier = state.entry
         state.set_entry(entry)
         self._cu_loans.note_booking(state)
-        self._worker.note_booking()
+        if not (entry and earlier) or _guarantees(entry) != _guarantees(earlier):
+            self._worker.note_booking()
 
     def _renew_and_read(self, state: SliceState) -> None:
         usage, is_watched, loans_hold = None, False, False
@@ -227,6 +229,12 @@ class Monitor:
                 needed_bytes = ledgers.needed_bytes(one, usage)
                 if not needed_bytes or loan_bytes - needed_bytes >= STEP_BYTES:
                     self._worker.note_changed_loan()
+
+
+def _guarantees(entry: Entry) -> tuple[object, ...]:
+    """All that a transaction may have to follow up: not the loans, which come from the agent itself."""
+    allocations = [one._replace(borrowed_bytes=0, borrowed_cu_mask=0) for one in entry.allocations]
+    return entry.record and entry.record._replace(allocations=()), entry.seems_dead, allocations
 
 
 def _differ(one: Entry, other: Entry) -> bool:

@@ -20,6 +20,9 @@ class RateLimit:
     def spend(self, amount: float) -> None:
         self._left = self.left() - amount
 
+    def refill(self) -> None:
+        self._left = self._most
+
     def seconds_until(self, amount: float = 0) -> float:
         """How long it takes until so much is left."""
         return max(0.0, amount - self.left()) / self._per_second

@@ -27,7 +27,10 @@ def recall_seconds(grace_seconds: float) -> float:
 
 
 def owed_bytes(entry: Entry, allocation: Allocation, usage: Usage | None, processes: SliceProcesses) -> int:
-    """What a slice holds above its guarantee, by its ledger or the driver, whichever says more."""
+    """What a slice holds above its guarantee, by its ledger or the driver, whichever says more.
+
+    A ledger counts only up to the loan, so that a wrong one cannot get other borrowers ended.
+    """
     assert entry.record is not None
     gpu_id = allocation.gpu.gpu_id or 0
     held_bytes = processes.held_bytes(entry, gpu_id)
@@ -36,7 +39,8 @@ def owed_bytes(entry: Entry, allocation: Allocation, usage: Usage | None, proces
     use = ledgers.use_on(usage, gpu_id)
     overdraft_bytes = min(use.overdraft_bytes, entry.record.overdraft_bytes or 0)
     guaranteed_bytes = allocation.held_bytes + overdraft_bytes
-    return max(ledgers.excess_bytes(allocation, use), (held_bytes or 0) - guaranteed_bytes)
+    noted_bytes = min(ledgers.excess_bytes(allocation, use), allocation.borrowed_bytes)
+    return max(noted_bytes, (held_bytes or 0) - guaranteed_bytes)
 
 
 class _Recall:

@@ -134,5 +134,7 @@ class SliceState:
                 part = old.get(one.gpu.id)
                 if part is None or part.gpu_id != one.gpu.gpu_id:
                     part = SliceOnGpu(self, one, entry.record.created_at if entry.record else 0)
+                if one.borrowed_bytes > part.allocation.borrowed_bytes:
+                    self.cpu_limit.refill()  # a program that loads a model asks hundreds of times
                 part.allocation = one
                 self.parts[one.gpu.id] = part
