@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -96,20 +96,20 @@ class _Family(Collector):
     def __init__(self, name: str, groups: Iterable[_Group]) -> None:
         kind = "counter" if name.endswith("_total") else "gauge"
         self._metric = Metric(name.removesuffix("_total"), _HELP[name], kind)
-        self._metric.samples = [
-            Sample(name, labels, value)
-            for labels, figures in groups
-            if (value := figures.get(name)) is not None
-        ]
+        self._metric.samples = [Sample(name, labels, figures[name] or 0) for labels, figures in groups]
 
     def collect(self) -> list[Metric]:
-        return [self._metric] if self._metric.samples else []
+        return [self._metric]
 
 
 def render(snapshot: Snapshot, settings: Settings, is_listening: bool) -> bytes:
     """Renders one family at a time: all at once would take many megabytes on a large machine."""
-    groups = list(_groups(snapshot, settings, is_listening))
-    return b"".join(generate_latest(_Family(name, groups)) for name in _HELP)
+    groups: defaultdict[str, list[_Group]] = defaultdict(list)
+    for group in _groups(snapshot, settings, is_listening):
+        for name, value in group[1].items():
+            if value is not None:
+                groups[name].append(group)
+    return b"".join(generate_latest(_Family(name, groups[name])) for name in _HELP if name in groups)
 
 
 def _groups(snapshot: Snapshot, settings: Settings, is_listening: bool) -> Iterator[_Group]:
