@@ -7,9 +7,11 @@ import sys
 import pytest
 
 import vgpu_shim
-from cli.commands import ALICE, VGPU, User, booked
+from cli.commands import ALICE, VGPU, User, booked, host_of
 from support.bench import Launcher
 from support.client import GIB, MIB
+from usage.scenes import make_slice, play_agent
+from vgpu.diagnosis import doctor
 
 
 def probe(bench, *prefix, options=(), status=0):
@@ -98,6 +100,24 @@ def test_doctor_passes_a_healthy_machine_with_a_real_allocation(bench):
     assert booked(bench) == []
     bench.run_client()
     assert "warning  trial         no room" in bench.vgpu("doctor").stdout
+
+
+@pytest.mark.driver_only
+def test_doctor_misses_the_agent_only_where_a_slice_needs_one(bench):
+    def agent_check():
+        return next(result for name, result in doctor.examine(host_of(bench)) if name == "agent")
+
+    make_slice(bench, "fixed", cores=25)
+    assert agent_check().status == "skipped"
+    make_slice(bench, "batch", best_effort=True)
+    status, text, fix = agent_check()
+    assert (status, "1 elastic slice, such as 'batch'" in text, "vgpu agent" in fix) == (
+        "warning",
+        True,
+        True,
+    )
+    play_agent(bench)
+    assert agent_check()[:2] == ("ok", "running, for 1 elastic slice")
 
 
 def test_doctor_finds_every_fault_at_once(bench):

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from pathlib import Path
 
 from cli.commands import folder_of, host_of
 from support import unshare
 from support.bench import Bench, Launcher
-from support.client import MIB, Client, Route
+from support.client import GIB, MIB, Client, Route
 from vgpu.base import files
+from vgpu.base.units import mask_of
+from vgpu.registry import agents, loans
+from vgpu.registry.entry import find_entry
 from vgpu.registry.folder import open_to_containers
 from vgpu.request.parse import parse_request
 from vgpu.slices import standing
 from vgpu.slices.book import Description
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import Slice, Snapshot
+from vgpu.views import metrics
+from vgpu_shim import changes
 
 NASTY = "=1+1 \"q\" 'r' \\ <script>alert(1)</script> [red]x[/] \x1b[2J\x9b\n\r\u202e\udcff é漢"
 
@@ -71,7 +77,7 @@ def nasty_scene(bench: Bench) -> None:
 
 
 def give_occupancy(bench: Bench, client: Client, cus: int, gpu: int = 0) -> None:
-    """The simulated driver runs no waves, so it has no such file."""
+    """A simulated driver with no clock runs no waves."""
     folder = bench.sysroot / f"sys/class/kfd/kfd/proc/{client.pid}/stats_{bench.gpus[gpu].gpu_id}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "cu_occupancy").write_text(f"{cus}\n")
@@ -84,3 +90,32 @@ def snapshot_of(bench: Bench) -> Snapshot:
 def named(snapshot: Snapshot, name: str) -> Slice:
     (found,) = (found for found in snapshot.slices if found.name == name)
     return found
+
+
+def exposition(snapshot: Snapshot) -> str:
+    return metrics.render(snapshot, metrics.Settings("node", False), True).decode()
+
+
+def play_agent(bench: Bench, is_alive: bool = True) -> None:
+    """A time a little ahead, so that a slow test does not outlast it."""
+    host, seen_at_ns = host_of(bench), (time.time_ns() + 3 * 10**9) * is_alive
+    with host.transaction() as change:
+        (path := agents.agent_file(host.registry.folder, os.geteuid())).touch()
+        os.utime(path, ns=(seen_at_ns, seen_at_ns))
+        for entry in change.live:
+            with change.open_grant(entry) as grant:
+                changes.renew_loans(grant, seen_at_ns)
+
+
+def lending_scene(bench: Bench) -> None:
+    """`train` has 32 GiB and the CUs of `serve` on loan, and 76 free CUs. `batch` is paused."""
+    holder(make_slice(bench, "serve", memory="96G", cus=152, lend="cores,memory"), 48 * GIB)
+    holder(make_slice(bench, "train", memory="64G", cus=76, max_memory="128G", max_cores=100), 32 * GIB)
+    holder(make_slice(bench, "batch", memory="16G", best_effort=True))
+    play_agent(bench)
+    gpu_id = bench.gpus[0].gpu_id
+    with host_of(bench).transaction() as change:
+        loans.set_lent(change, find_entry(change.live, "serve"), gpu_id, 32 * GIB)
+        train = loans.set_borrowed(change, find_entry(change.live, "train"), gpu_id, 32 * GIB)
+        with change.open_grant(train) as grant:
+            changes.set_borrowed_cus(grant, gpu_id, mask_of([*range(152), *range(228, 304)]))

@@ -3,19 +3,25 @@
 import json
 import os
 import random
+import signal
 import struct
 import threading
+import time
 
 import pytest
 
 from cli.commands import folder_of, host_of
+from support import wait_for
 from support.client import GIB, MIB
-from usage.scenes import change_record, holder, make_slice, named, snapshot_of
+from usage.scenes import change_record, exposition, holder, make_slice, named, snapshot_of
 from vgpu.daemon.timeline import Timeline
 from vgpu.usage.observer import Observer
-from vgpu.views import metrics, page
+from vgpu.views import page, top
+from vgpu_shim import MAX_GPUS
+from vgpu_shim._core import ffi
 
 COLUMNS_AT = 303104
+ACTIVITY_IN_TICK = 160
 
 
 def patch(path, offset, data):
@@ -33,7 +39,8 @@ def render_everything(snapshot):
     timeline.add(snapshot)
     json.dumps(snapshot.to_json(), allow_nan=False, ensure_ascii=False).encode()
     page.render(snapshot, timeline.points, "node").encode()
-    return metrics.render(snapshot, metrics.Settings("node", False), True).decode()
+    top.draw(snapshot, 80, 24)
+    return exposition(snapshot)
 
 
 DAMAGE = {
@@ -113,6 +120,28 @@ def test_a_ledger_that_claims_too_much_is_refused_or_hides_no_escape(bench):
     assert snapshot_of(bench).gpus[0].outside_bytes == 32 * MIB
     patch(launcher.ledger_path, COLUMNS_AT, struct.pack("<Q", 1 << 48 | 1 << 47))
     assert "claims more memory" in snapshot_of(bench).errors[0].message
+
+
+def test_false_ticks_give_figures_within_bounds(bench):
+    launcher, chance = make_slice(bench, "liar"), random.Random(2)
+    client = launcher.client()
+    client.allocate(MIB)
+    wait_for(lambda: snapshot_of(bench).slices[0].gpus[0].busy_ratio is not None, "a tick")
+    client.signal(signal.SIGSTOP)
+    tick_at = ffi.sizeof("struct vgpu_ledger") + 4096 + MAX_GPUS * ffi.sizeof("struct vgpu_holdings")
+    places = COLUMNS_AT + ffi.offsetof("struct vgpu_column", "totals", "activity"), tick_at + ACTIVITY_IN_TICK
+    watcher, size_bytes = Observer(host_of(bench)), ffi.sizeof("struct vgpu_activity")
+    for junk in (b"\xff" * size_bytes, *(chance.randbytes(size_bytes) for _ in range(20))):
+        for place in places:
+            patch(launcher.ledger_path, place, junk)
+        patch(launcher.ledger_path, tick_at + 8, struct.pack("<Q", time.time_ns()))
+        snapshot = watcher.take()
+        (liar,) = snapshot.slices
+        for figures in (liar.gpus[0], liar.processes[0].gpus[0]):
+            assert 0 <= figures.busy_ratio <= 1
+            assert 0 <= figures.idle_seconds <= time.time()
+            assert 1e6 < figures.busy_seconds <= time.time()
+        render_everything(snapshot)
 
 
 def test_a_damaged_bare_ledger_is_an_error_and_its_memory_stays_in_view(bench):
