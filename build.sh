@@ -6,7 +6,7 @@ usage() {
     cat <<'END'
 usage: ./build.sh COMMAND
 
-  demo              run two tenants on one GPU, real or simulated
+  demo              run two tenants on one GPU, real or simulated, and show lending
   test [ARGS...]    run the tests; ARGS go to pytest (--all, --cluster, --rocm PREFIX, --hardware, -k NAME)
   lint              ruff, mypy, import-linter, compiler warnings and clang-tidy
   bench [ARGS...]   measure the cost, against no shim (--against FILE adds another audit library)

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
 
 import vgpu_shim
 from cli.commands import ALICE, VGPU, User, booked, host_of
+from support import CHECKOUT
 from support.bench import Launcher
 from support.client import GIB, MIB
 from usage.scenes import make_slice, play_agent
@@ -147,7 +149,8 @@ def test_shim_path(bench):
     assert bench.vgpu("shim-path").stdout == f"{vgpu_shim.shim_path()}\n"
 
 
-def test_the_demo_limits_one_tenant_while_the_other_carries_on(bench):
+@pytest.mark.slow
+def test_the_demo_limits_one_tenant_and_then_lends_as_the_readme_shows(bench):
     done = Launcher(bench, bench.command_environment).run(sys.executable, "-m", "vgpu.cli.demo")
     assert done.returncode == 0, done.stderr
     assert "simulated" in done.stdout
@@ -156,6 +159,14 @@ def test_the_demo_limits_one_tenant_while_the_other_carries_on(bench):
     # The second tenant fills half of its limit, and its save areas may take 1/32 more.
     assert 1.4 * limit_bytes < bench.peak_bytes() < 1.54 * limit_bytes
     assert booked(bench) == []
+
+    def second_act(text):
+        act = re.search(r"^Lending.*?woke\.$", text, re.DOTALL | re.MULTILINE)[0]
+        return re.sub(r"MI\w+|[\d.]+", "N", act).split()
+
+    assert second_act(done.stdout) == second_act((CHECKOUT / "README.md").read_text())
+    busy, idle, awake = map(int, re.findall(r"(\d+) +[\d.]+ x$", done.stdout, re.MULTILINE))
+    assert busy == awake == idle / 4
 
 
 @pytest.mark.parametrize(

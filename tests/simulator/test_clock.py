@@ -174,6 +174,24 @@ def test_a_process_that_is_stopped_or_killed_in_a_launch_slows_nobody_for_long(c
     wait_for(lambda: launches.rounds(80) == 10, "the stopped launch to lapse")
 
 
+@pytest.mark.driver_only
+def test_the_books_say_when_all_queues_of_a_process_have_left_some_cus(clocked):
+    first = Launches(clocked, range(16))
+    second = Launches(clocked, range(16), first.driver)
+
+    def vacated_at_ns(since_ns):
+        return clocked.machine.books().vacated_at_ns(first.client.pid, 0, frozenset(range(8)), since_ns)
+
+    since_ns = time.monotonic_ns()
+    first.move(range(8, 16))
+    second.move(range(8, 15))  # an XCD with no CU in the mask is wholly open
+    assert vacated_at_ns(since_ns) is None
+    second.pause()
+    paused_ns = clocked.machine.books().queues[1].changes[-1].at_ns
+    assert vacated_at_ns(since_ns) == paused_ns
+    assert vacated_at_ns(paused_ns + 1) == paused_ns + 1
+
+
 @pytest.mark.core
 def test_a_load_runs_through_hip_in_its_spells(make_bench):
     bench = make_bench(clock=True)

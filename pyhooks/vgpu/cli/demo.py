@@ -1,4 +1,4 @@
-"""Two tenants on one GPU: one hits its limit, and the other carries on. `./build.sh demo` runs it."""
+"""`./build.sh demo`. Two tenants on one GPU: one hits its limit, and the other carries on. Then lending."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import vgpu
 from vgpu.base.units import GIB, MIB, format_cu_list, format_size, mask_of
 from vgpu.cli import main as vgpu_main
+from vgpu.cli.demo_lending import show_lending
 from vgpu.cli.frame import guarded
 from vgpu.diagnosis.hip import Hip
 from vgpu.errors import VgpuError
@@ -60,6 +61,7 @@ def demo() -> int:
         print(f"\n  {'TENANT':8}{'CUS':10}{'LIMIT':11}{'USED':11}REFUSALS")
         for name, held in slices.items():
             _print_usage(name, held.gpus[0], held.usage()[0])
+    show_lending(runtime)
     simulate = f" --simulate {spec}" if spec else ""
     print(f"\nNext: {os.path.dirname(sys.executable)}/vgpu-run{simulate} --memory 4G --cores 25 -- COMMAND")
     return 0

@@ -95,6 +95,19 @@ class Books(NamedTuple):
     def compute_queues(self) -> list[Queue]:
         return [queue for queue in self.queues if queue.kind == "compute"]
 
+    def vacated_at_ns(self, pid: int, gpu: int, cus: frozenset[int], since_ns: int) -> int | None:
+        """The first moment from `since_ns` at which no live queue of the process could run on these CUs."""
+        card = self.gpus[gpu]
+        queues = [one for one in self.compute_queues if one.live and (one.pid, one.gpu) == (pid, gpu)]
+
+        def is_clear(queue: Queue, at_ns: int) -> bool:
+            earlier = (change for change in reversed(queue.changes) if change.at_ns <= at_ns)
+            state = next(earlier, QueueChange(0, None, False))
+            return state.paused or cus.isdisjoint(reach(state.mask, card.cus, card.xcds))
+
+        later_ns = sorted(one.at_ns for queue in queues for one in queue.changes if one.at_ns > since_ns)
+        return next((at for at in (since_ns, *later_ns) if all(is_clear(one, at) for one in queues)), None)
+
 
 class _Mask(NamedTuple):
     cus: frozenset[int] | None
