@@ -14,7 +14,8 @@ from support.client import GIB, MIB, Out, Reply
 from support.grants import LiveGrant, bits
 from vgpu_shim import changes
 
-FIRST, SECOND, THIRD = (frozenset(range(start, start + 80)) for start in (0, 80, 160))
+# They also fit the MI210 of older runtimes.
+FIRST, SECOND, THIRD = (frozenset(range(start, start + 32)) for start in (0, 32, 64))
 
 
 def queues(bench):
@@ -81,9 +82,9 @@ def test_a_streams_own_mask_keeps_its_meaning_and_gets_no_loan(bench):
     assert masked_stream(client, range(8, 24)).status == masked_stream(client, range(72)).status == 0
     wait_for_masks(bench, range(76), range(8, 24))
     grant.set(cus=SECOND | THIRD)
-    wait_for_masks(bench, SECOND | THIRD, range(88, 104))
+    wait_for_masks(bench, SECOND | THIRD, range(40, 56))
     grant.renew().set(borrowed_cus=bits(FIRST))
-    wait_for_masks(bench, FIRST | SECOND | THIRD, range(88, 104))
+    wait_for_masks(bench, FIRST | SECOND | THIRD, range(40, 56))
     assert counts(client) == {72}
 
 
@@ -94,7 +95,7 @@ def test_a_loan_is_noted_is_rung_back_and_lapses_by_itself(bench):
     hip.stream(client)
     grant.renew()
     wait_for_masks(bench, FIRST | SECOND)
-    assert (grant.tick(client).cu_mask, counts(client)) == (bits(FIRST | SECOND), {80})
+    assert (grant.tick(client).cu_mask, counts(client)) == (bits(FIRST | SECOND), {32})
     with grant.bell() as has_rung:
         grant.renew().set(borrowed_cus=bits(THIRD))
         wait_for_note(grant, client, FIRST | THIRD)
@@ -107,26 +108,26 @@ def test_a_loan_is_noted_is_rung_back_and_lapses_by_itself(bench):
 
 def test_a_process_keeps_to_its_own_tighter_mask(bench):
     grant = LiveGrant(bench.make_slice(GIB, FIRST)).make_elastic().set(borrowed_cus=bits(SECOND))
-    client = grant.held.client(HSA_CU_MASK="0:16-47")
+    client = grant.held.client(HSA_CU_MASK="0:8-23")
     hip.stream(client)
-    grant.renew().set(cus=range(32, 80))
-    wait_for_masks(bench, range(32, 48))
+    grant.renew().set(cus=range(16, 32))
+    wait_for_masks(bench, range(16, 24))
     grant.set(cus=THIRD)
-    wait_for_masks(bench, range(160, 192))
+    wait_for_masks(bench, range(64, 80))
 
 
 def test_inner_slices_stay_within_the_outer_one_and_a_whole_one_follows_it(bench):
     outer = LiveGrant(bench.make_slice(GIB, FIRST)).make_elastic()
-    whole, part = (LiveGrant(bench.make_slice(GIB, cus)) for cus in (FIRST, range(40, 80)))
+    whole, part = (LiveGrant(bench.make_slice(GIB, cus)) for cus in (FIRST, range(16, 32)))
     clients = [outer.held.client(LD_AUDIT=f"{inner.held.link}:{outer.held.link}") for inner in (whole, part)]
     for client in clients:
         hip.stream(client)
     outer.renew().set(cus=FIRST | SECOND, borrowed_cus=bits(THIRD))
-    wait_for_masks(bench, FIRST | SECOND | THIRD, range(40, 80))
-    outer.set(cus=range(56), borrowed_cus=0)
-    wait_for_masks(bench, range(56), range(40, 56))
+    wait_for_masks(bench, FIRST | SECOND | THIRD, range(16, 32))
+    outer.set(cus=range(24), borrowed_cus=0)
+    wait_for_masks(bench, range(24), range(16, 24))
     whole.set(cus=range(16))
-    for grant, client, cus in [(outer, 0, range(16)), (whole, 0, range(16)), (part, 1, range(40, 56))]:
+    for grant, client, cus in [(outer, 0, range(16)), (whole, 0, range(16)), (part, 1, range(16, 24))]:
         wait_for_note(grant, clients[client], cus)
 
 
@@ -161,7 +162,7 @@ def test_best_effort_work_runs_only_while_it_has_a_loan(bench):
     grant = best_effort(bench)
     client = grant.held.client()
     block = client.allocate(MIB)
-    assert (counts(client), hip.attribute(client, COOPERATIVE_LAUNCH)) == ({304}, 0)
+    assert (counts(client), hip.attribute(client, COOPERATIVE_LAUNCH)) == ({bench.gpus[0].cus}, 0)
     for cus in (range(16), range(32, 64)):
         since_ns = time.time_ns()
         packets = sum(queue.packets for queue in queues(bench))
@@ -225,7 +226,7 @@ def test_a_cooperative_queue_takes_no_loan_and_keeps_enough_cus(bench):
     grant = LiveGrant(bench.make_slice(GIB, FIRST)).make_elastic()
     client = grant.held.client()
     _, function = kernels.load_kernel(client, kernels.EMPTY)
-    assert launch_cooperatively(client, function, 80) == 0
+    assert launch_cooperatively(client, function, 32) == 0
     grant.renew().set(cus=SECOND, borrowed_cus=bits(THIRD))
     wait_for_masks(bench, SECOND | THIRD, SECOND)
     grant.set(cus=(), borrowed_cus=0)
@@ -233,7 +234,7 @@ def test_a_cooperative_queue_takes_no_loan_and_keeps_enough_cus(bench):
     assert [queue.mask for queue in queues(bench) if not queue.paused] == [SECOND]
     grant.set(cus=range(16))
     wait_for_masks(bench, range(16), SECOND)
-    assert launch_cooperatively(client, function, 80) == 0
+    assert launch_cooperatively(client, function, 32) == 0
     client.check("hipDeviceSynchronize")
     (line,) = client.messages
     assert "keeps its former CUs for cooperative launches" in line
@@ -245,8 +246,8 @@ def test_a_first_cooperative_launch_after_a_shrink_is_refused(bench):
     _, function = kernels.load_kernel(client, kernels.EMPTY)
     grant.set(cus=range(16))
     wait_for_note(grant, client, range(16))
-    statuses = [launch_cooperatively(client, function, 80), client.call("hipDeviceSynchronize").status]
+    statuses = [launch_cooperatively(client, function, 32), client.call("hipDeviceSynchronize").status]
     assert any(statuses)
     assert bench.machine.books().gpus[0].launches == 0
-    assert "refusing cooperative launches on GPU 0: this process was told of 80 CUs" in client.messages[0]
+    assert "refusing cooperative launches on GPU 0: this process was told of 32 CUs" in client.messages[0]
     assert client.finish() == 0
