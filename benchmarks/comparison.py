@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 BASELINE, OURS = "none", "vgpu"
-Unit = Literal["x", "ns", "ms", "KiB", "MB", "%", "calls"]
+Unit = Literal["x", "ns", "ms", "KiB", "MB", "%", "calls", "/s"]
 
 
 class Figure(NamedTuple):
@@ -31,10 +31,14 @@ class Row(NamedTuple):
     figures: Mapping[str, Figure]  # by column
     target: float | None = None  # the most that ours may be
     baseline: str = ""
+    is_target_least: bool = False  # it is the least instead
 
     @property
     def is_missed(self) -> bool:
-        return self.target is not None and self.figures[OURS].median > self.target
+        if self.target is None:
+            return False
+        median = self.figures[OURS].median
+        return median < self.target if self.is_target_least else median > self.target
 
 
 def interleave(columns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
@@ -65,8 +69,8 @@ def compare(case: str, unit: Unit, samples: Mapping[str, list[float]], target: f
     return Row(case, unit, figures, target, f"{middle:.0f} KiB" if unit == "KiB" else _duration(middle))
 
 
-def alone(case: str, unit: Unit, values: list[float], target: float | None) -> Row:
-    return Row(case, unit, {OURS: Figure.of(values)}, target)
+def alone(case: str, unit: Unit, values: list[float], target: float | None, baseline: str = "") -> Row:
+    return Row(case, unit, {OURS: Figure.of(values)}, target, baseline)
 
 
 def _duration(nanoseconds: float) -> str:

@@ -21,17 +21,21 @@ _PAIRS_AT_ONCE = 1_000_000
 _PROCESS_PAIRS = 7
 
 
-def _pairs_command(client: Client, route: Route, count: int, loop: str = "time_pairs") -> str:
+def _pairs_command(
+    client: Client, route: Route, count: int, loop: str = "time_pairs", size_bytes: int = 4096
+) -> str:
     functions = (client.symbol(str(route.allocate)), client.symbol(str(route.free)))
-    return call_command(loop, count, *functions, 4096, route.extra)
+    return call_command(loop, count, *functions, size_bytes, route.extra)
 
 
 def _per_call(client: Client, command: str, count: int) -> Callable[[], float]:
     return lambda: Reply.parse(client.ask(command, _PATIENCE_SECONDS)).result / count
 
 
-def _pairs(client: Client, route: Route, count: int, loop: str = "time_pairs") -> Callable[[], float]:
-    return _per_call(client, _pairs_command(client, route, count, loop), count)
+def timed_pairs(
+    client: Client, route: Route, count: int, loop: str = "time_pairs", size_bytes: int = 4096
+) -> Callable[[], float]:
+    return _per_call(client, _pairs_command(client, route, count, loop, size_bytes), count)
 
 
 def _calls(client: Client, count: int, function: str, *arguments: int) -> Callable[[], float]:
@@ -59,7 +63,7 @@ def _hip_samples(stage: Stage, columns: Sequence[str], count: int) -> dict[str, 
         for client in clients.values():
             client.allocate(4096)
         _crowd(stage, count)
-        timers = {column: _pairs(client, HIP, 2000) for column, client in clients.items()}
+        timers = {column: timed_pairs(client, HIP, 2000) for column, client in clients.items()}
         for column, values in interleave(timers, stage.rounds).items():
             samples[column] += values
         for client in clients.values():
@@ -126,7 +130,7 @@ def driver_allocation(options: Options) -> Iterator[Row]:
     columns: Sequence[str] = (BASELINE, OURS)
     with open_stage(options) as stage:
         clients = {column: stage.client_on_null_driver(column) for column in columns}
-        timers = {column: _pairs(*clients[column], 20_000) for column in columns}
+        timers = {column: timed_pairs(*clients[column], 20_000) for column in columns}
         single = compare("Driver allocate + free, added", "ns", interleave(timers, stage.rounds), 100)
         yield single
         if shutil.which("strace"):
@@ -137,7 +141,7 @@ def driver_allocation(options: Options) -> Iterator[Row]:
                 samples = interleave({column: make(stage, column, count) for column in columns}, stage.rounds)
                 yield compare(f"  {count} {name} at once", "ns", samples, target)
         for count in (100_000, 1_000_000):
-            many = {column: _pairs(*clients[column], count, "time_many") for column in columns}
+            many = {column: timed_pairs(*clients[column], count, "time_many") for column in columns}
             yield compare(f"  with {count:,} live", "ns", interleave(many, 3), None)
         for count, target in ((256, 1000), (2560, None)):
             _crowd(stage, count)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from comparison import BASELINE, OURS
+from support.agent import Agent
 from support.bench import Bench, Launcher
 from support.client import GIB, Client, Route
 from support.toolchain import Toolchain
+from vgpu.errors import VgpuError
 from vgpu.simulator.runtime import Runtime
 
 _HERE = Path(__file__).parent
+TIMING_LOOPS = _HERE / "timing.c"
 _VARIABLES = {"HIP_DEVICE_MEMORY_LIMIT": "65536m", "HSA_CU_MASK": "0:0-75"}
 
 
@@ -36,7 +39,7 @@ class Stage:
             self.columns[path.name] = bench.hami(
                 LD_AUDIT=path, HIP_DEVICE_MEMORY_SHARED_CACHE=cache, **_VARIABLES
             )
-        self._program = options.toolchain.client("-O2", _HERE / "timing.c")
+        self._program = options.toolchain.client("-O2", TIMING_LOOPS)
         self._null_driver = options.toolchain.library("null_driver.so", "-O2", _HERE / "null_driver.c")
 
     def client(self, column: str) -> Client:
@@ -52,11 +55,32 @@ class Stage:
 
 
 @contextmanager
-def open_stage(options: Options) -> Iterator[Stage]:
+def open_bench(options: Options, spec: str) -> Iterator[Bench]:
     # In shared memory, where slices really live.
     folder = Path(tempfile.mkdtemp(prefix="vgpu-bench-", dir="/dev/shm"))
-    bench = Bench("mi300x", options.runtime, options.toolchain, folder)
-    try:
+    with closing(Bench(spec, options.runtime, options.toolchain, folder)) as bench:
+        yield bench
+
+
+@contextmanager
+def open_stage(options: Options) -> Iterator[Stage]:
+    with open_bench(options, "mi300x") as bench:
         yield Stage(options, bench)
+
+
+@contextmanager
+def running_agent(bench: Bench) -> Iterator[Agent]:
+    agent = Agent(bench)
+    try:
+        agent.wait_for_log("serving")
+        yield agent
     finally:
-        bench.close()
+        status = agent.stop()
+    if status != 0:
+        raise VgpuError(f"the agent ended with status {status}: {agent.log}")
+
+
+def processor_seconds(pids: Iterable[int]) -> float:
+    """Of all their threads, by the scheduler's own count. Clock ticks would round small shares to nothing."""
+    counts = (path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(path.read_text().split()[0]) for path in counts) / 1e9

@@ -9,12 +9,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
-
-import psutil
 
 from comparison import Row, alone
-from stage import Options
+from stage import Options, processor_seconds
 from support.bench import SCRIPTS
 from vgpu.host import open_host
 from vgpu.request.parse import parse_request
@@ -43,10 +40,10 @@ def crowd(options: Options) -> Iterator[Row]:
             stack.callback(runs[-1].kill)
             (runs[-1].stderr if number else runs[-1].stdout).readline()
 
-        waiters = [psutil.Process(run.pid) for run in runs[1:]]
-        before_seconds = _processor_seconds(waiters)
+        waiters = [run.pid for run in runs[1:]]
+        before_seconds = processor_seconds(waiters)
         time.sleep(_REST_SECONDS)
-        load = (_processor_seconds(waiters) - before_seconds) / _REST_SECONDS
+        load = (processor_seconds(waiters) - before_seconds) / _REST_SECONDS
         yield alone(f"{_WAITERS} waiters at rest, of one core", "%", [100 * load], 2)
 
         delays_ms = []
@@ -56,8 +53,3 @@ def crowd(options: Options) -> Iterator[Row]:
             delays_ms.append((int(following.stdout.readline()) - ended_ns) / 1e6)
             time.sleep(_SETTLE_SECONDS)
         yield alone("From one command's end to the next one's start", "ms", delays_ms, 100)
-
-
-def _processor_seconds(processes: list[psutil.Process]) -> float:
-    """From the scheduler's own count, since clock ticks would round each waiter's share down to nothing."""
-    return sum(int(Path(f"/proc/{one.pid}/schedstat").read_text().split()[0]) for one in processes) / 1e9
