@@ -4,7 +4,7 @@ from vgpu.errors import VgpuError
 
 TYPE_CHECKING = False  # as typing has it, which is slow to import
 if TYPE_CHECKING:
-    from vgpu.api import Device, Slice, SliceGpu, Usage, create, devices, join, remove, reserve, resize
+    from vgpu.api import Device, Slice, SliceGpu, Usage, create, devices, join, kill, remove, reserve, resize
     from vgpu.errors import NoRoomError
 else:
 
@@ -27,6 +27,7 @@ __all__ = [
     "create",
     "devices",
     "join",
+    "kill",
     "remove",
     "reserve",
     "resize",

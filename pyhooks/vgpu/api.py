@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import subprocess
+import sys
+import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from time import sleep
 from typing import Any, Literal, NamedTuple
 
 import vgpu_shim
@@ -17,14 +22,24 @@ from vgpu.host import open_host
 from vgpu.placement.allocation import Allocation
 from vgpu.preflight.command import check_command, find_command
 from vgpu.preflight.shim import check_shim
+from vgpu.request.durations import parse_duration
 from vgpu.request.parse import parse_request
 from vgpu.slices import book, standing
+from vgpu.slices.countdown import TimeKeeper
+from vgpu.slices.ending import GRACE_SECONDS
+from vgpu.slices.ensure import ensure as ensure_slice
 from vgpu.slices.host import Host
+from vgpu.slices.kill import kill as kill_slice
 from vgpu.slices.lease import Lease
 from vgpu.slices.outside import survey
+from vgpu.slices.time_limits import parse_time_limits
+from vgpu.slices.update import Terms
 from vgpu.slices.update import resize as resize_slice
 
 _Word = str | os.PathLike[str]
+_Duration = float | str | timedelta
+
+_RETRY_SECONDS = 5.0
 
 
 class Device(NamedTuple):
@@ -68,7 +83,10 @@ class Slice:
         self._lease = lease
         self._was_used = False
         self._is_closed = False
+        self._closing = threading.Lock()
+        self._time_keeper: threading.Thread | None = None
         _warn(lease.warnings, stacklevel=4)
+        self._keep_time_limits()
 
     def __enter__(self) -> Slice:
         return self
@@ -91,7 +109,7 @@ class Slice:
 
     @property
     def end_reason(self) -> str | None:
-        """It is `recalled` once the agent has ended its GPU processes to get borrowed memory back."""
+        """Why vgpu ended its processes: `recalled`, `killed`, `time-limit` or `idle-timeout`."""
         self._lease.refresh()
         return self._lease.end_reason
 
@@ -124,13 +142,18 @@ class Slice:
         max_cores: int | None = None,
         lend: str | Iterable[str] | None = None,
         priority: Literal["high", "normal", "low"] | None = None,
+        time: _Duration | None = None,
+        idle_timeout: _Duration | None = None,
     ) -> None:
         """Change what is given, on each GPU. Running programs follow."""
         self._check_open()
         request = parse_request(
             memory=memory, cores=cores, cus=cus, max_memory=max_memory, max_cores=max_cores, lend=lend
         )
-        _warn(resize_slice(self._host, self.name, request, priority).warnings, stacklevel=3)
+        terms = Terms(priority, parse_time_limits(time, idle_timeout))
+        _warn(resize_slice(self._host, self._lease.id, request, terms).warnings, stacklevel=3)
+        self._lease.refresh()
+        self._keep_time_limits()
 
     def usage(self) -> list[Usage]:
         """One for each of `gpus`."""
@@ -143,7 +166,25 @@ class Slice:
     def close(self) -> None:
         """Let go of the slice. Nothing is killed."""
         self._is_closed = True
-        self._lease.release(processes_may_remain=self._was_used)
+        with self._closing:
+            self._lease.release(processes_may_remain=self._was_used)
+
+    def _keep_time_limits(self) -> None:
+        """In a thread, which only a slice that has such a limit gets. It goes on after `close`."""
+
+        def keep() -> None:
+            keeper = TimeKeeper(self._host, self._lease.id, _tell_owner)
+            while True:
+                seconds: float | None = _RETRY_SECONDS
+                with contextlib.suppress(VgpuError, OSError):
+                    seconds = keeper.keep()
+                if seconds is None:
+                    return self.close()
+                sleep(seconds)
+
+        if self._lease.record.has_time_limits and self._time_keeper is None:
+            self._time_keeper = threading.Thread(target=keep, name="vgpu time limits", daemon=True)
+            self._time_keeper.start()
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -200,13 +241,15 @@ def reserve(
     priority: Literal["high", "low"] | None = None,
     name: str | None = None,
     labels: Mapping[str, str] | None = None,
-    wait: bool | float = False,
+    wait: bool | _Duration = False,
     simulate: str | None = None,
     report_cus: Literal["slice", "card"] | None = None,
     max_memory: int | str | None = None,
     max_cores: int | None = None,
     lend: str | Iterable[str] | None = None,
     best_effort: bool = False,
+    time: _Duration | None = None,
+    idle_timeout: _Duration | None = None,
 ) -> Slice:
     """Book a slice, as vgpu-run does. `wait` is True, or the most seconds to queue for room."""
     request = parse_request(
@@ -214,7 +257,7 @@ def reserve(
         policy=policy, align=align, max_memory=max_memory, max_cores=max_cores, lend=lend,
         best_effort=best_effort,
     )  # fmt: skip
-    description = book.describe(name, labels or {}, priority, "python", report_cus)
+    description = book.describe(name, labels or {}, priority, "python", report_cus, time, idle_timeout)
     host = open_host(simulate)
     return Slice(host, book.book(host, request, description, _seconds(wait)))
 
@@ -240,6 +283,10 @@ def create(
     max_cores: int | None = None,
     lend: str | Iterable[str] | None = None,
     best_effort: bool = False,
+    time: _Duration | None = None,
+    idle_timeout: _Duration | None = None,
+    lock: bool = False,
+    ensure: bool = False,
 ) -> list[SliceGpu]:
     """Make a standing slice, which lasts until `remove`."""
     request = parse_request(
@@ -247,14 +294,14 @@ def create(
         policy=policy, align=align, max_memory=max_memory, max_cores=max_cores, lend=lend,
         best_effort=best_effort,
     )  # fmt: skip
-    offer = standing.create(
-        open_host(simulate), request, book.describe(name, labels or {}, priority, report_cus=report_cus), user
-    )
+    description = book.describe(name, labels or {}, priority, "slice", report_cus, time, idle_timeout)
+    arguments = open_host(simulate), request, description._replace(is_locked=lock), user
+    offer = ensure_slice(*arguments).offer if ensure else standing.create(*arguments)
     _warn(offer.warnings, stacklevel=3)
     return _public(offer.record.allocations)
 
 
-def join(name: str, *, wait: bool | float = False, simulate: str | None = None) -> Slice:
+def join(name: str, *, wait: bool | _Duration = False, simulate: str | None = None) -> Slice:
     """Open a standing slice, as vgpu-run --slice does."""
     host = open_host(simulate)
     return Slice(host, standing.join(host, name, _seconds(wait)))
@@ -271,12 +318,21 @@ def resize(
     max_cores: int | None = None,
     lend: str | Iterable[str] | None = None,
     priority: Literal["high", "normal", "low"] | None = None,
+    time: _Duration | None = None,
+    idle_timeout: _Duration | None = None,
+    lock: bool | None = None,
 ) -> None:
     """Change any slice of yours, on each of its GPUs."""
     request = parse_request(
         memory=memory, cores=cores, cus=cus, max_memory=max_memory, max_cores=max_cores, lend=lend
     )
-    _warn(resize_slice(open_host(simulate), name, request, priority).warnings, stacklevel=3)
+    terms = Terms(priority, parse_time_limits(time, idle_timeout), lock)
+    _warn(resize_slice(open_host(simulate), name, request, terms).warnings, stacklevel=3)
+
+
+def kill(name: str, *, grace: _Duration = GRACE_SECONDS, simulate: str | None = None) -> None:
+    """End a slice's processes, or cancel a request that waits. It returns when they have gone."""
+    kill_slice(open_host(simulate), name, parse_duration(grace, "grace"))
 
 
 def remove(name: str, *, simulate: str | None = None) -> None:
@@ -299,10 +355,18 @@ def _public(allocations: Iterable[Allocation]) -> list[SliceGpu]:
     ]
 
 
-def _seconds(wait: bool | float) -> float:
+def _seconds(wait: bool | _Duration) -> float:
+    if isinstance(wait, str | timedelta):
+        return parse_duration(wait, "wait")
     if not isinstance(wait, int | float) or not wait >= 0:
         raise VgpuError(f"wait={wait!r} is not a number of seconds", "give True to wait with no end")
     return math.inf if wait is True else float(wait)
+
+
+def _tell_owner(text: str) -> None:
+    """Not through `warnings`, whose filters could hide it or raise in our thread."""
+    with contextlib.suppress(OSError, ValueError):
+        print(f"vgpu: warning: {text}", file=sys.stderr, flush=True)
 
 
 def _warn(lines: Iterable[str], stacklevel: int) -> None:

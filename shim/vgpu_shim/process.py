@@ -6,6 +6,10 @@ import signal
 
 from ._core import ffi, lib
 
+SUPERVISOR_NAME = "vgpu-run"
+# With no "vgpu" in it, or `pkill vgpu-run` would look like a signal to the whole job.
+WITNESS_NAME = "signal-witness"
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36

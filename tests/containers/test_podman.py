@@ -317,3 +317,14 @@ def test_in_a_standing_slice_a_containers_variables_count_its_gpus(make_station)
         client = station.client("podman", "run", "--rm", *route, "-e", f"{name}=1")
         assert hip_devices(station.bench, client) == [1], name
     assert station.run("podman", "run", "--rm", *by_cdi, WORK, "sh", "-c", f"echo ${HIP}").stdout == "0,1\n"
+
+
+@pytest.mark.parametrize("route", ["CDI on runc", "one step"])
+def test_vgpu_kill_ends_a_container_whose_first_process_ignores_sigterm(station, route):
+    client = station.client(*start_by(route, station), "--user=tenant")
+    client.allocate(512 * MIB)
+    done = station.run("vgpu", "kill", "web", "--grace=0.2", check=True)
+    assert done.stdout == "web: ended 1 process, 1 by SIGKILL\n"
+    assert client.process.wait() == 128 + signal.SIGKILL
+    station.bench.wait_for_use(0)
+    assert booked(station.bench) == ([] if route == "one step" else ["web"])

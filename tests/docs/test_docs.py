@@ -46,7 +46,10 @@ RUNNABLE = re.compile(
     r"(\w+=(\$\(.*?\)|\S)* +)*((\.venv/bin/)?vgpu(-run)?|python train\.py|cp|eval|export)( |$)"
 )
 # What a page takes for granted before a command.
-PREPARATIONS = {"vgpu resize train": "vgpu ps | grep -qw ^train || vgpu create train --memory 16G --cores 25"}
+PREPARATIONS = dict.fromkeys(
+    ("vgpu resize train", "vgpu kill train"),
+    "vgpu ps | grep -qw ^train || vgpu create train --memory 16G --cores 25",
+)
 
 # Stands for each program that the reader brings. It needs the GPU to work wherever the page starts it.
 WORKLOAD = """#!{python}

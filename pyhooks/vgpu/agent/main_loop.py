@@ -22,6 +22,7 @@ from vgpu.agent.occupancy import OccupancyReader
 from vgpu.agent.registry_worker import RegistryWorker
 from vgpu.agent.slice_state import SliceState
 from vgpu.agent.threads import Threads
+from vgpu.agent.time_limits import TimeLimitWorker
 from vgpu.agent.watches import Watches
 from vgpu.base.users import owner_name
 
@@ -63,7 +64,9 @@ def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop:
         cleanup.callback(lambda: None if file.is_outranked() else monitor.end_loans())
         threads = cleanup.enter_context(closing(Threads()))
         monitor.read_all()
-        threads.start(worker, monitor.note_scan)
+        time_limits = TimeLimitWorker(host, log)
+        threads.start(time_limits, lambda _: None)
+        threads.start(worker, monitor.note_scan, time_limits.note_scan)
         threads.start(occupancy, monitor.note_occupancy)
         whose = "every user's" if serves_everyone() else f"{owner_name(os.geteuid())}'s"
         log.say(f"serving {whose} slices in {host.registry.folder}")

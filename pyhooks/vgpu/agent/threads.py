@@ -30,8 +30,12 @@ class Threads:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stoppers: dict[threading.Thread, Callable[[], None]] = {}
 
-    def start(self, worker: Worker[_Result], receive: Callable[[_Result], None]) -> None:
+    def start(self, worker: Worker[_Result], *receivers: Callable[[_Result], None]) -> None:
         """If the worker fails, so does `deliver`: half an agent would renew loans that nobody can recall."""
+
+        def receive(result: _Result) -> None:
+            for receiver in receivers:
+                receiver(result)
 
         def run() -> None:
             try:

@@ -11,6 +11,7 @@ from vgpu_shim.tuples import NamedTuple
 
 MIB = 1 << 20
 GIB = 1 << 30
+SECONDS_BY_UNIT = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 class Share(NamedTuple):
@@ -33,6 +34,15 @@ def format_size(size_bytes: int) -> str:
             whole, hundredths = divmod(size_bytes * 100 >> shift, 100)
             return f"{whole}.{hundredths:02}".rstrip("0").rstrip(".") + f" {unit}"
     return format_count(size_bytes, "byte")
+
+
+def format_duration(seconds: float) -> str:
+    """As --time takes it, to the second: `45s`, `1h30m`, `2d`."""
+    parts, left = [], round(seconds)
+    for unit, unit_seconds in SECONDS_BY_UNIT.items():
+        count, left = divmod(left, unit_seconds)
+        parts += [f"{count}{unit}"] * (count > 0)
+    return "".join(parts) or "0s"
 
 
 def format_count(count: int, noun: str) -> str:

@@ -10,7 +10,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from vgpu.base.options import named_as_flags
 from vgpu.base.text import plain as plain
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn, TextIO
 
     from rich.console import Console
+    from rich.text import Text
 
 
 # vgpu speaks English only, and argparse's search for translations would slow every start.
@@ -100,6 +101,20 @@ def console() -> Console:
     from rich.console import Console
 
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def terminal_width() -> int | None:
+    """None where the output is no terminal, so that nothing is cut."""
+    return console().width if sys.stdout.isatty() else None
+
+
+def print_lines(lines: Sequence[Text]) -> None:
+    from rich.text import Text
+
+    if sys.stdout.isatty():
+        console().print(Text("\n").join(lines), soft_wrap=True)
+    else:
+        print("\n".join(line.plain for line in lines))
 
 
 def guarded(program: str, action: Callable[[], int], failure_status: int, usage_status: int) -> int:

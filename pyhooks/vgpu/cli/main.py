@@ -23,6 +23,8 @@ COMMANDS = {
     "plan": "show what the containers of Kubernetes manifests would get",
     "create": "make a standing slice",
     "resize": "change the memory, CUs or priority of a slice, also while it runs",
+    "kill": "end a slice's processes, or cancel a request that waits",
+    "queue": "show the requests that wait for room",
     "remove": "remove a standing slice",
     "agent": "lend idle CUs and memory between slices, and get them back",
     "container-args": "print the options that put a container in a standing slice",

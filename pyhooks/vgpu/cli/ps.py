@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
 
 from rich.text import Text
 
 from vgpu.base.units import format_count
-from vgpu.cli.frame import UsageError, add_json_argument, console, print_json, say
+from vgpu.cli.frame import UsageError, add_json_argument, print_json, print_lines, say, terminal_width
 from vgpu.host import open_host
 from vgpu.slices.host import Host
 from vgpu.usage.accounts import read_accounts
@@ -55,10 +54,10 @@ def _show_present(host: Host, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(snapshot.to_json())
         return
-    _print(tables.gpu_table(snapshot, _width()))
+    print_lines(tables.gpu_table(snapshot, terminal_width()))
     for table in (tables.slice_table, tables.loan_table, tables.process_table):
-        if len(lines := table(snapshot, _width())) > 1:
-            _print([Text(), *lines])
+        if len(lines := table(snapshot, terminal_width())) > 1:
+            print_lines([Text(), *lines])
     for name, message in format.warnings(snapshot):
         say("vgpu", f"slice {name}: {message}")
 
@@ -74,17 +73,6 @@ def _show_history(host: Host, arguments: argparse.Namespace) -> None:
     elif arguments.csv:
         write_csv(accounts.slices, sys.stdout)
     else:
-        _print(tables.history_table(accounts.slices, _width()))
+        print_lines(tables.history_table(accounts.slices, terminal_width()))
     if accounts.skipped:
         say("vgpu", f"skipped {format_count(accounts.skipped, 'record')}: damaged, or from a newer vgpu")
-
-
-def _width() -> int | None:
-    return console().width if sys.stdout.isatty() else None
-
-
-def _print(lines: Sequence[Text]) -> None:
-    if sys.stdout.isatty():
-        console().print(Text("\n").join(lines), soft_wrap=True)
-    else:
-        print("\n".join(line.plain for line in lines))

@@ -13,12 +13,14 @@ from vgpu.cli.frame import UsageError, plain, say
 from vgpu.host import open_host
 from vgpu.placement.allocation import Allocation
 from vgpu.request.parse import parse_request
-from vgpu.slices.update import PRIORITIES, resize
+from vgpu.slices.time_limits import parse_time_limits
+from vgpu.slices.update import PRIORITIES, Terms, resize
 
 EXAMPLES = """
   vgpu-run --name train --memory 2G --cores 25 -- python train.py &
   vgpu resize train --memory 4G
   vgpu resize train --cores 40 --priority high
+  sudo vgpu resize alice/train --memory 2G --lock
 """
 
 _REQUEST_FLAGS = ("memory", "cores", "cus", *slice_options.ELASTIC_FLAGS)
@@ -31,19 +33,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cores", metavar="PERCENT", help="its own share of each GPU's CUs")
     add("--cus", metavar="N", help="its own CUs, by count")
     add("--priority", choices=PRIORITIES, help="the priority of its queues")
+    locking = parser.add_mutually_exclusive_group().add_argument
+    locking("--lock", action="store_true", default=None, help="as root: its owner cannot raise or remove it")
+    locking("--unlock", dest="lock", action="store_false", help="as root: undo that")
+    slice_options.add_time_arguments(parser)
     slice_options.add_elastic_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     flags = {name: getattr(arguments, name) for name in _REQUEST_FLAGS}
-    if arguments.priority is None and all(value is None for value in flags.values()):
+    limits = parse_time_limits(arguments.time, arguments.idle_timeout)
+    terms = Terms(arguments.priority, limits, arguments.lock)
+    if terms == Terms() and all(value is None for value in flags.values()):
         raise UsageError(
             "there is nothing to change", "give --memory, --cores or another: see vgpu resize --help"
         )
     request = parse_request(**flags)
-    allocations, warnings = resize(
-        open_host(arguments.simulate), arguments.slice, request, arguments.priority
-    )
+    allocations, warnings = resize(open_host(arguments.simulate), arguments.slice, request, terms)
     for allocation in allocations:
         amounts = _describe(allocation, with_cus=request.names_cus)
         print(plain(f"{arguments.slice}: GPU {allocation.gpu.index}: {amounts}"))

@@ -8,20 +8,21 @@ The exit status is the command's; 125 if vgpu-run itself fails, 126 if the comma
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
 import vgpu_shim
-from vgpu.base.units import format_count, format_size
+from vgpu.base.units import format_count, format_duration, format_size
 from vgpu.cli import slice_options
 from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, print_json, print_version, say
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.preflight.command import CommandError, UnenforceableError, check_command, find_command
 from vgpu.preflight.launchers import may_be_apptainer
-from vgpu.registry.record import RECALLED
+from vgpu.registry import record
 from vgpu.registry.shim_copy import lasting_shim
 from vgpu.slices import book
 from vgpu.slices.environment import slice_variables
@@ -29,11 +30,11 @@ from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Outcome, die_of_interrupt, inherited_environment, obey_sigterm_as_init
 from vgpu.supervisor.supervise import supervise
-from vgpu_shim.process import set_title
+from vgpu_shim.process import SUPERVISOR_NAME, set_title
 
 _Starter = Callable[[Lease, bool], tuple[Outcome, list[vgpu_shim.GpuUsage] | None]]
 
-_PROGRAM = "vgpu-run"
+_PROGRAM = SUPERVISOR_NAME
 _OWN_FAILURE = 125
 _EXAMPLES = """
   vgpu-run --memory 16G --cores 25 -- python train.py
@@ -53,7 +54,7 @@ def make_parser() -> Parser:
     add("--slice", metavar="NAME", help="join a standing slice instead of booking one")
     add(
         "--wait",
-        metavar="SECONDS",
+        metavar="DURATION",
         nargs="?",
         type=_parse_wait,
         const=float("inf"),
@@ -132,8 +133,8 @@ def _run(arguments: argparse.Namespace, words: Sequence[str]) -> int:
     # Without the command's words, so that `pkill -f train.py` signals it once, and not us too.
     set_title(_PROGRAM, *words[: -len(command)])
     outcome, usage = start(lease, arguments.on_escape == "kill")
-    if lease.end_reason == RECALLED:
-        say(_PROGRAM, _recall_notice(lease))
+    if lease.end_reason is not None:
+        say(_PROGRAM, _end_notice(lease.record))
     if arguments.report:
         _report(lease, usage)
     if outcome.interrupted:
@@ -216,15 +217,15 @@ def _check_combination(arguments: argparse.Namespace, command: Sequence[str]) ->
 
 
 def _parse_wait(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text.removesuffix("s"))) >= 0:
+            return seconds
+    from vgpu.request.durations import parse_duration
+
     try:
-        seconds = float(text.removesuffix("s"))
-    except ValueError:
-        seconds = -1
-    if not seconds >= 0:
-        raise UsageError(
-            f"--wait {text!r} is not a number of seconds", "write --wait 60, or --wait -- COMMAND"
-        )
-    return seconds
+        return parse_duration(text, "--wait")
+    except VgpuError as error:
+        raise UsageError(error.problem, "write --wait 60, --wait 10m, or --wait -- COMMAND") from None
 
 
 def _check_enforcement(
@@ -257,6 +258,8 @@ def _print_offer(host: Host, offer: book.Offer, as_json: bool) -> int:
         print_json({**slice_options.offer_json(offer), "variables": variables})
     else:
         print(*map(slice_options.describe_allocation, offer.record.allocations), sep="\n")
+        if limits := slice_options.describe_time_limits(offer.record):
+            print(limits)
         print(*(f"{name}={value}" for name, value in variables.items()), sep="\n")
     return 0
 
@@ -275,12 +278,19 @@ def _report(lease: Lease, usage: Sequence[vgpu_shim.GpuUsage] | None) -> None:
         say(_PROGRAM, line)
 
 
-def _recall_notice(lease: Lease) -> str:
-    own_size = format_size(lease.record.allocations[0].memory_bytes)
-    return (
-        f"the agent ended the GPU processes of slice {lease.record.name!r}: another slice's guarantee needed"
-        f" the memory that they had borrowed above {own_size} (raise --memory to keep more)"
-    )
+def _end_notice(content: record.Record) -> str:
+    name = f"slice {content.name!r}"
+    if content.end_reason == record.RECALLED:
+        own_size = format_size(content.allocations[0].memory_bytes)
+        return (
+            f"the agent ended the GPU processes of {name}: another slice's guarantee needed"
+            f" the memory that they had borrowed above {own_size} (raise --memory to keep more)"
+        )
+    if content.end_reason == record.TIME_LIMIT:
+        return f"{name} was ended at its time limit of {format_duration(content.time_limit_seconds or 0)}"
+    if content.end_reason == record.IDLE_TIMEOUT:
+        return f"{name} was ended after {format_duration(content.idle_timeout_seconds or 0)} with no GPU work"
+    return f"{name} was ended by vgpu kill"
 
 
 def _announce_wait(refusal: NoRoomError) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from vgpu.base.units import format_cu_list, format_size
+from vgpu.base.units import format_cu_list, format_duration, format_size
 from vgpu.placement.allocation import Allocation
+from vgpu.registry.record import Record
 from vgpu.request.parse import ALIGNMENTS, POLICIES, Request, parse_request
 from vgpu.slices.book import REPORTED_CUS, Description, Offer, describe
 from vgpu_shim.tuples import TYPE_CHECKING
@@ -36,8 +37,15 @@ def add_slice_arguments(parser: argparse.ArgumentParser) -> None:
         "--report-cus", choices=REPORTED_CUS, help="whose CU count programs are told (default: as each needs)"
     )
     add("--label", metavar="KEY=VALUE", action="append", help="a note kept with the slice")
+    add_time_arguments(parser)
     add = add_elastic_arguments(parser).add_argument
     add("--best-effort", action="store_true", default=None, help="own no CUs, and run on idle ones")
+
+
+def add_time_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("ending it, after a warning (90s, 10m, 8h, 2d or unlimited)").add_argument
+    add("--time", metavar="DURATION", help="this long after its start")
+    add("--idle-timeout", metavar="DURATION", help="when it has run no GPU work for this long")
 
 
 def add_elastic_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -59,11 +67,12 @@ def request_from(arguments: argparse.Namespace) -> Request:
 
 
 def description_from(arguments: argparse.Namespace, command: str = "slice") -> Description:
-    return describe(arguments.name, arguments.label or [], arguments.priority, command, arguments.report_cus)
+    labels, limits = arguments.label or [], (arguments.time, arguments.idle_timeout)
+    return describe(arguments.name, labels, arguments.priority, command, arguments.report_cus, *limits)
 
 
 def given_slice_flags(arguments: argparse.Namespace) -> list[str]:
-    names = (*_REQUEST_FLAGS, "priority", "report_cus", "label", "name")
+    names = (*_REQUEST_FLAGS, "priority", "report_cus", "label", "name", "time", "idle_timeout")
     return [f"--{name.replace('_', '-')}" for name in names if getattr(arguments, name) is not None]
 
 
@@ -84,8 +93,15 @@ def describe_ceilings(allocation: Allocation) -> str:
     return f"; with loans, up to {' and '.join(ceilings)}" if ceilings else ""
 
 
+def describe_time_limits(content: Record) -> str:
+    limits = (("time limit", content.time_limit_seconds), ("idle timeout", content.idle_timeout_seconds))
+    return ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in limits if seconds)
+
+
 def offer_json(offer: Offer) -> dict[str, Any]:
     return {
         "name": offer.record.name,
         "gpus": [allocation.to_json() for allocation in offer.record.allocations],
+        "time_limit_seconds": offer.record.time_limit_seconds,
+        "idle_timeout_seconds": offer.record.idle_timeout_seconds,
     }

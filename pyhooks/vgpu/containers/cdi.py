@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vgpu.base import files
+from vgpu.base.users import user_name
 from vgpu.containers.edits import Edits, Mount
 from vgpu.containers.install import HOOK_NAME
 from vgpu.errors import VgpuError
@@ -66,6 +67,10 @@ def write_spec(folder: Path, name: str, edits: Edits, libraries: Path) -> None:
     try:
         files.ensure_folder(folder, 0o755)
         with files.closing(files.open_folder(folder)) as opened:
+            with contextlib.suppress(FileNotFoundError):
+                if (uid := os.lstat(_file_name(name), dir_fd=opened).st_uid) != os.geteuid():
+                    problem = f"{folder} has the CDI spec of {user_name(uid)}'s slice {name!r}"
+                    raise VgpuError(problem, "choose another name or folder")
             files.replace_file(_file_name(name), opened, content, uid=os.geteuid())
     except OSError as error:
         raise VgpuError(

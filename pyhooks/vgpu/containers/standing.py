@@ -33,7 +33,7 @@ def open_standing(
         libraries = install.install_libraries(parent)
         edits = container_edits(host, lease.id, lease.record, libraries)
         if folder := cdi_folder or lease.record.cdi_dir:
-            cdi.write_spec(Path(folder), name, edits, libraries)
+            cdi.write_spec(Path(folder), lease.record.name, edits, libraries)
         remember_containers(host, lease, cdi_folder)
         if not images_preloads:
             return edits
@@ -59,5 +59,5 @@ def remove(host: Host, name: str) -> bool:
     entry = find_entry(host.registry.live_entries(), name)
     is_gone = standing.remove(host, name)
     if entry.record is not None and entry.record.cdi_dir is not None:
-        cdi.remove_spec(Path(entry.record.cdi_dir), name, entry.id, entry.uid)
+        cdi.remove_spec(Path(entry.record.cdi_dir), entry.name, entry.id, entry.uid)
     return is_gone

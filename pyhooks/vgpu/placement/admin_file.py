@@ -41,7 +41,8 @@ _KEYS = (
     "each_user",
     "users",
 )
-_CAP_KEYS = ("memory", "cores", "slices", "max_memory", "max_cores", "lend", "best_effort")
+_TIME_KEYS = ("time", "max_time", "idle_timeout", "max_idle_timeout")
+_CAP_KEYS = ("memory", "cores", "slices", "max_memory", "max_cores", "lend", "best_effort", *_TIME_KEYS)
 _MOST_PERCENT = 100_000
 _PCI_ADDRESS = r"[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _GPU_NAME = rf"0|[1-9][0-9]*|gpu-[0-9a-f]{{16}}(-\w+)*|pci-[0-9a-f.-]+(-\w+)*|[0-9a-f]{{4,8}}:{_PCI_ADDRESS}"
@@ -176,6 +177,11 @@ def _parse_caps(table: object, where: str, caps: UserCaps) -> UserCaps:
             caps = caps._replace(lend=parse_lend(value, option))
         elif key == "best_effort":
             caps = caps._replace(best_effort=parse_switch(value, option))
+        elif key in _TIME_KEYS:
+            from vgpu.request.durations import parse_duration
+
+            seconds: dict[str, Any] = {f"{key}_seconds": parse_duration(value, option, least_seconds=1)}
+            caps = caps._replace(**seconds)
         else:
             caps = caps._replace(slices=None if lifted else parse_count(value, option, 4, least=0))
     return caps

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
@@ -23,6 +24,11 @@ class UserCaps(NamedTuple):
     max_cores_percent: int | None = None
     lend: frozenset[str] = frozenset()  # what a slice lends unless it says otherwise
     best_effort: bool = False  # for slices that ask for no CUs
+    # Each slice's, unless it names its own; and the most that it may name. Infinity is no limit.
+    time_seconds: float = math.inf
+    max_time_seconds: float = math.inf
+    idle_timeout_seconds: float = math.inf
+    max_idle_timeout_seconds: float = math.inf
 
 
 class Policy(NamedTuple):

@@ -51,7 +51,8 @@ def _resized(
     old = booking.allocation
     bound = bounds.get(old.gpu.id)
     room = find_room(old.gpu, others, policy, bound, booking.turn)
-    new = with_ceilings(old, request, room)._replace(awaited_cu_mask=0)
+    new = old._replace(max_memory_bytes=0, max_cus=0) if request.drops_ceilings else old
+    new = with_ceilings(new, request, room)._replace(awaited_cu_mask=0)
     if request.memory is not None:
         new = new._replace(memory_bytes=wanted_bytes(request.memory, room))
     if old.borrowed_bytes:  # the loan is whatever it holds above the new guarantee

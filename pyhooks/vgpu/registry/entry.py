@@ -11,6 +11,7 @@ from pathlib import Path
 import vgpu_shim
 from vgpu.base import files
 from vgpu.base.units import mask_of
+from vgpu.base.users import find_uid, user_name
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking, Turn
@@ -25,6 +26,10 @@ _AWAITED_SECONDS = 10.0
 # A process may act on a loan for a moment after it has lapsed.
 LOAN_MARGIN_SECONDS = 1.0
 _NO_LOANS = Loans()
+
+
+class NoSuchSliceError(VgpuError):
+    """Nothing has that name."""
 
 
 class Entry(NamedTuple):
@@ -75,6 +80,17 @@ class Entry(NamedTuple):
     def is_ours_to_change(self) -> bool:
         return os.geteuid() in (0, self.uid)
 
+    def check_is_ours(self, action: str) -> None:
+        if not self.is_ours_to_change:
+            owner = user_name(self.uid)
+            raise VgpuError(
+                f"cannot {action} slice {self.name!r}: it belongs to {owner}", f"ask {owner} or root"
+            )
+
+    @property
+    def has_expired(self) -> bool:
+        return self.record is not None and self.record.expires_at <= time.time()
+
     def writable_record(self, action: str) -> Record:
         """The record, where this version may rewrite it. `action` is a verb, for the error."""
         if self.record is None:
@@ -87,12 +103,31 @@ class Entry(NamedTuple):
 
 
 def find_entry(live: Sequence[Entry], name: str) -> Entry:
-    """Where stores that could not see each other have the same name, the caller's own slice is meant."""
-    if named := [entry for entry in live if entry.name == name]:
-        return min(named, key=lambda entry: entry.uid != os.geteuid())
-    names = sorted(entry.name for entry in live)
-    there = f"there are: {', '.join(names[:10])}{', ...' * (len(names) > 10)}" if names else "there are none"
-    raise VgpuError(f"there is no slice named {name[:80]!r}", there)
+    """By NAME, USER/NAME or id. Where several users have that NAME, it means the caller's own."""
+    named = [entry for entry in live if is_named(name, entry.id, entry.uid)]
+    if own := [entry for entry in named if entry.uid == os.geteuid()]:
+        return own[0]
+    if len({entry.uid for entry in named}) > 1:
+        choices = sorted({full_name(entry.name, entry.uid) for entry in named})
+        raise VgpuError(f"several users have a slice named {name!r}", f"say which: {_listed(choices)}")
+    if named:
+        return named[0]
+    names = sorted({entry.name for entry in live})
+    there = f"there are: {_listed(names)}" if names else "there are none"
+    raise NoSuchSliceError(f"there is no slice named {name[:80]!r}", there)
+
+
+def is_named(name: str, slice_id: str, uid: int) -> bool:
+    user, slash, own_name = name.rpartition("/")
+    return own_name in (slice_id, slice_id.rpartition("@")[0]) and (not slash or find_uid(user) == uid)
+
+
+def full_name(name: str, uid: int) -> str:
+    return f"{user_name(uid).removeprefix('uid ')}/{name}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + ", ..." * (len(names) > 10)
 
 
 def bookings_of(entries: Iterable[Entry], parent: str | None = None) -> list[Booking]:

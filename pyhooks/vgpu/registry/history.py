@@ -45,6 +45,8 @@ def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, i
     content = entry.record
     if content is None or not entry.allocations:
         return True
+    if content.end_reason_at == content.expires_at:  # it expired unused, and is cleared only now
+        ended_at, is_end_exact = content.expires_at, True
     fields = {
         "version": VERSION,
         "id": entry.id,

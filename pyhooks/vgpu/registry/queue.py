@@ -4,6 +4,8 @@ A waiter's ticket is a FIFO in the registry, named for its arrival. The waiter s
 frees room writes it a byte. The waiter reads that byte only after it has tried, and found no room. So an
 unread byte tells those behind it that it has not had its turn yet. A FIFO with no reader is a dead waiter's.
 
+Tickets of high priority sort before all others. A file beside the ticket says what the waiter wants.
+
 A waiter that has been passed for too long puts a claim beside its ticket: a record of the room that it
 needs, which later requests treat as booked.
 """
@@ -14,6 +16,7 @@ import contextlib
 import errno
 import fcntl
 import itertools
+import json
 import os
 import select
 import stat
@@ -24,6 +27,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from vgpu.base import files
+from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.registry import folder as slice_folder
 from vgpu.registry import record
@@ -37,6 +41,9 @@ SILENCE_SECONDS = 4.0
 
 _TICKET = "queue."
 _CLAIM = "claim."
+_WISH = "wish."
+_HIGH_PRIORITY = "-"  # it sorts before any digit, also for an older vgpu
+_MOST_WISH_BYTES = 1 << 16
 _TURN_POLL_SECONDS = 0.02
 # Woken waiters try one after another, so that the first has a processor to itself.
 _STAGGER_SECONDS = 0.005
@@ -46,6 +53,26 @@ _HEAD_START_SECONDS = 0.05
 # others seldom, in case those are stopped. By the number of waiters ahead:
 _CHECK_SECONDS = (0.5, 4.0, 15.0, 30.0, 60.0, 120.0, 240.0)
 _FIRST_FEW = len(_CHECK_SECONDS)
+
+
+class Wish(NamedTuple):
+    """What a waiter tells others of itself."""
+
+    name: str
+    wants: str
+    priority: str | None = None
+
+
+class Waiting(NamedTuple):
+    """A request in the queue. An older vgpu leaves no wish, and so no PID or time."""
+
+    ticket: str
+    uid: int
+    wish: Wish | None
+    pid: int | None
+    since: float | None
+    is_stopped: bool
+    has_claim: bool
 
 
 class _Waiter(NamedTuple):
@@ -92,11 +119,48 @@ def read_claims(registry: Path, gpus: Sequence[Gpu], before: str | None = None) 
     return claims
 
 
+def read_queue(registry: Path) -> list[Waiting]:
+    """In order of turn."""
+    found = []
+    with state_errors(registry), files.unless_absent(), files.closing(files.open_folder(registry)) as folder:
+        for ticket in _tickets(registry):
+            for waiter in _waiters(registry, [ticket]):
+                uid, has_claim = os.fstat(waiter.fifo).st_uid, os.path.isdir(_claim_of(registry, ticket))
+                wish = _read_wish(_wish_of(registry, ticket).name, folder, uid)
+                found.append(Waiting(ticket, uid, *wish, waiter.is_silent, has_claim))
+    return found
+
+
+def cancel(registry: Path, ticket: str) -> None:
+    """The ticket goes at once, even if its waiter is stopped. Its mode of 0 tells the waiter why."""
+    with state_errors(registry):
+        for waiter in _waiters(registry, [ticket]):
+            os.fchmod(waiter.fifo, 0)
+            _remove_ticket(registry, ticket)
+            with contextlib.suppress(BrokenPipeError, BlockingIOError):
+                os.write(waiter.fifo, b"!")
+    wake_all(registry)
+
+
+def _read_wish(name: str, folder: int, uid: int) -> tuple[Wish | None, int | None, float | None]:
+    with (
+        files.unless_absent(or_denied=True),
+        contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError, VgpuError),
+    ):
+        fields = json.loads(files.read_file(name, folder, _MOST_WISH_BYTES, uid))
+        priority, since = record.parse_priority(fields["priority"]), float(fields["since"])
+        if 0 <= since < 1 << 34:
+            wish = Wish(record.name_like(fields["name"]), str(fields["wants"])[:200], priority)
+            return wish, int(fields["pid"]), since
+    return None, None, None
+
+
 class Ticket:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, wish: Wish | None = None) -> None:
         os.close(state.open_registry())
         registry = state.registry
-        self.name = f"{_TICKET}{time.monotonic_ns():020}.{os.urandom(4).hex()}"
+        rank = _HIGH_PRIORITY if wish and wish.priority == "high" else ""
+        self.name = f"{_TICKET}{rank}{time.monotonic_ns():020}.{os.urandom(4).hex()}"
         self.claimed: Record | None = None
         self._registry = registry
         self._claim = _claim_of(registry, self.name)
@@ -107,10 +171,18 @@ class Ticket:
         with files.closing_on_error(self._fifo):
             os.fchmod(self._fifo, 0o622)
             os.rename(draft, registry / self.name)
+        if wish is not None:
+            content = json.dumps({**wish._asdict(), "pid": os.getpid(), "since": time.time()}).encode()
+            # On a full file system it waits all the same, with no name.
+            with contextlib.suppress(OSError), files.closing(files.open_folder(registry)) as folder:
+                files.replace_file(_wish_of(registry, self.name).name, folder, content, uid=os.geteuid())
+
+    @property
+    def is_cancelled(self) -> bool:
+        return stat.S_IMODE(os.fstat(self._fifo).st_mode) == 0
 
     def close(self) -> None:
-        files.remove_tree(str(self._registry / self.name))
-        files.remove_tree(str(self._claim))
+        _remove_ticket(self._registry, self.name)
         os.close(self._fifo)
         # Those behind move up, and so must check more often.
         with contextlib.suppress(OSError):
@@ -186,6 +258,16 @@ def _claim_of(registry: Path, ticket: str) -> Path:
     return registry / (_CLAIM + ticket.removeprefix(_TICKET))
 
 
+def _wish_of(registry: Path, ticket: str) -> Path:
+    return registry / (_WISH + ticket.removeprefix(_TICKET))
+
+
+def _remove_ticket(registry: Path, ticket: str) -> None:
+    """The ticket goes last, since nobody would clear the others without it."""
+    for path in (_claim_of(registry, ticket), _wish_of(registry, ticket), registry / ticket):
+        files.remove_tree(str(path))
+
+
 def _wake(registry: Path, tickets: Iterable[str]) -> None:
     for waiter in _waiters(registry, tickets):
         # One byte may belong to a try that has begun, so two are enough. More would keep a stopped waiter
@@ -205,8 +287,7 @@ def _waiters(registry: Path, tickets: Iterable[str]) -> Iterator[_Waiter]:
                 )
             except OSError as error:
                 if error.errno == errno.ENXIO:
-                    files.remove_tree(str(_claim_of(registry, name)))
-                    files.remove_tree(str(registry / name))
+                    _remove_ticket(registry, name)
                 raise
             with files.closing(fifo):
                 status = os.fstat(fifo)

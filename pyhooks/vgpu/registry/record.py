@@ -28,7 +28,11 @@ STANDING = "standing"  # lives until it is removed
 POD = "pod"  # lives until the device plugin sees its pod end
 WAITING = "waiting"  # no slice yet: room that is kept for a request in the queue
 
-RECALLED = "recalled"  # an end's reason: a guarantee needed the memory that it had borrowed
+# Why a slice's processes were ended.
+RECALLED = "recalled"  # a guarantee needed the memory that it had borrowed
+KILLED = "killed"  # by vgpu kill
+TIME_LIMIT = "time-limit"
+IDLE_TIMEOUT = "idle-timeout"
 
 LONGEST_NAME = 63
 _MOST_LABELS = 32
@@ -74,12 +78,25 @@ class Record(NamedTuple):
     """When a resize began to wait for CUs. If it was killed meanwhile, they come free by themselves."""
     end_reason: str | None = None
     end_reason_at: float | None = None
-    """Why and when the agent last ended its GPU processes."""
+    """Why and when vgpu last ended its processes."""
+    time_limit_seconds: float | None = None
+    """From `created_at`."""
+    idle_timeout_seconds: float | None = None
+    is_locked: bool = False
+    """Only root may raise or remove it."""
     version: int = VERSION
 
     @property
     def is_elastic(self) -> bool:
         return self.lends_cores or self.lends_memory or any(one.may_borrow for one in self.allocations)
+
+    @property
+    def expires_at(self) -> float:
+        return self.created_at + (self.time_limit_seconds or float("inf"))
+
+    @property
+    def has_time_limits(self) -> bool:
+        return bool(self.time_limit_seconds or self.idle_timeout_seconds)
 
     def encode(self) -> bytes:
         fields = self._asdict()
@@ -120,6 +137,9 @@ def decode(content: bytes, gpus: Sequence[Gpu]) -> Record:
             awaited_at=_optional_float(fields.get("awaited_at")),
             end_reason=_optional(fields.get("end_reason"), str),
             end_reason_at=_optional_float(fields.get("end_reason_at")),
+            time_limit_seconds=_optional_seconds(fields.get("time_limit_seconds")),
+            idle_timeout_seconds=_optional_seconds(fields.get("idle_timeout_seconds")),
+            is_locked=_typed(fields.get("is_locked", False), bool),
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError, VgpuError) as error:
         raise RecordError("its record is damaged") from error
@@ -174,6 +194,12 @@ def _mask(value: object) -> int:
 
 def _optional_float(value: float | None) -> float | None:
     return None if value is None else float(value)
+
+
+def _optional_seconds(value: float | None) -> float | None:
+    if value is not None and not 0 < value < 1 << 32:
+        raise ValueError(value)
+    return value
 
 
 def _optional_count(value: object) -> int | None:

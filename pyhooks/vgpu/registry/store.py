@@ -112,7 +112,8 @@ def living(entries: Sequence[Entry], dead_ids: set[str]) -> list[Entry]:
     return [
         entry
         for entry in entries
-        if entry.is_held or entry.is_standing or (entry.grant_inode and entry.id not in dead_ids)
+        if entry.is_held
+        or (not entry.has_expired if entry.is_standing else entry.grant_inode and entry.id not in dead_ids)
     ]
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 import vgpu_shim
 from vgpu.base import files
 from vgpu.base.options import option
-from vgpu.base.users import user_name
 from vgpu.errors import VgpuError
 from vgpu.hardware import dmem
 from vgpu.placement.room import shortfall_bytes
@@ -47,6 +46,9 @@ def transaction(registry: Registry, wait_seconds: float | None = None) -> Iterat
                 dead_ids = known_ids | (suspects & (dead_ids or set()))
                 freed += sweep.sweep(registry, folder, entries, dead_ids)
                 change = Transaction(registry, folder, living(entries, dead_ids), freed)
+                for entry in entries:
+                    if entry.is_standing and entry.has_expired and not entry.is_held:
+                        change.end_expired(entry)
                 try:
                     yield change
                 except BaseException:
@@ -100,9 +102,7 @@ class Transaction:
     def find_own(self, name: str, action: str) -> Entry:
         """A slice that the caller may change. `action` is a verb, for the error."""
         entry = find_entry(self.live, name)
-        if not entry.is_ours_to_change:
-            owner = user_name(entry.uid)
-            raise VgpuError(f"cannot {action} slice {name!r}: it belongs to {owner}", f"ask {owner} or root")
+        entry.check_is_ours(action)
         return entry
 
     def add(self, content: Record, uid: int | None = None, slice_id: str | None = None) -> str:
@@ -209,6 +209,16 @@ class Transaction:
             history.note_end(self.registry.state, entry, None, time.time(), is_end_exact=True)
             self._freed.append(entry.id)
         self.has_ended_any = True
+
+    def end_expired(self, entry: Entry) -> None:
+        """An unused standing slice books nothing past its time limit, whether or not this succeeds."""
+        if entry.is_ours_to_change and entry.record is not None:
+            content = entry.record._replace(
+                end_reason=record.TIME_LIMIT, end_reason_at=entry.record.expires_at
+            )
+            with contextlib.suppress(OSError, VgpuError):
+                self.update(entry, content)
+                self.end(entry._replace(record=content))
 
     def link_shim(self, slice_id: str) -> Path:
         """The path for LD_AUDIT. From now on the slice's new processes load this installation's shim."""

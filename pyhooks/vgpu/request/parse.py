@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import vgpu_shim
 from vgpu.base.options import option
-from vgpu.base.units import GIB, WHOLE, Share, format_count, mask_of
+from vgpu.base.units import GIB, WHOLE, Share, format_count, format_size, mask_of
 from vgpu.request.resources import Sizing, read_resources, with_defaults
 from vgpu.request.values import (
     RequestError,
@@ -44,6 +44,7 @@ class Request(NamedTuple):
     max_cores: Share | None = None
     lend: frozenset[str] | None = None  # None leaves it to the admin file
     best_effort: bool = False
+    drops_ceilings: bool = False  # in a resize, those that it does not name
 
     @property
     def names_cus(self) -> bool:
@@ -52,6 +53,26 @@ class Request(NamedTuple):
     @property
     def is_elastic(self) -> bool:
         return bool(self.max_memory or self.max_cores or self.lend or self.best_effort)
+
+    @property
+    def summary(self) -> str:
+        """The guarantee that it asks for, for people to read."""
+        amounts = []
+        if self.memory is not None:
+            memory = self.memory
+            amounts.append(
+                f"{memory.of(100)} % of the memory" if isinstance(memory, Share) else format_size(memory)
+            )
+        if self.cores:
+            amounts.append(f"{self.cores.of(100)} % of the CUs")
+        elif self.names_cus:
+            amounts.append(format_count(self.cus or self.cu_masks[0].bit_count(), "CU"))
+        where = (
+            f"GPU {','.join(self.gpu_selectors)}"
+            if self.gpu_selectors
+            else format_count(self.gpu_count, "GPU")
+        )
+        return f"{' and '.join(amounts)} on {where}" if amounts else f"all of {where}"
 
     def as_best_effort(self) -> Request:
         """With no size, it books little memory and borrows the rest, as it does its CUs."""

@@ -24,10 +24,11 @@ from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.record import Record
 from vgpu.registry.transaction import Transaction
 from vgpu.request.parse import Request
-from vgpu.slices import elastic, environment, settle, slurm
+from vgpu.slices import elastic, environment, settle, slurm, time_limits
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 from vgpu.slices.outside import OutsideMeter
+from vgpu.slices.time_limits import TimeLimits
 from vgpu.slices.waiting import when_there_is_room
 from vgpu_shim.tuples import NamedTuple
 
@@ -43,6 +44,8 @@ class Description(NamedTuple):
     command: str = "slice"
     """A slice with no name is named after it."""
     report_cus: str | None = None
+    time_limits: TimeLimits = TimeLimits()
+    is_locked: bool = False
 
 
 class Offer(NamedTuple):
@@ -58,12 +61,15 @@ def describe(
     priority: str | None,
     command: str = "slice",
     report_cus: str | None = None,
+    time: object = None,
+    idle_timeout: object = None,
 ) -> Description:
     if report_cus not in (None, *REPORTED_CUS):
         raise VgpuError(f"cannot report the CUs of {str(report_cus)[:80]!r}", "use slice or card")
     checked = None if name is None else record.check_name(name)
+    limits = time_limits.parse_time_limits(time, idle_timeout)
     return Description(
-        checked, record.parse_labels(labels), record.parse_priority(priority), command, report_cus
+        checked, record.parse_labels(labels), record.parse_priority(priority), command, report_cus, limits
     )
 
 
@@ -99,8 +105,10 @@ def book(
 
     host.require_gpus()
     deadline = time.monotonic() + wait_seconds
+    priority = description.priority or environment.inherited_priority(host.environ)
+    wish = queue.Wish(_free_name(description, (), os.geteuid()), request.summary, priority)
     while True:
-        lease = when_there_is_room(host, offer, take, wait_seconds, on_wait)
+        lease = when_there_is_room(host, offer, take, wait_seconds, on_wait, wish)
         try:
             await_cus(host, Entry(lease.id, os.geteuid(), lease.record), holders)
             return lease
@@ -135,18 +143,27 @@ def make_offer(
     description: Description,
     uid: int,
     meter: OutsideMeter | None = None,
+    is_standing: bool = False,
+    instead_of: Entry | None = None,
 ) -> Offer:
-    outer, policy, name = host.outer_limits(), host.policy(), _free_name(description, live)
+    """`instead_of` is one of `live`, whose name and room count as free."""
+    outer, policy = host.outer_limits(), host.policy()
+    measure = functools.partial((meter or OutsideMeter(host)).measure, live, policy)
+    live = [entry for entry in live if entry is not instead_of]
+    name = _free_name(description, live, uid)
     parent = outer.parent(live)
     bookings = bookings_of(live, parent)
     choice = host.choice()
     if outer.is_slice and request.is_elastic:
         raise elastic.nested_error()
-    asked = request
+    asked, limits = request, description.time_limits
     if not outer.is_slice:
         request = elastic.with_admins_defaults(request, uid, policy)
+    # The admin's rules on time are not meant for the standing slices that the admin makes.
+    if not outer.is_slice and not (is_standing and os.geteuid() == 0):
+        limits = time_limits.with_defaults(limits, caps := policy.caps_for(uid))
+        time_limits.check_maxima(limits, caps, uid)
     request, bounds = choice.narrow(request, host.gpus(), outer.bounds)
-    measure = functools.partial((meter or OutsideMeter(host)).measure, live, policy)
 
     def place_beside(others: Sequence[Booking]) -> list[Allocation]:
         return place(request, host.gpus(), others, policy, uid=uid, bounds=bounds, measure_outside=measure)
@@ -164,7 +181,9 @@ def make_offer(
         oversubscribe=environment.inherited_oversubscribe(host.environ),
         parent=parent,
         report_cus=description.report_cus,
+        is_locked=description.is_locked,
     )
+    content = time_limits.with_time_limits(content, limits)
     warnings = [*request.notes, *choice.warnings, *placement_warnings(allocations, bookings)]
     warnings += elastic.warnings(host, content, uid, policy)
     if not outer.is_slice:
@@ -274,13 +293,13 @@ def _pooled_ancestor(
     return None
 
 
-def _free_name(description: Description, live: Sequence[Entry]) -> str:
-    taken = {entry.name: entry for entry in live}
-    if description.name in taken:
-        owner = user_name(taken[description.name].uid)
-        raise VgpuError(f"{owner} already has a slice named {description.name!r}", "choose another name")
+def _free_name(description: Description, live: Sequence[Entry], uid: int) -> str:
+    if any(entry.name == description.name and entry.uid == uid for entry in live):
+        problem = f"{user_name(uid)} already has a slice named {description.name!r}"
+        raise VgpuError(problem, "choose another name")
     if description.name is not None:
         return description.name
+    taken = {entry.name for entry in live}
     stem = f"{record.name_like(os.path.basename(description.command))[:24]}-{os.getpid()}"
     candidates = (stem if count == 1 else f"{stem}-{count}" for count in range(1, len(taken) + 2))
     return next(name for name in candidates if name not in taken)

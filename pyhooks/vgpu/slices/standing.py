@@ -13,7 +13,7 @@ from vgpu.base.users import find_uid, user_name
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import on_present_gpus, place, verify
-from vgpu.registry import record
+from vgpu.registry import agents, queue, record
 from vgpu.registry.entry import Entry, bookings_of, find_entry
 from vgpu.registry.transaction import Transaction
 from vgpu.request.parse import Request
@@ -31,32 +31,47 @@ from vgpu.slices.book import (
 from vgpu.slices.environment import LIMIT, MASK
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
+from vgpu.slices.locking import check_unlocked, require_root
 from vgpu.slices.outside import OutsideMeter
 from vgpu.slices.waiting import when_there_is_room
 
 
-def create(host: Host, request: Request, description: Description, user: str | int | None = None) -> Offer:
+def owner_of_new(host: Host, description: Description, user: str | int | None) -> int:
+    """The uid. Raises VgpuError unless the caller may make such a standing slice."""
     uid = os.geteuid() if user is None else find_uid(str(user))
     if uid is None:
         raise VgpuError(f"there is no user {str(user)[:80]!r}", "give a user name or a numeric uid")
     if os.geteuid() not in (0, uid):
         raise VgpuError(f"only root can make a slice for {user_name(uid)}", f"leave out {option('user')}")
+    if description.is_locked:
+        require_root()
     if host.outer_limits().is_slice:
         raise VgpuError("cannot make a standing slice inside another slice", "use vgpu-run here")
+    return uid
+
+
+def create(host: Host, request: Request, description: Description, user: str | int | None = None) -> Offer:
+    uid = owner_of_new(host, description, user)
+
+    def offer_beside(live: Sequence[Entry], claims: Sequence[Entry]) -> Offer:
+        return make_offer(host, [*live, *claims], request, description, uid, is_standing=True)
 
     def take(change: Transaction, offer: Offer) -> tuple[Offer, str, list[Entry]]:
         slice_id, holders = add(change, offer.record._replace(kind=record.STANDING), uid)
         change.link_shim(slice_id)  # while there is space for it
         return offer, slice_id, holders
 
-    offer, slice_id, holders = when_there_is_room(
-        host, lambda live, claims: make_offer(host, [*live, *claims], request, description, uid), take
-    )
+    offer, slice_id, holders = when_there_is_room(host, offer_beside, take)
     try:
         await_cus(host, Entry(slice_id, uid, offer.record), holders)
     except BaseException:
-        remove(host, offer.record.name)
+        remove(host, slice_id)
         raise
+    if offer.record.has_time_limits and not agents.has_agent(host.registry.folder, uid):
+        offer.warnings.append(
+            "no agent is running, so its time limits stop processes only while a vgpu-run is in it"
+            " (start vgpu agent)"
+        )
     return offer
 
 
@@ -68,6 +83,7 @@ def remove(host: Host, name: str) -> bool:
             raise VgpuError(f"slice {name!r} is not a standing slice", "it ends with its processes")
         if entry.record is not None:
             entry.writable_record("remove")
+        check_unlocked(entry, "remove")
         change.end(entry)
     settle.settle_if_needed(host)
     return all(other.id != entry.id for other in host.registry.live_entries())
@@ -84,13 +100,22 @@ def join(
         entry = find_entry(change.live, name)
         # The mounts of a slice's containers would lose their files.
         is_in_use = entry.is_held or offer.record.has_containers
-        is_outdated = entry.record is None or offer.record.encode() != entry.record.encode()
+        is_outdated = entry.record is None or _terms(offer.record) != _terms(entry.record)
         if entry.grant is None or (is_outdated and not is_in_use):
             change.renew(entry, offer.record)
+        elif entry.record and entry.record.end_reason != offer.record.end_reason:
+            change.update(entry, entry.record._replace(end_reason=None, end_reason_at=None))
         return Lease(host, change, entry.id, *offer)
 
     host.require_gpus()
-    return when_there_is_room(host, lambda live, _: _offer(host, live, name), take, wait_seconds, on_wait)
+    wish = queue.Wish(name, "its standing slice's room, after a reboot")
+    return when_there_is_room(
+        host, lambda live, _: _offer(host, live, name), take, wait_seconds, on_wait, wish
+    )
+
+
+def _terms(content: record.Record) -> bytes:
+    return content._replace(end_reason=None, end_reason_at=None).encode()
 
 
 def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
@@ -102,6 +127,10 @@ def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
     if not entry.is_standing:
         raise VgpuError(f"slice {name!r} is not a standing slice", "make one with vgpu create")
     content = entry.writable_record("join")
+    if entry.has_expired:
+        raise VgpuError(f"cannot join slice {name!r}: it has reached its time limit", "make it again")
+    if content.end_reason == record.KILLED and not entry.is_held:
+        content = content._replace(end_reason=None, end_reason_at=None)  # it has outlived that
     if entry.is_held and entry.grant is None:
         raise VgpuError(
             f"cannot join slice {name!r}: its grant is damaged", "end its processes, and try again"

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from vgpu.base.options import option
+from vgpu.base.units import format_duration
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import on_present_gpus
+from vgpu.placement.policy import Policy
 from vgpu.placement.resize import resized
 from vgpu.placement.room import Bound
 from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.record import POD, Record, parse_priority
 from vgpu.registry.transaction import Transaction
 from vgpu.request.parse import Request
-from vgpu.slices import elastic, settle
+from vgpu.slices import elastic, locking, settle, time_limits
 from vgpu.slices.host import Host
 from vgpu.slices.outer_limits import slice_bounds
 from vgpu.slices.outside import OutsideMeter
+from vgpu.slices.time_limits import TimeLimits
 from vgpu_shim.tuples import NamedTuple
 
 PRIORITIES = ("high", "normal", "low")
@@ -32,24 +36,38 @@ class Resized(NamedTuple):
     warnings: list[str]
 
 
-def resize(host: Host, name: str, request: Request, priority: str | None = None) -> Resized:
-    """Changes what the request names. It returns once the programs have left the CUs that the slice lost."""
-    if not (
-        request.memory or request.names_cus or request.is_elastic or request.lend is not None or priority
-    ):
-        choices = ", ".join(map(option, ("memory", "cores", "cus", "max_memory", "max_cores", "lend")))
+class Terms(NamedTuple):
+    """What can change besides a slice's size. None leaves it as it is."""
+
+    priority: str | None = None
+    time_limits: TimeLimits = TimeLimits()
+    is_locked: bool | None = None
+    labels: Mapping[str, str] | None = None
+
+
+def resize(host: Host, name: str, request: Request, terms: Terms | None = None) -> Resized:
+    """Changes what is named. It returns once the programs have left the CUs that the slice lost."""
+    terms = terms or Terms()
+    priority = terms.priority
+    has_size = request.memory or request.names_cus or request.is_elastic or request.lend is not None
+    if not has_size and terms == Terms():
+        choices = ", ".join(
+            map(option, ("memory", "cores", "cus", "max_memory", "max_cores", "lend", "time"))
+        )
         raise VgpuError(
             f"there is nothing to change in slice {name[:80]!r}", f"give {choices} or {option('priority')}"
         )
     if priority not in (None, *PRIORITIES):
         raise VgpuError(f"{priority!r} is not a priority", "use high, normal or low")
+    if terms.is_locked is not None:
+        locking.require_root()
     host.require_gpus()
     with host.transaction() as change:
-        entry, holders = _resize_or_await(host, change, name, request, priority)
+        entry, holders = _resize_or_await(host, change, name, request, terms)
     if holders:
         wanted = [one._replace(cu_mask=one.awaited_cu_mask, exclusive=True) for one in entry.allocations]
         settle.wait_until_none(host, holders, lambda others: settle.holders_of(others, entry, wanted))
-        entry = _resize_or_give_up(host, name, request, priority)
+        entry = _resize_or_give_up(host, name, request, terms)
     if _still_leaving([entry]):
         settle.wait_until_none(host, [entry], _still_leaving)
         with host.transaction() as change:  # its sweep publishes the CUs that came free
@@ -59,11 +77,11 @@ def resize(host: Host, name: str, request: Request, priority: str | None = None)
 
 
 def _resize_or_await(
-    host: Host, change: Transaction, name: str, request: Request, priority: str | None
+    host: Host, change: Transaction, name: str, request: Request, terms: Terms
 ) -> tuple[Entry, list[Entry]]:
     """If a shared pool has some of the new CUs, it only tells the pool to shrink, and returns its slices."""
     entry = change.find_own(name, "resize")
-    content = _resized_record(host, change.live, entry, request, priority)
+    content = _resized_record(host, change.live, entry, request, terms)
     if holders := settle.holders_of(change.live, entry, content.allocations if request.names_cus else ()):
         pairs = zip(entry.allocations, content.allocations, strict=True)
         awaiting = tuple(old._replace(awaited_cu_mask=new.cu_mask) for old, new in pairs)
@@ -77,11 +95,11 @@ def _resize_or_await(
     return change.reread(entry), holders
 
 
-def _resize_or_give_up(host: Host, name: str, request: Request, priority: str | None) -> Entry:
+def _resize_or_give_up(host: Host, name: str, request: Request, terms: Terms) -> Entry:
     refusal: VgpuError
     with host.transaction() as change:
         try:
-            entry, holders = _resize_or_await(host, change, name, request, priority)
+            entry, holders = _resize_or_await(host, change, name, request, terms)
             if not holders:
                 return entry
             refusal = settle.still_held(holders)
@@ -96,7 +114,7 @@ def _resize_or_give_up(host: Host, name: str, request: Request, priority: str | 
 
 
 def _resized_record(
-    host: Host, live: Sequence[Entry], entry: Entry, request: Request, priority: str | None
+    host: Host, live: Sequence[Entry], entry: Entry, request: Request, terms: Terms
 ) -> Record:
     content, gpus, policy = entry.writable_record("resize"), host.gpus(), host.policy()
     if entry.grant_inode is not None and entry.grant is None:
@@ -118,11 +136,36 @@ def _resized_record(
     )
     if content.overdraft_bytes is not None:
         content = content._replace(overdraft_bytes=policy.overdraft_bytes(allocations))
-    if priority is not None:
+    content = _with_terms(elastic.with_lending(content, request.lend), entry, terms, policy)
+    content = content._replace(allocations=tuple(allocations), awaited_at=None)
+    if locking.is_raised(entry, content):
+        locking.check_unlocked(entry, "raise")
+    return content
+
+
+def _with_terms(content: Record, entry: Entry, terms: Terms, policy: Policy) -> Record:
+    if (priority := terms.priority) is not None:
         content = content._replace(priority=None if priority == "normal" else parse_priority(priority))
-    return elastic.with_lending(content, request.lend)._replace(
-        allocations=tuple(allocations), awaited_at=None
-    )
+    if terms.is_locked is not None:
+        content = content._replace(is_locked=terms.is_locked)
+    if terms.labels is not None:
+        content = content._replace(labels=terms.labels)
+    if terms.time_limits == TimeLimits():
+        return content
+    if content.kind == POD:
+        raise VgpuError(
+            f"slice {entry.name!r} is a pod's, and Kubernetes ends it", "set activeDeadlineSeconds"
+        )
+    if os.geteuid() != 0 and entry.parent is None:
+        time_limits.check_maxima(terms.time_limits, policy.caps_for(entry.uid), entry.uid)
+    content = time_limits.with_time_limits(content, terms.time_limits)
+    if terms.time_limits.time_seconds and content.expires_at <= time.time():
+        age = format_duration(time.time() - content.created_at)
+        raise VgpuError(
+            f"slice {entry.name!r} is {age} old already, and {option('time')} counts from its start",
+            "give more, or use vgpu kill",
+        )
+    return content
 
 
 def _check_can_follow(entry: Entry, content: Record, request: Request) -> None:

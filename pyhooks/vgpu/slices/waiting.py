@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
-from vgpu.errors import NoRoomError
+from vgpu.errors import NoRoomError, VgpuError
 from vgpu.placement.admin_file import AdminFileError
 from vgpu.placement.quotas import OverCapError
 from vgpu.registry import queue
@@ -34,6 +34,7 @@ def when_there_is_room(
     take: Callable[[Transaction, Offer], _T],
     wait_seconds: float = 0,
     on_wait: Callable[[NoRoomError], None] | None = None,
+    wish: queue.Wish | None = None,
 ) -> _T:
     """`offer` gets the live slices and the waiters' claims, and raises NoRoomError or says what to `take`."""
     registry = host.registry
@@ -43,9 +44,11 @@ def when_there_is_room(
 
     arrived_at, before, claimed_beside = time.monotonic(), None, None
     deadline = arrived_at + wait_seconds
-    with state_errors(registry.folder), contextlib.closing(queue.Ticket(registry.state)) as ticket:
+    with state_errors(registry.folder), contextlib.closing(queue.Ticket(registry.state, wish)) as ticket:
         while True:
             is_last_try, is_woken = time.monotonic() >= deadline, ticket.begin_try()
+            if ticket.is_cancelled:
+                raise VgpuError("vgpu kill cancelled the request while it waited")
             try:
                 # Without the lock, so that a waiter for which there is no room can hold up nobody.
                 live, policy = registry.live_entries(), host.policy()
@@ -53,7 +56,7 @@ def when_there_is_room(
                 offer(live, claims)
                 ticket.wait_for_turn(deadline)
                 with host.transaction(_LOCK_TRY_SECONDS) as change:
-                    if time.monotonic() < deadline and not ticket.has_turn():
+                    if ticket.is_cancelled or (time.monotonic() < deadline and not ticket.has_turn()):
                         continue
                     claims = queue.read_claims(registry.folder, host.gpus(), before=ticket.name)
                     taken = take(change, offered := offer(change.live, claims))

@@ -42,9 +42,6 @@ class Pace(NamedTuple):
     latest_seconds: float
 
 
-_NEVER = Pace(1e9, 1e9)
-
-
 def inherited_environment() -> dict[str, str]:
     """The environment that this process was given. Python rewrites LC_CTYPE at start in a C locale."""
     environment = {name: value for name, value in os.environ.items() if name}
@@ -121,15 +118,15 @@ class Child:
             raise CommandError.from_errno(argv[0], int(failure))
         _let_go_of_descriptors()
 
-    def wait(self, scan: Callable[[], Pace | None], first_scan_seconds: float) -> Outcome:
-        """Forward signals and reap until the command ends. Call `scan` for as long as it gives a pace."""
+    def wait(self, scan: Callable[[], Pace], first_scan_seconds: float) -> Outcome:
+        """Forward signals and reap until the command ends. Call `scan` at the pace that it gives."""
         soonest = next_scan = time.monotonic() + first_scan_seconds
         # Whether a fatal SIGINT went to the whole job can come out after the command's end.
         while (code := self._code) is None or (code == -signal.SIGINT and self._witnesses.held):
             pause_seconds = POLL_SECONDS if self._witnesses.held else max(next_scan - time.monotonic(), 0)
             received = signal.sigtimedwait(_WAITED, pause_seconds)
             if received is None and not self._witnesses.held:
-                pace, now = scan() or _NEVER, time.monotonic()
+                pace, now = scan(), time.monotonic()
                 soonest, next_scan = now + pace.soonest_seconds, now + pace.latest_seconds
             # All of them before any verdict. Some Pythons return junk when a stop outlasts the timeout.
             while received is not None and received.si_signo in _WAITED:

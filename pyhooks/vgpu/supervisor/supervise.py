@@ -15,10 +15,12 @@ from vgpu_shim import GpuUsage
 from vgpu_shim.tuples import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vgpu.slices.countdown import TimeKeeper
     from vgpu.supervisor.escapes import Watch
 
 # A command that ends sooner never pays for importing psutil.
 _FIRST_SCAN_SECONDS = 0.05
+_RETRY_SECONDS = 5.0
 
 
 def supervise(
@@ -45,7 +47,9 @@ def supervise(
 def run_watched(
     lease: Lease, child: Child, kill_escapes: bool, report: Callable[[str], None], is_container: bool = False
 ) -> tuple[Outcome, list[GpuUsage] | None]:
-    """Waits for the command, and meanwhile watches for descendants that escape the slice."""
+    """Waits for the command, and meanwhile watches for escapes and keeps the time limits."""
+
+    is_watching, report_once = True, functools.cache(report)
 
     @functools.cache
     def watch() -> Watch:
@@ -53,10 +57,23 @@ def run_watched(
 
         return Watch(lease, kill_escapes, report, reaches_containers=is_container)
 
-    def scan() -> Pace | None:
-        with only_reported(report, "the watch for escapes has stopped, though the limits hold"):
-            return watch().scan()
-        return None
+    @functools.cache
+    def keeper() -> TimeKeeper:
+        from vgpu.slices.countdown import TimeKeeper
+
+        return TimeKeeper(lease.host, lease.id, report)
+
+    def scan() -> Pace:
+        nonlocal is_watching
+        pace = None
+        if is_watching:
+            with only_reported(report, "the watch for escapes has stopped, though the limits hold"):
+                pace = watch().scan()
+            is_watching = pace is not None
+        seconds = _RETRY_SECONDS
+        with only_reported(report_once, "cannot check the slice's time limits"):
+            seconds = keeper().keep() or seconds
+        return Pace(*(min(one, seconds) for one in pace or (seconds, seconds)))
 
     outcome, usage = child.wait(scan, _FIRST_SCAN_SECONDS), None
     with only_reported(report, "cannot read the slice's use"):

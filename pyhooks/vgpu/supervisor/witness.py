@@ -14,7 +14,7 @@ import signal
 import time
 from collections.abc import Iterator, Set
 
-from vgpu_shim.process import die_with_parent, set_title
+from vgpu_shim.process import WITNESS_NAME, die_with_parent, set_title
 from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -122,8 +122,7 @@ class Witnesses:
 def _report_signals(parent_pid: int, pipe: int, signals: Set[int]) -> NoReturn:
     try:
         die_with_parent()
-        # With no "vgpu" in it, or `pkill vgpu-run` would look like a signal to the whole job.
-        set_title("signal-witness")
+        set_title(WITNESS_NAME)
         os.dup2(pipe, 0)
         os.closerange(1, os.sysconf("SC_OPEN_MAX"))
         while os.getppid() == parent_pid:

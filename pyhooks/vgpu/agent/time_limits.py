@@ -1,0 +1,95 @@
+"""Keeps the time limits of slices that have no supervisor: standing ones, and those that a daemon holds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from vgpu.agent.host import FAILURES, AgentHost
+from vgpu.agent.log import Log
+from vgpu.base import files
+from vgpu.base.text import plain
+from vgpu.registry.entry import Entry
+from vgpu.slices.countdown import Countdown
+from vgpu.slices.ending import end_processes
+from vgpu.slices.members import find_holders
+
+_LONGEST_SLEEP_SECONDS = 60.0
+
+
+class TimeLimitWorker:
+    def __init__(self, host: AgentHost, log: Log) -> None:
+        self._host = host
+        self._log = log
+        self._scans: queue.SimpleQueue[Sequence[Entry] | None] = queue.SimpleQueue()
+        self._countdowns: dict[str, Countdown] = {}
+        self._endings: dict[str, threading.Thread] = {}
+
+    def note_scan(self, entries: Sequence[Entry]) -> None:
+        self._scans.put([entry for entry in entries if _is_timed(entry)])
+
+    def stop(self) -> None:
+        self._scans.put(None)
+
+    def run(self, report: Callable[[None], None]) -> None:
+        entries: Sequence[Entry] | None = []
+        while entries is not None:
+            self._countdowns = {one.id: self._countdowns.get(one.id) or self._start(one) for one in entries}
+            self._endings = {name: thread for name, thread in self._endings.items() if thread.is_alive()}
+            check_at = min(map(self._check, entries), default=float("inf"))
+            with contextlib.suppress(queue.Empty):
+                seconds = min(max(check_at - time.time(), 0), _LONGEST_SLEEP_SECONDS)
+                entries = self._scans.get(timeout=seconds)
+
+    def _start(self, entry: Entry) -> Countdown:
+        return Countdown(self._host, functools.partial(self._warn, entry))
+
+    def _check(self, scanned: Entry) -> float:
+        """Returns when to check it again, unless a scan comes first."""
+        countdown = self._countdowns[scanned.id]
+        try:
+            # Its owner may have extended it since the scan.
+            entry = scanned if scanned.grant_inode is None else self._host.registry.entry(scanned.id)
+            if entry is None or entry.id in self._endings:
+                return float("inf")
+            if (reason := countdown.check(entry)) is None:
+                return countdown.check_at
+            # In a thread, so that its grace delays no other slice's warning or end.
+            self._endings[entry.id] = threading.Thread(target=self._end, args=(entry, reason), daemon=True)
+            self._endings[entry.id].start()
+        except FAILURES as error:
+            self._log.warn(f"cannot check the time limits of {scanned.name}: {error}")
+        return float("inf")
+
+    def _end(self, entry: Entry, reason: str) -> None:
+        self._log.say(f"ending {entry.name}: {reason}")
+        try:
+            end_processes(self._host, entry, reason)
+            with self._host.transaction():
+                pass  # its sweep clears the slice, and wakes the waiters
+        except FAILURES as error:
+            self._log.warn(f"cannot end {entry.name}: {error}")
+
+    def _warn(self, entry: Entry, text: str) -> None:
+        """A supervisor or the Python API tells the owner itself. Otherwise the owner's terminals get it."""
+        self._log.say(text)
+        entry = self._host.registry.entry(entry.id) or entry
+        if any(holder.role != "member" for holder in find_holders([entry])[entry.id]):
+            return
+        for terminal in (self._host.sysroot / "dev/pts").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if terminal.stat().st_uid != entry.uid:
+                    continue
+                with files.closing(os.open(terminal, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)) as opened:
+                    if os.isatty(opened):
+                        os.write(opened, f"\r\nvgpu: warning: {plain(text)}\r\n".encode())
+
+
+def _is_timed(entry: Entry) -> bool:
+    is_live = entry.is_held or entry.is_standing
+    return is_live and entry.is_ours_to_change and entry.record is not None and entry.record.has_time_limits

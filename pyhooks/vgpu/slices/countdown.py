@@ -1,0 +1,125 @@
+"""Warns of a slice's time limit or idle timeout, and says when to end it.
+
+Its supervisors, the Python API and the agent each keep a countdown, so that any one of them is enough.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import psutil
+
+from vgpu.base.units import format_duration
+from vgpu.hardware.pids import PidMap
+from vgpu.hardware.readings import KfdProcesses
+from vgpu.registry import record
+from vgpu.registry.entry import Entry
+from vgpu.registry.record import Record
+from vgpu.slices.ending import end_processes
+from vgpu.slices.host import Host
+from vgpu_shim import ProcessUsage
+
+# The warning comes this long before the end, or a quarter of a short limit.
+_WARNING_SECONDS = 300.0
+# A resize may set or shorten a limit.
+_RECHECK_SECONDS = 5.0
+
+
+class Due(NamedTuple):
+    at: float
+    reason: str
+    limit_seconds: float
+
+    @property
+    def warning_seconds(self) -> float:
+        return min(_WARNING_SECONDS, self.limit_seconds / 4)
+
+
+class Countdown:
+    def __init__(self, host: Host, warn: Callable[[str], None]) -> None:
+        self._host = host
+        self._warn = warn
+        self._pids = PidMap()
+        self._active_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)  # a boot clears the ledger
+        self._warned_at: dict[Due, float] = {}
+        self.check_at = math.inf
+        """By the wall clock. Check sooner too, since a resize may change the limits."""
+
+    def check(self, entry: Entry) -> str | None:
+        """The reason, if the slice must end now. That is never before a warning has had its time."""
+        now, self.check_at = time.time(), math.inf
+        dues = self._dues(entry, entry.record) if entry.record else []
+        self._warned_at = {due: at for due, at in self._warned_at.items() if due in dues}
+        for due in dues:
+            if due not in self._warned_at and now >= due.at - due.warning_seconds:
+                self._warned_at[due] = now
+                self._warn(_warning(entry.name, due))
+            if due not in self._warned_at:
+                self.check_at = min(self.check_at, due.at - due.warning_seconds)
+            elif now >= (end_at := self._warned_at[due] + due.warning_seconds):
+                return due.reason
+            else:
+                self.check_at = min(self.check_at, end_at)
+        return None
+
+    def _dues(self, entry: Entry, content: Record) -> list[Due]:
+        dues = []
+        if content.time_limit_seconds:
+            dues.append(Due(content.expires_at, record.TIME_LIMIT, content.time_limit_seconds))
+        if timeout_seconds := content.idle_timeout_seconds:
+            self._active_at = max(self._active_at, content.created_at, self._last_activity(entry))
+            dues.append(Due(self._active_at + timeout_seconds, record.IDLE_TIMEOUT, timeout_seconds))
+        return dues
+
+    def _last_activity(self, entry: Entry) -> float:
+        now, usage = time.time(), self._host.registry.usage(entry.id)
+        if usage is None:
+            return now if entry.is_held else 0
+        with contextlib.closing(KfdProcesses(self._host.usage_root())) as kfd:
+            self._pids.start_snapshot(kfd.inodes)
+            if any(self._may_work_unseen(process, kfd) for process in usage.processes):
+                return now
+        times_ns = [gpu.activity.active_at_ns for gpu in usage.gpus.values() if gpu.activity]
+        times_ns += [process.joined_at_ns for process in usage.processes]
+        return min(now, max(times_ns, default=0) / 1e9)
+
+    def _may_work_unseen(self, process: ProcessUsage, kfd: KfdProcesses) -> bool:
+        """Ticks miss one long kernel. A process with no ticks counts as busy unless it is stopped."""
+        pids = self._pids.candidates(process.pid_namespace_inode, process.pid)
+        if any(kfd.occupied_cus(pid, gpu_id) for pid in pids for gpu_id in process.gpus):
+            return True
+        if all(use.tick and use.tick.is_fresh for use in process.gpus.values()):
+            return False
+        with contextlib.suppress(psutil.Error, OverflowError, ValueError):
+            return {psutil.Process(pid).status() for pid in pids} != {psutil.STATUS_STOPPED}
+        return True
+
+
+class TimeKeeper:
+    """Ends the slice when its countdown says so."""
+
+    def __init__(self, host: Host, slice_id: str, warn: Callable[[str], None]) -> None:
+        self._host = host
+        self._slice_id = slice_id
+        self._countdown = Countdown(host, warn)
+
+    def keep(self) -> float | None:
+        """The seconds until the next call, or None if the slice has ended. It blocks while it ends it."""
+        entry = self._host.registry.entry(self._slice_id)
+        if entry is None or entry.grant_inode is None:
+            return None
+        if (reason := self._countdown.check(entry)) is not None:
+            end_processes(self._host, entry, reason)
+            return None
+        return max(0.01, min(self._countdown.check_at - time.time(), _RECHECK_SECONDS))
+
+
+def _warning(name: str, due: Due) -> str:
+    limit, left = format_duration(due.limit_seconds), format_duration(max(due.warning_seconds, 1))
+    if due.reason == record.TIME_LIMIT:
+        return f"slice {name!r} ends in {left}, at its time limit of {limit} (vgpu resize --time extends it)"
+    return f"slice {name!r} ends in {left} unless it uses the GPU: its idle timeout is {limit}"
