@@ -72,7 +72,7 @@ def test_a_dry_run_prints_the_grant_and_needs_no_runtime(bench):
         (["--name", "a/b"], ["a/b", "letters"]),
         (["--label", "team"], ["team", "KEY=VALUE"]),
         (["--gpus", "0,1"], ["0,1", "--gpu 0,1"]),
-        (["--wait", "-1"], ["-1", "seconds"]),
+        (["--wait", "-1"], ["-1", "length of time"]),
         (["--slice", "web", "--memory", "1G"], ["--memory", "vgpu resize"]),
         (["--slice", "\x1b[2J"], ["\\x1b[2J"]),
         (["--simulate", "h100"], ["h100", "mi300x"]),
