@@ -2,5 +2,5 @@ import pytest
 
 
 @pytest.fixture
-def bench(make_bench):
-    return make_bench("mi300x")
+def bench(request, make_bench):
+    return make_bench(getattr(request, "param", "mi300x"))

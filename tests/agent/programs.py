@@ -1,23 +1,29 @@
 """HIP programs that work or idle as a test says, and what the driver's books show of them."""
 
 import contextlib
+import itertools
+import signal
 import threading
 
 from cli.commands import host_of
 from support import wait_for
-from support.client import MIB, ClientError
+from support.client import GIB, MIB, ClientError
 from vgpu.registry.entry import find_entry
 
 ALL = frozenset(range(304))
+FIRST, SECOND, THIRD, FOURTH = (frozenset(range(at, at + 76)) for at in range(0, 304, 76))
+KILLED, TERMINATED = 128 + signal.SIGKILL, 128 + signal.SIGTERM
 _BLOCKING_SYNC = 4
+_NUMBERS = itertools.count()
 
 
 class Program:
     """A client under `vgpu-run OPTIONS`. `user` is the bench, or one of its users."""
 
-    def __init__(self, user, options, **variables):
-        self.bench = user.bench
-        self.client = user.run_client("--memory", "1G", *options.split(), **variables)
+    def __init__(self, user, options, name=None, **variables):
+        self.bench, self.name = user.bench, name or f"program{next(_NUMBERS)}"
+        memory = [] if "--memory" in options.split() else ["--memory", "1G"]
+        self.client = user.run_client("--name", self.name, *memory, *options.split(), **variables)
         self.client.check("hipSetDeviceFlags", _BLOCKING_SYNC)
         self.rounds = 0
         self._block = None
@@ -69,6 +75,17 @@ def cus_of_process(bench, pid):
     """Those that its queues run on: none if they are paused. None unless it has queues, and all agree."""
     masks = {frozenset() if one.paused else one.mask or ALL for one in queues_of(bench, pid)}
     return masks.pop() if len(masks) == 1 else None
+
+
+def borrower(user, name, gib, *options):
+    """It has a guarantee of 1 GiB, and holds `gib`."""
+    client = user.run_client("--name", name, "--memory", "1G", "--max-memory", "100%", *options)
+    client.allocate(gib * GIB)
+    return client
+
+
+def share_of(bench, name):
+    return entry_of(bench, name).allocations[0]
 
 
 def entry_of(bench, name):

@@ -4,15 +4,14 @@ import signal
 
 import pytest
 
-from agent.programs import ALL, Program
+from agent.programs import ALL, FIRST, FOURTH, SECOND, THIRD, Program, queues_of
 from support import wait_for
-
-FIRST, SECOND, THIRD, FOURTH = (frozenset(range(at, at + 76)) for at in range(0, 304, 76))
+from vgpu.simulator.load import workgroups_for
 
 
 def test_an_idle_owners_cus_are_lent_until_it_wakes(bench, agent):
-    owner = Program(bench, "--name owner --cus 152 --lend cores").work_once()
-    borrower = Program(bench, "--name borrower --cus 152 --max-cores 100").work()
+    owner = Program(bench, "--cus 152 --lend cores", "owner").work_once()
+    borrower = Program(bench, "--cus 152 --max-cores 100", "borrower").work()
     borrower.wait_for_cus(ALL)
     owner.work()
     borrower.wait_for_cus(THIRD | FOURTH)
@@ -51,7 +50,7 @@ def test_cus_stay_with_a_slice_that_does_not_lend_or_has_no_tick(bench, agent):
 
 @pytest.mark.driver_only
 def test_unbooked_cus_are_lent_up_to_the_ceiling_until_they_are_booked(bench, agent):
-    borrower = Program(bench, "--name job --cus 76 --max-cores 50").work()
+    borrower = Program(bench, "--cus 76 --max-cores 50", "job").work()
     wait_for(lambda: len(borrower.cus() or ()) == 152)
     assert bench.vgpu("resize", "job", "--max-cores", "100").returncode == 0
     borrower.wait_for_cus(ALL)
@@ -63,8 +62,8 @@ def test_unbooked_cus_are_lent_up_to_the_ceiling_until_they_are_booked(bench, ag
 
 @pytest.mark.driver_only
 def test_borrowers_divide_by_their_guarantees_and_priorities(bench, agent):
-    small = Program(bench, "--name small --cus 16 --max-cores 100").work()
-    large = Program(bench, "--name large --cus 48 --max-cores 100").work()
+    small = Program(bench, "--cus 16 --max-cores 100", "small").work()
+    large = Program(bench, "--cus 48 --max-cores 100", "large").work()
     wait_for(lambda: (len(small.cus() or ()), len(large.cus() or ())) == (76, 228), "a quarter and the rest")
     assert small.cus() | large.cus() == ALL
     assert bench.vgpu("resize", "small", "--priority", "high").returncode == 0
@@ -79,3 +78,16 @@ def test_the_admins_cap_counts_loans(bench, start_agent):
     borrower = Program(bench, "--cus 76 --max-cores 100").work()
     wait_for(lambda: len(borrower.cus() or ()) > 76)
     assert len(borrower.cus_ever_given()) == 152
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bench", ["mi300x+clock"], indirect=True)
+def test_one_long_kernel_is_not_idle(bench, agent):
+    owner = bench.run_load("--memory", "1G", "--cus", "152", "--lend", "cores")
+    owner.launch(workgroups_for(10, 152))
+    Program(bench, "--cus 76 --lend cores").work_once()
+    borrower = Program(bench, "--cus 76 --max-cores 100").work()
+    # The second lender's last launch was the later one.
+    borrower.wait_for_cus(THIRD | FOURTH)
+    assert borrower.cus_ever_given() == THIRD | FOURTH
+    assert sum(queue.launches for queue in queues_of(bench, owner.pid)) == 1

@@ -88,7 +88,7 @@ class MemoryLoans:
                 self._free_bytes(gpu),
                 outside_bytes,
                 self._allowed_bytes(gpu),
-                self._host.may_lend(gpu),
+                self._host.may_lend(gpu) and not self._is_overbooked(gpu),
             )
             pairs = list(zip(before, memory_policy.decide(state), strict=True))
             if not self._take(gpu, pairs, most_offered_bytes):
@@ -198,18 +198,20 @@ class MemoryLoans:
         return max(one.lent_bytes, ledgers.unused_bytes(one, ledgers.use_on(usage, _id(one.gpu)).used_bytes))
 
     def _free_bytes(self, gpu: Gpu) -> int:
-        counted = [(entry.turn, self._counted(entry, gpu)) for entry in self._on(gpu)]
-        # The guarantees alone are too much once an admin holds more back. No lender must make up for that.
-        guaranteed_bytes = peak_total((turn, one.held_bytes) for turn, one in counted)
-        capacity_bytes = max(self._host.policy().bookable_bytes(gpu), guaranteed_bytes)
-        return capacity_bytes - peak_total((turn, one.reach_bytes) for turn, one in counted)
+        reach_bytes = peak_total((one.turn, self._counted(one, gpu).reach_bytes) for one in self._on(gpu))
+        if self._is_overbooked(gpu):
+            return max(0, self._guaranteed_bytes(gpu) - reach_bytes)
+        return self._host.policy().bookable_bytes(gpu) - reach_bytes
+
+    def _is_overbooked(self, gpu: Gpu) -> bool:
+        """By a wrong grant, or an admin who now holds more back. Neither is a reason to end a borrower."""
+        return self._guaranteed_bytes(gpu) > self._host.policy().bookable_bytes(gpu)
+
+    def _guaranteed_bytes(self, gpu: Gpu) -> int:
+        return peak_total((entry.turn, self._allocation(entry, gpu).held_bytes) for entry in self._on(gpu))
 
     def _counted(self, entry: Entry, gpu: Gpu) -> Allocation:
         one = self._allocation(entry, gpu)
-        for recorded in entry.record.allocations if entry.record else ():
-            # A transaction raises the record first. A grant that is above it is wrong, and ends no borrower.
-            if recorded.gpu == gpu and recorded.held_bytes < one.memory_bytes:
-                one = one._replace(memory_bytes=recorded.held_bytes)
         if not entry.is_ours_to_change:
             # What it has lent is for its own agent to lend, who could not recall it from our borrowers.
             return one._replace(lent_bytes=0)
