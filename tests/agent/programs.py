@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import signal
 import threading
+import time
 
 from cli.commands import host_of
 from support import wait_for
@@ -52,6 +53,7 @@ class Program:
         return queues_of(self.bench, self.client.pid)
 
     def cus(self):
+        time.sleep(0.02)  # tests poll this, and the books take a while to parse
         return cus_of_process(self.bench, self.client.pid)
 
     def wait_for_cus(self, cus):
@@ -63,7 +65,7 @@ class Program:
 
     def _repeat(self):
         with contextlib.suppress(ClientError, OSError, ValueError):  # the client has been ended
-            while not self._is_resting.wait(0.02):
+            while not self._is_resting.wait(0.05):
                 self.work_once()
 
 

@@ -121,6 +121,8 @@ def test_an_idle_borrower_is_left_alone_until_a_busy_one_wants_its_cus():
     idle = Borrower("idle", 0, span(0, 16), 304, loan_mask=span(144, 160), is_busy=False)
     assert counts(settled(beside(idle, idle_cus=160))) == [160]
     assert counts(settled(beside(idle, Borrower("busy", 0, span(16, 16), 304), idle_cus=160))) == [0, 160]
+    busy = Borrower("busy", 0, span(16, 16), 304, loan_mask=span(152, 152))
+    assert counts(settled(beside(idle._replace(loan_mask=span(144, 8)), busy, idle_cus=160))) == [0, 160]
 
 
 def test_best_effort_slices_take_turns_where_only_one_fits():

@@ -16,7 +16,8 @@ TURN_SECONDS = 2.0
 
 # A best-effort slice weighs as much as a guarantee of this part of the GPU.
 _BEST_EFFORT_PARTS = 10
-# A mask change stalls the whole GPU, so no loan is cut for a borrower that lacks less than this of its share.
+# A mask change stalls the whole GPU, so no busy borrower's loan is cut for one that lacks less than this
+# part of its share.
 _TOLERATED_PARTS = 8
 
 
@@ -109,6 +110,7 @@ class _Division:
         self._idle_mask = state.idle_mask
         self._most_changes = most_changes
         self._shares = shares_of(state)
+        self._has_idle_loans = any(self.kept[one.id] for one in state.borrowers if not one.is_busy)
         self._busy = sorted(
             (one for one in state.borrowers if one.is_busy),
             key=lambda one: (not one.is_high, (one.own_mask | self.kept[one.id]).bit_count()),
@@ -167,6 +169,8 @@ class _Division:
         share_cus = self._shares[one.id]
         lack_cus = share_cus - loan_mask.bit_count()
         tolerated_cus = (one.own_mask.bit_count() + share_cus) // _TOLERATED_PARTS
+        if self._has_idle_loans:
+            tolerated_cus = 0
         return lack_cus if lack_cus > tolerated_cus and lack_cus >= atom_cus(self._state.gpu) else 0
 
     def _would_serve(self, lacking: Sequence[Borrower], loans: Mapping[str, int]) -> bool:
