@@ -6,6 +6,7 @@ import pytest
 
 from agent.programs import ALL, FIRST, FOURTH, SECOND, THIRD, Program, queues_of
 from support import wait_for
+from usage.scenes import make_slice
 from vgpu.simulator.load import workgroups_for
 
 
@@ -34,18 +35,23 @@ def test_a_best_effort_slice_runs_on_idle_cus_and_pauses_without_any(bench, agen
     assert job.cus() == ALL
 
 
+@pytest.mark.slow
 @pytest.mark.driver_only
 def test_cus_stay_with_a_slice_that_does_not_lend_or_has_no_tick(bench, agent):
-    Program(bench, "--cus 76").work_once()
-    without_tick = Program(bench, "--cus 76 --lend cores --max-cores 100", HSA_ENABLE_INTERRUPT="0")
-    without_tick.work_once()
+    make_slice(bench, "keeper", cus=76)
     lender = Program(bench, "--cus 76 --lend cores").work_once()
     borrower = Program(bench, "--cus 76 --max-cores 100").work()
-    borrower.wait_for_cus(THIRD | FOURTH)
-    assert borrower.cus_ever_given() == THIRD | FOURTH
-    assert without_tick.cus_ever_given() == SECOND
+    borrower.wait_for_cus(ALL - FIRST)
+    without_tick = Program(bench, "--cus 76 --lend cores --max-cores 100", HSA_ENABLE_INTERRUPT="0")
+    without_tick.work_once()
     lender.client.signal(signal.SIGSTOP)
-    borrower.wait_for_cus(FOURTH)
+    borrower.wait_for_cus(THIRD)
+    lender.client.signal(signal.SIGCONT)
+    # When these CUs are lent again, the process with no tick has been idle for longer.
+    lender.work_once()
+    borrower.wait_for_cus(SECOND | THIRD)
+    assert without_tick.cus_ever_given() == FOURTH
+    assert not borrower.cus_ever_given() & FIRST
 
 
 @pytest.mark.driver_only
@@ -54,9 +60,9 @@ def test_unbooked_cus_are_lent_up_to_the_ceiling_until_they_are_booked(bench, ag
     wait_for(lambda: len(borrower.cus() or ()) == 152)
     assert bench.vgpu("resize", "job", "--max-cores", "100").returncode == 0
     borrower.wait_for_cus(ALL)
-    owner = Program(bench, "--cus 228").work_once()
+    owner = bench.run_client("--memory", "1G", "--cus", "228")
     borrower.wait_for_cus(FIRST)
-    owner.client.finish()
+    owner.finish()
     borrower.wait_for_cus(ALL)
 
 
@@ -83,11 +89,11 @@ def test_the_admins_cap_counts_loans(bench, start_agent):
 @pytest.mark.slow
 @pytest.mark.parametrize("bench", ["mi300x+clock"], indirect=True)
 def test_one_long_kernel_is_not_idle(bench, agent):
-    owner = bench.run_load("--memory", "1G", "--cus", "152", "--lend", "cores")
-    owner.launch(workgroups_for(10, 152))
+    owner = bench.run_load("--memory", "1G", "--cus", "8", "--lend", "cores")
+    owner.launch(workgroups_for(150, 8))
     Program(bench, "--cus 76 --lend cores").work_once()
-    borrower = Program(bench, "--cus 76 --max-cores 100").work()
+    borrower = Program(bench, "--cus 220 --max-cores 100").work()
     # The second lender's last launch was the later one.
-    borrower.wait_for_cus(THIRD | FOURTH)
-    assert borrower.cus_ever_given() == THIRD | FOURTH
+    borrower.wait_for_cus(range(8, 304))
+    assert borrower.cus_ever_given() == set(range(8, 304))
     assert sum(queue.launches for queue in queues_of(bench, owner.pid)) == 1

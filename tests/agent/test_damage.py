@@ -23,7 +23,8 @@ from vgpu.agent.processes import SliceProcesses, send_signal
 from vgpu_shim import changes
 from vgpu_shim.ledger import LEDGER_MAPPING_BYTES
 
-# In a ledger, of its first process. See csrc/core/region.h.
+# In a ledger, and of its first process. See csrc/core/region.h.
+BELL_AT = 44
 PID_AT = 40960 + 4
 TICK_AT = LEDGER_MAPPING_BYTES + 4096 + vgpu_shim.MAX_GPUS * 516 * 1024
 
@@ -128,7 +129,7 @@ def test_a_recall_ends_the_real_borrower_whatever_its_ledger_says(bench, agent):
 
 
 def test_cus_that_a_grant_claims_as_a_loan_are_taken_back(bench, agent):
-    Program(bench, "--cus 76").work_once()
+    make_slice(bench, "owner", cus=76)
     job = Program(bench, "--cus 76 --max-cores 100").work()
     job.wait_for_cus(ALL - FIRST)
     change_grant(bench, job.name, changes.set_borrowed_cus, (1 << 512) - 1)
@@ -136,16 +137,20 @@ def test_cus_that_a_grant_claims_as_a_loan_are_taken_back(bench, agent):
     job.wait_for_cus(ALL - FIRST)
 
 
-def test_a_ledger_that_rings_all_the_time_delays_no_recall(bench, agent):
-    owner = Program(bench, "--cus 76 --lend cores").work_once()
+def test_a_ledger_that_rings_all_the_time_holds_up_no_recall(bench, agent):
+    owner = Program(bench, "--cus 76 --lend cores")
     job = Program(bench, "--cus 76 --max-cores 100").work()
     noisy = make_slice(bench, "noisy", cus=8, max_cores=100, lend="cores")
     job.wait_for_cus(ALL)
     owner.work()
     with noisy.ledger_path.open("r+b", buffering=0) as ledger:
-        wait_for(
-            lambda: [os.pwrite(ledger.fileno(), b"\0", 44) for _ in range(500)] and "recalled" in agent.log
-        )
+
+        def ring():
+            for _ in range(1000):
+                os.pwrite(ledger.fileno(), b"\0", BELL_AT)
+            return f"for {owner.name}" in agent.log
+
+        wait_for(ring, "the recall")
     wait_for(lambda: not (job.cus() or ALL) & FIRST)
 
 

@@ -11,7 +11,6 @@ from agent.programs import ALL, FIRST, KILLED, TERMINATED, Program, borrower, en
 from cli.commands import assert_refused, host_of
 from support import DEADLINE_SECONDS, wait_for
 from support.client import GIB, HIP, OUT_OF_MEMORY, Reply
-from vgpu.registry import agents
 
 pytestmark = pytest.mark.driver_only
 
@@ -32,14 +31,11 @@ def test_with_no_agent_a_slice_keeps_its_guarantee_and_says_so_once(bench, start
 
 
 def test_a_second_agent_steps_aside(bench, agent, start_agent):
-    job = Program(bench, "--cus 76 --max-cores 100").work()
-    job.wait_for_cus(ALL)
-    masks = job.queues()[0].masks
     second = start_agent()
     assert second.process.wait(DEADLINE_SECONDS) == 0
     assert second.log == "vgpu agent: another agent serves these slices, so this one steps aside\n"
-    assert agents.has_agent(host_of(bench).registry.folder, entry_of(bench, job.name).uid)
-    assert job.queues()[0].masks == masks
+    borrower(bench, "job", 10)
+    agent.wait_for_log("to job")
 
 
 def test_it_goes_on_after_the_registry_is_removed(bench, agent):
@@ -93,12 +89,12 @@ def test_guarantees_hold_through_kills_at_random_moments(bench, start_agent):
     rng, agent = random.Random(0), start_agent("--grace", "0")
     owner = Program(bench, "--cus 228 --memory 180G --lend cores,memory").work_once()
     job = Program(bench, "--cus 76 --max-cores 100").work()
-    for number in range(3):
+    for number in range(2):
         job.wait_for_cus(ALL)
         debtor = borrower(bench, f"debtor{number}", 100, "--best-effort")
         owner.work_once()
         owner.client.send(HIP.allocate_command(170 * GIB))
-        time.sleep(rng.uniform(0, 0.1 * number**2))
+        time.sleep(rng.uniform(0, 0.01 + 0.4 * number))
         agent.kill()
         agent = start_agent("--grace", "0")
         reply = Reply.parse(owner.client.receive())

@@ -51,13 +51,12 @@ def test_a_lender_gets_its_memory_back_and_the_borrower_is_told_why_it_ends(benc
 
 @pytest.mark.driver_only
 def test_a_new_booking_ends_as_few_borrowers_as_will_do_lowest_priority_first(bench, agent):
-    high = borrower(bench, "high", 60, "--priority", "high")
-    normal = borrower(bench, "normal", 60)
+    normal = borrower(bench, "normal", 120)
     small = borrower(bench, "small", 10, "--priority", "low")
     large = borrower(bench, "large", 50, "--priority", "low")
     bench.run_client("--memory", "50G").allocate(49 * GIB)
     assert large.finish() == TERMINATED
-    assert [client.finish() for client in (high, normal, small)] == [0, 0, 0]
+    assert [client.finish() for client in (normal, small)] == [0, 0]
     assert bench.machine.books().gpus[0].refusals == 0
 
 

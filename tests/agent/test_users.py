@@ -68,6 +68,7 @@ def test_roots_agent_shrinks_one_users_pool_for_another_and_grows_it_back(bench,
     pooled.wait_for_cus(ALL)
 
 
+@pytest.mark.slow
 def test_a_users_agent_serves_that_user_alone_and_gives_way_to_roots(bench, start_agent, alice, bob):
     agent = start_agent(launcher=become(ALICE))
     bobs = Program(bob, "--cus 76 --max-cores 100 --memory 100G --max-memory 100% --lend cores,memory")
