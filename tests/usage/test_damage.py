@@ -39,7 +39,6 @@ def render_everything(snapshot):
     timeline.add(snapshot)
     json.dumps(snapshot.to_json(), allow_nan=False, ensure_ascii=False).encode()
     page.render(snapshot, timeline.points, "node").encode()
-    top.draw(snapshot, 80, 24)
     return exposition(snapshot)
 
 
@@ -142,6 +141,7 @@ def test_false_ticks_give_figures_within_bounds(bench):
             assert 0 <= figures.idle_seconds <= time.time()
             assert 1e6 < figures.busy_seconds <= time.time()
         render_everything(snapshot)
+        top.draw(snapshot, 80, 24)
 
 
 def test_a_damaged_bare_ledger_is_an_error_and_its_memory_stays_in_view(bench):
@@ -167,7 +167,9 @@ def test_a_ledger_that_is_cut_and_scribbled_on_while_it_is_read(bench, is_bare):
     holder(make_slice(bench, "good"))
     launcher = bench.hami(HIP_DEVICE_MEMORY_LIMIT="1g") if is_bare else make_slice(bench, "bad")
     holder(launcher)
-    whole, chance, stop = launcher.ledger_path.read_bytes(), random.Random(5), threading.Event()
+    with launcher.ledger_path.open("rb") as file:  # the ticks lie beyond a hole of many megabytes
+        whole = file.read(COLUMNS_AT + ffi.sizeof("struct vgpu_column"))
+    chance, stop = random.Random(5), threading.Event()
     watcher = Observer(host_of(bench))
 
     def vandalise():
