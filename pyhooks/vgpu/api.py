@@ -76,7 +76,7 @@ class Usage(NamedTuple):
 
 
 class Slice:
-    """From `reserve` or `join`. It stays booked until it is closed and its processes have ended."""
+    """From `reserve`, `join` or `enter`. It stays booked until it is closed and its processes have ended."""
 
     def __init__(self, host: Host, lease: Lease) -> None:
         self._host = host
@@ -251,7 +251,10 @@ def reserve(
     time: _Duration | None = None,
     idle_timeout: _Duration | None = None,
 ) -> Slice:
-    """Book a slice, as vgpu-run does. `wait` is True, or the most seconds to queue for room."""
+    """Book a slice for the programs that it starts. The calling process is not limited: see `enter`.
+
+    `wait` is True, or the most seconds to queue for room.
+    """
     request = parse_request(
         memory=memory, cores=cores, cus=cus, cu_mask=cu_mask, gpus=gpus, gpu=gpu, limits=limits,
         policy=policy, align=align, max_memory=max_memory, max_cores=max_cores, lend=lend,

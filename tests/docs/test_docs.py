@@ -39,6 +39,7 @@ REASONS_NOT_TO_RUN = {
     r"^\S*python3? benchmarks/": "takes minutes, and wants an idle machine",
     r"grpc_tools": "rewrites files of the checkout",
     r"\bvgpu sim fetch": "downloads 120 MB",
+    r"\bvgpu jupyter": "changes the kernels in the reader's home",
     r"\bvgpu top": "needs a terminal",
     r"^(\S*/)?vgpud\b": "serves a fixed port until it is stopped",
 }

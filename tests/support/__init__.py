@@ -68,3 +68,8 @@ def unshare(*options: str) -> list[str]:
     command = [need_program("unshare"), *options, *([] if os.geteuid() == 0 else ["--map-root-user"])]
     trial = subprocess.run([*command, "true"], capture_output=True, text=True)
     return command if trial.returncode == 0 else lacking(f"namespaces ({trial.stderr.strip()})")
+
+
+def without_network() -> list[str]:
+    """The start of a command that has only a loopback of its own. The command keeps the PID."""
+    return [*unshare("--net"), "sh", "-c", '"$0" link set lo up && exec "$@"', need_program("ip")]

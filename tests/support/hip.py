@@ -106,3 +106,15 @@ MIPMAP_ALLOCATORS = {
     ),
     "driver-mipmap": lambda c, size: c.call("hipMipmappedArrayCreate", Out(), _array_3d(size), 1),
 }
+
+
+def fill_in_python(bench) -> str:
+    """Python source of `fill()`, which takes 64 MiB blocks until HIP refuses, and counts them."""
+    return f"""
+def fill(most=64):
+    import ctypes
+    hip, count = ctypes.CDLL({str(min(bench.runtime.library_folder.glob("libamdhip64.so*")))!r}), 0
+    while count < most and hip.hipMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(64 << 20)) == 0:
+        count += 1
+    return count
+"""

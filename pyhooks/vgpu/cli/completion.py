@@ -66,7 +66,7 @@ def complete(output: TextIO | None = None) -> None:
 
 def _values(words: list[str], prefix: str, action: argparse.Action, parsed_args: Any, **_: Any) -> list[str]:
     # A subcommand's `parsed_args` lacks the options before it.
-    simulate = parsed_args.simulate or dict(itertools.pairwise(words)).get("--simulate")
+    simulate = getattr(parsed_args, "simulate", None) or dict(itertools.pairwise(words)).get("--simulate")
     if action.dest == "simulate":
         return [model.key for model in catalogue.models()]
     if action.dest == "gpu":

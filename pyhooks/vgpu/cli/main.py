@@ -28,6 +28,7 @@ COMMANDS = {
     "remove": "remove a standing slice",
     "agent": "lend idle CUs and memory between slices, and get them back",
     "container-args": "print the options that put a container in a standing slice",
+    "jupyter": "add, list and remove Jupyter kernels that run in a slice",
     "probe": "show what a HIP program sees here, and whether a limit is live",
     "doctor": "check this machine, and say how to fix what is wrong",
     "sim": "manage simulated machines and the ROCm runtime they run",

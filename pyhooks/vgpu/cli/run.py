@@ -71,6 +71,7 @@ def make_parser() -> Parser:
         default="report",
         help="what to do with a descendant that uses the GPU without the shim (default: report)",
     )
+    add("--jupyter-kernel", action="store_true", help="for the kernels of vgpu jupyter install")
     add_simulate_argument(parser)
     add("--version", action="store_true", help="print the version")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -82,7 +83,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def run() -> int:
         try:
-            return _run(make_parser().parse_args(words), words)
+            arguments = make_parser().parse_args(words)
+            if arguments.jupyter_kernel:
+                from vgpu.cli.jupyter_kernel import run_kernel
+
+                return run_kernel(lambda: _run(arguments, words), arguments.command)
+            return _run(arguments, words)
         except CommandError as error:
             say(_PROGRAM, error)
             return error.status
@@ -133,14 +139,18 @@ def _run(arguments: argparse.Namespace, words: Sequence[str]) -> int:
     # Without the command's words, so that `pkill -f train.py` signals it once, and not us too.
     set_title(_PROGRAM, *words[: -len(command)])
     outcome, usage = start(lease, arguments.on_escape == "kill")
-    if lease.end_reason is not None:
-        say(_PROGRAM, _end_notice(lease.record))
+    announce_end(lease)
     if arguments.report:
         _report(lease, usage)
     if outcome.interrupted:
         die_of_interrupt()
     # The supervisor has taken this process over, and tearing the interpreter down would only add time.
     os._exit(outcome.status)
+
+
+def announce_end(lease: Lease) -> None:
+    if lease.end_reason is not None:
+        say(_PROGRAM, _end_notice(lease.record))
 
 
 def _note_containers_choice(host: Host, command: Sequence[str]) -> None:

@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
     interrupted: bool
     """A SIGINT to the whole job, such as Ctrl-C, killed the command."""
     descendants_remain: bool
+    fatal_signal: int | None = None
 
 
 class Pace(NamedTuple):
@@ -141,7 +142,8 @@ class Child:
                 self._pass_on(number, got_it_too)
         self._witnesses.end()
         interrupted = self._is_job_interrupted and code == -signal.SIGINT
-        return Outcome(code if code >= 0 else 128 - code, interrupted, _has_living_children())
+        status, fatal_signal = (code, None) if code >= 0 else (128 - code, -code)
+        return Outcome(status, interrupted, _has_living_children(), fatal_signal)
 
     def _take(self, received: signal.struct_siginfo) -> None:
         number = received.si_signo
