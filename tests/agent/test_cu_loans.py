@@ -78,6 +78,14 @@ def test_borrowers_divide_by_their_guarantees_and_priorities(bench, agent):
 
 
 @pytest.mark.driver_only
+@pytest.mark.parametrize("bench", ["w7900:2"], indirect=True)
+def test_a_radeon_lends_whole_pairs_and_only_where_the_slice_works(bench, agent):
+    job = Program(bench, "--gpus 2 --cus 24 --max-cores 49").work()
+    job.wait_for_cus(range(46))
+    assert bench.machine.books().gpus[1].mask_changes == 0
+
+
+@pytest.mark.driver_only
 def test_the_admins_cap_counts_loans(bench, start_agent):
     (bench.folder / "admin.toml").write_text("[each_user]\nmax_cores = 50")
     start_agent()

@@ -39,14 +39,14 @@ def test_a_second_agent_steps_aside(bench, agent, start_agent):
 
 
 def test_it_goes_on_after_the_registry_is_removed(bench, agent):
-    shutil.rmtree(host_of(bench).registry.folder)
+    shutil.rmtree(host_of(bench).registry.folder, ignore_errors=True)
     wait_for(lambda: agent.log.count("serving") == 2)
     borrower(bench, "job", 10)
 
 
-@pytest.mark.parametrize("grace", ["-1", "soon"])
-def test_a_wrong_grace_is_named(bench, grace):
-    assert_refused(bench.vgpu("agent", f"--grace={grace}"), f"--grace '{grace}'", "0 to 600", status=2)
+@pytest.mark.parametrize(("grace", "status"), [("soon", 1), ("11m", 2)])
+def test_a_wrong_grace_is_named(bench, grace, status):
+    assert_refused(bench.vgpu("agent", f"--grace={grace}"), f"--grace '{grace}'", status=status)
 
 
 @pytest.mark.slow

@@ -7,7 +7,9 @@ import time
 import pytest
 
 from agent.programs import KILLED, TERMINATED, borrower, entry_of, share_of
-from support import wait_for
+from cli.commands import VGPU_RUN
+from support import unshare, wait_for
+from support.bench import Launcher
 from support.client import GIB, HIP, OUT_OF_MEMORY, Reply
 
 
@@ -86,3 +88,15 @@ def test_a_borrower_that_frees_its_loan_within_the_grace_lives_on(bench, agent):
     owner.allocate(99 * GIB)
     wait_for(lambda: not entry_of(bench, "job").grant.is_recalled)
     job.allocate(50 * GIB)
+
+
+@pytest.mark.driver_only
+def test_a_recall_reaches_a_borrower_in_a_pid_namespace(bench, start_agent):
+    agent = start_agent("--grace", "0")
+    run = [VGPU_RUN, "--name", "job", "--memory", "4G", "--max-memory", "100%", "--"]
+    launcher = [*run, *unshare("--pid", "--fork", "--kill-child", "--mount-proc")]
+    job = Launcher(bench, bench.command_environment).client(launcher=launcher)
+    job.allocate(100 * GIB)
+    bench.run_client("--memory", "100G").allocate(99 * GIB)
+    job.wait_until_dead()
+    agent.wait_for_log("killed job")  # PID 1 does not get SIGTERM unless it has a handler

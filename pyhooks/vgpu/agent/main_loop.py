@@ -70,6 +70,8 @@ def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop:
         threads.start(occupancy, monitor.note_occupancy)
         whose = "every user's" if serves_everyone() else f"{owner_name(os.geteuid())}'s"
         log.say(f"serving {whose} slices in {host.registry.folder}")
+        if not host.gpus():
+            log.warn("found no AMD GPU, so nothing is lent until one appears (run vgpu doctor)")
 
         poller, touch_at = select.poll(), 0.0
         for descriptor in (stop, watches.descriptor, threads.descriptor):

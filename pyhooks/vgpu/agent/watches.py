@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vgpu.agent.log import Log
 from vgpu.base import files, inotify
+from vgpu.errors import VgpuError
 
 _ENTRIES = inotify.CREATE | inotify.DELETE | inotify.MOVED_TO | inotify.MOVED_FROM | inotify.ONLY_FOLDER
 
@@ -23,7 +24,12 @@ class Watches:
     def __init__(self, registry: Path, log: Log) -> None:
         self._registry = registry
         self._log = log
-        self._notices = inotify.Inotify()
+        try:
+            self._notices = inotify.Inotify()
+        except OSError as error:
+            raise VgpuError(
+                f"cannot watch {registry}: {error.strerror}", "raise the sysctl fs.inotify.max_user_instances"
+            ) from error
         self.descriptor = self._notices.descriptor
         with files.closing_on_error(self.descriptor):
             # A new folder can be entered only once it has its mode.

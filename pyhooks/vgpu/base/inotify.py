@@ -17,8 +17,6 @@ CREATE = 0x100
 DELETE = 0x200
 OVERFLOW = 0x4000
 """Notices were lost."""
-IGNORED = 0x8000
-"""The watch has ended, as when its file is gone."""
 ONLY_FOLDER = 0x1000000 | 0x2000000  # and not through a link
 
 _HEAD = struct.Struct("iIII")

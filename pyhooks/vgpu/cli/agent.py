@@ -13,10 +13,12 @@ from vgpu.agent.log import Log
 from vgpu.agent.main_loop import serve
 from vgpu.cli.frame import UsageError, say
 from vgpu.host import open_host
+from vgpu.request.durations import parse_duration
+from vgpu.slices.ending import GRACE_SECONDS
 
 EXAMPLES = """
   vgpu agent &
-  vgpu agent --grace 30 &
+  vgpu agent --grace 30s &
 """
 
 _PROGRAM = "vgpu agent"
@@ -26,8 +28,8 @@ _MOST_GRACE_SECONDS = 600
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grace",
-        metavar="SECONDS",
-        default="10",
+        metavar="DURATION",
+        default=f"{GRACE_SECONDS:g}s",
         help="from SIGTERM to SIGKILL, for a borrower whose memory is recalled (default: %(default)s)",
     )
 
@@ -40,7 +42,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _parse_grace(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= _MOST_GRACE_SECONDS:
-            return float(text)
-    raise UsageError(f"cannot use --grace {text[:80]!r}", f"give seconds, from 0 to {_MOST_GRACE_SECONDS}")
+    if (seconds := parse_duration(text, "--grace")) > _MOST_GRACE_SECONDS:
+        raise UsageError(f"cannot use --grace {text[:80]!r}", "a lender waits that long, so give 10m at most")
+    return seconds
