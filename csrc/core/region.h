@@ -124,7 +124,10 @@ struct vgpu_totals {
     uint64_t save_areas[64]; /* and for each that has queues' save areas in VRAM: a part of RUNTIME */
     struct vgpu_activity activity;
     uint32_t has_ticked; /* 1 once any process has */
-    uint32_t reserved[221];
+    uint32_t padding;
+    uint64_t used_mib_ms; /* memory in use over time, which each process adds to at its ticks */
+    uint64_t busy_cu_ms;  /* busy time, times the CUs that the queues had, borrowed ones included */
+    uint32_t reserved[216];
 };
 
 /* One GPU. Counters of a kind lie side by side, because every allocation sums them. */

@@ -56,11 +56,11 @@ static uint64_t take_uncounted(struct vgpu_activity *activity, uint64_t now_ms, 
     return min_u64(now_ms - counted_ms, busy_ms);
 }
 
-void vgpu_activity_note(struct vgpu_activity *activity, uint64_t now_ns, uint64_t busy_ns)
+uint64_t vgpu_activity_note(struct vgpu_activity *activity, uint64_t now_ns, uint64_t busy_ns)
 {
     __atomic_store_n(&activity->active_at_ns, now_ns, __ATOMIC_RELAXED);
     if (!busy_ns)
-        return;
+        return 0;
     uint64_t now_ms = now_ns / MILLISECOND_NS, from_ms = (now_ns - min_u64(busy_ns, SECOND_NS)) / MILLISECOND_NS;
     uint64_t busy_ms = take_uncounted(activity, now_ms, now_ms - from_ms);
     __atomic_fetch_add(&activity->busy_ms, busy_ms, __ATOMIC_RELAXED);
@@ -68,6 +68,7 @@ void vgpu_activity_note(struct vgpu_activity *activity, uint64_t now_ns, uint64_
     add_to_second(activity, now_ms / 1000, in_this_second_ms);
     if (busy_ms > in_this_second_ms)
         add_to_second(activity, now_ms / 1000 - 1, busy_ms - in_this_second_ms);
+    return busy_ms;
 }
 
 void vgpu_ledger_ring(struct vgpu_tenant *tenant)

@@ -19,8 +19,8 @@ struct vgpu_tick *vgpu_tick_claim(struct vgpu_tenant *tenant, const struct vgpu_
 void vgpu_tick_note_cus(struct vgpu_tick *tick, const struct vgpu_mask *cus);
 
 /* Notes that there is work now, and that it ran for the last `busy_ns`, at most a second. Time that another process has
- * counted already is not counted again. */
-void vgpu_activity_note(struct vgpu_activity *activity, uint64_t now_ns, uint64_t busy_ns);
+ * counted already is not counted again. Returns the milliseconds that it counted. */
+uint64_t vgpu_activity_note(struct vgpu_activity *activity, uint64_t now_ns, uint64_t busy_ns);
 
 /* Wakes the agent, which watches the file for writes. Stores through the mapping would not. */
 void vgpu_ledger_ring(struct vgpu_tenant *tenant);

@@ -94,6 +94,9 @@ class GpuUsage(_GpuUsageTuple):
     peak_spilled_bytes: int = 0
     activity: Activity | None = None
     """None if no process of the slice has ever had a tick."""
+    used_byte_seconds: float = 0.0
+    busy_cu_seconds: float = 0.0
+    """These two are counted at ticks."""
 
 
 class Refusal(NamedTuple):
@@ -186,6 +189,8 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
         if totals.has_ticked:
             lib.vgpu_activity_describe(ffi.addressof(totals.activity), now_ns, ffi.addressof(activity))
             gpus[gpu_id].activity = _activity(activity)
+            gpus[gpu_id].used_byte_seconds = (totals.used_mib_ms << 20) / 1000
+            gpus[gpu_id].busy_cu_seconds = totals.busy_cu_ms / 1000
 
     refusals = sorted(
         Refusal(e.at_ns, e.gpu_id, e.pid, e.pid_namespace_inode, e.request_bytes, e.used_bytes, e.limit_bytes)

@@ -24,7 +24,19 @@ void notes_add_activity(const struct gpu *gpu, uint64_t now_ns, uint64_t busy_ns
 {
     for (const struct share *share = gpu->shares; share < gpu->shares + slices.count; share++) {
         vgpu_activity_note(&share->tick->activity, now_ns, busy_ns);
-        vgpu_activity_note(&share->column->totals.activity, now_ns, busy_ns);
+        uint64_t busy_ms = vgpu_activity_note(&share->column->totals.activity, now_ns, busy_ns);
+        uint64_t busy_cu_ms = busy_ms * vgpu_mask_count(&gpu->compute.allowance.cus);
+        __atomic_fetch_add(&share->column->totals.busy_cu_ms, busy_cu_ms, __ATOMIC_RELAXED);
+    }
+}
+
+void notes_add_memory_use(const struct gpu *gpu, uint64_t elapsed_ms)
+{
+    for (size_t depth = 0; depth < slices.count; depth++) {
+        struct vgpu_column *column = gpu->shares[depth].column;
+        const uint64_t *counter = &column->counters[VGPU_USED][process.tenants[depth].slot];
+        uint64_t used_mib = (__atomic_load_n(counter, __ATOMIC_RELAXED) & VGPU_COUNTER_BYTES) / MIB;
+        __atomic_fetch_add(&column->totals.used_mib_ms, used_mib * elapsed_ms, __ATOMIC_RELAXED);
     }
 }
 

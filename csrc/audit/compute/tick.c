@@ -155,11 +155,15 @@ uint32_t tick_run(const struct site *site)
     uint64_t now_ns = sys_now_ns(), elapsed_ns = now_ns - process.ticked_at_ns;
     /* Before ROCm 6.3 the thread also serves callbacks, and may come here after each. */
     if (elapsed_ns >= FAST_MS * MILLISECOND_NS / 2) {
+        /* Nothing before the first tick, or when the clock was set back. */
+        bool is_known = process.ticked_at_ns && process.ticked_at_ns < now_ns;
+        uint64_t elapsed_ms = is_known ? now_ns / MILLISECOND_NS - process.ticked_at_ns / MILLISECOND_NS : 0;
         process.ticked_at_ns = now_ns;
         process.has_ticked = process.may_borrow_cus = true;
         sample_queues();
         FOR_EACH_GRANTED_GPU(gpu) {
             notes_set_ticked(gpu, now_ns);
+            notes_add_memory_use(gpu, elapsed_ms);
             note_activity(gpu, now_ns, elapsed_ns);
             follow_grants(site, gpu, now_ns);
             warn_of_long_pause(gpu, now_ns);

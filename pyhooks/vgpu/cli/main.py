@@ -20,6 +20,7 @@ COMMANDS = {
     "devices": "list the GPUs and what is free on them",
     "ps": "show what each GPU, slice and process uses, or what finished slices used",
     "top": "watch the same, live",
+    "report": "total what was booked and used, by user, slice or label",
     "plan": "show what the containers of Kubernetes manifests would get",
     "create": "make a standing slice",
     "resize": "change the memory, CUs or priority of a slice, also while it runs",

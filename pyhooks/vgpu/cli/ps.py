@@ -16,7 +16,7 @@ from vgpu.base.units import format_count
 from vgpu.cli.frame import UsageError, add_json_argument, print_json, print_lines, say, terminal_width
 from vgpu.host import open_host
 from vgpu.slices.host import Host
-from vgpu.usage.accounts import read_accounts
+from vgpu.usage.accounts import clear_dead_slices, read_accounts
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import as_json
 from vgpu.views import format, tables
@@ -63,10 +63,7 @@ def _show_present(host: Host, arguments: argparse.Namespace) -> None:
 
 
 def _show_history(host: Host, arguments: argparse.Namespace) -> None:
-    if any(not (e.is_held or e.is_standing) and e.grant_inode for e in host.registry.all_entries()):
-        # A slice that crashed gets its record when it is cleared, which taking the lock does.
-        with host.transaction():
-            pass
+    clear_dead_slices(host)
     accounts = read_accounts(host.registry.state)
     if arguments.json:
         print_json(as_json(accounts.slices))

@@ -24,6 +24,7 @@ FILE_PREFIX = "history-"
 FILE_SUFFIX = ".jsonl"
 FULL_FILE_BYTES = 1 << 20
 KEPT_FILES = 16
+_KEPT_RESIZES = 32
 
 
 def booked_byte_seconds(content: Record, allocations: Sequence[Allocation], until: float) -> float:
@@ -40,14 +41,30 @@ def booked_cu_seconds(content: Record, allocations: Sequence[Allocation], until:
     return (content.earlier_cu_seconds or 0) + sum(one.cus for one in allocations) * max(until - since, 0)
 
 
-def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, is_end_exact: bool) -> bool:
-    """False if the store is full or read-only, which costs the record and nothing else."""
+def with_resize(content: Record, allocations: Sequence[Allocation], at: float) -> Record:
+    """Closes the time in which `allocations` have held."""
+    sums = booked_byte_seconds(content, allocations, at), booked_cu_seconds(content, allocations, at)
+    resizes = [*content.resizes, (at, *sums)]
+    if len(resizes) > _KEPT_RESIZES:
+        # The one whose neighbours are nearest, since that blurs the shortest time.
+        del resizes[
+            min(range(1, len(resizes) - 1), key=lambda one: resizes[one + 1][0] - resizes[one - 1][0])
+        ]
+    return content._replace(
+        resized_at=at, earlier_byte_seconds=sums[0], earlier_cu_seconds=sums[1], resizes=tuple(resizes)
+    )
+
+
+def account_fields(
+    entry: Entry, usage: Usage | None, ended_at: float, is_end_exact: bool
+) -> dict[str, object] | None:
+    """None if its files do not say what it booked."""
     content = entry.record
     if content is None or not entry.allocations:
-        return True
+        return None
     if content.end_reason_at == content.expires_at:  # it expired unused, and is cleared only now
         ended_at, is_end_exact = content.expires_at, True
-    fields = {
+    return {
         "version": VERSION,
         "id": entry.id,
         "uid": entry.uid,
@@ -59,8 +76,15 @@ def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, i
         "booked_byte_seconds": booked_byte_seconds(content, entry.allocations, ended_at),
         "booked_cu_seconds": booked_cu_seconds(content, entry.allocations, ended_at),
         "end_reason": content.end_reason,
+        **({"resizes": content.resizes} if content.resizes else {}),
         "gpus": [_gpu_fields(allocation, usage) for allocation in entry.allocations],
     }
+
+
+def note_end(state: State, entry: Entry, usage: Usage | None, ended_at: float, is_end_exact: bool) -> bool:
+    """False if the store is full or read-only, which costs the record and nothing else."""
+    if (fields := account_fields(entry, usage, ended_at, is_end_exact)) is None:
+        return True
     with (
         contextlib.suppress(OSError, VgpuError),
         files.closing(files.open_folder(state.writable_store())) as store,
@@ -86,6 +110,9 @@ def _gpu_fields(allocation: Allocation, usage: Usage | None) -> dict[str, object
         if on_gpu and on_gpu.activity:
             fields["busy_seconds"] = round(on_gpu.activity.busy_seconds, 3)
             fields["active_at"] = on_gpu.activity.active_at_ns / 1e9
+        if on_gpu is None or on_gpu.activity:  # it was never opened, or there were ticks to count by
+            fields["used_byte_seconds"] = round(on_gpu.used_byte_seconds) if on_gpu else 0
+            fields["used_cu_seconds"] = on_gpu.busy_cu_seconds if on_gpu else 0
     return {**fields, "shared": not allocation.exclusive}
 
 

@@ -84,6 +84,8 @@ class Record(NamedTuple):
     idle_timeout_seconds: float | None = None
     is_locked: bool = False
     """Only root may raise or remove it."""
+    resizes: tuple[tuple[float, float, float], ...] = ()
+    """When, and the byte-seconds and CU-seconds booked until then. A report splits the slice by them."""
     version: int = VERSION
 
     @property
@@ -140,6 +142,9 @@ def decode(content: bytes, gpus: Sequence[Gpu]) -> Record:
             time_limit_seconds=_optional_seconds(fields.get("time_limit_seconds")),
             idle_timeout_seconds=_optional_seconds(fields.get("idle_timeout_seconds")),
             is_locked=_typed(fields.get("is_locked", False), bool),
+            resizes=tuple(
+                (float(at), float(memory), float(cus)) for at, memory, cus in fields.get("resizes", ())
+            ),
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError, VgpuError) as error:
         raise RecordError("its record is damaged") from error

@@ -152,11 +152,7 @@ class Transaction:
 
     def resize(self, entry: Entry, content: Record, only_cus: bool = False) -> Entry:
         """Brings the guarantees, ceilings and priority in `content` into force."""
-        now = time.time()
-        content = content._replace(
-            resized_at=now,
-            earlier_byte_seconds=history.booked_byte_seconds(content, entry.allocations, now),
-            earlier_cu_seconds=history.booked_cu_seconds(content, entry.allocations, now),
+        content = history.with_resize(content, entry.allocations, time.time())._replace(
             # The record covers the old and the new while the grant changes.
             allocations=tuple(
                 new._replace(

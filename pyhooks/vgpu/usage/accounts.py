@@ -1,11 +1,13 @@
-"""Reads the accounting records of finished slices."""
+"""Reads the accounting records of finished slices, and works out those of live ones."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
 import stat
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,9 +16,13 @@ from vgpu.base.units import GIB
 from vgpu.base.users import owner_name
 from vgpu.registry import history
 from vgpu.registry.locations import State, state_errors
+from vgpu.registry.store import Registry
+from vgpu.slices.host import Host
 from vgpu.usage import untrusted
+from vgpu_shim import Usage
 
 _HOUR_SECONDS = 3600
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 # Writers that race may each add a record to a full file.
 _MOST_FILE_BYTES = 4 * history.FULL_FILE_BYTES
 
@@ -31,6 +37,12 @@ class AccountGpu(NamedTuple):
     peak_bytes: int | None
     refusals: int | None
     busy_seconds: float | None = None
+
+
+class BookedUntil(NamedTuple):
+    at: float
+    gib_hours: float
+    cu_hours: float
 
 
 class Account(NamedTuple):
@@ -51,12 +63,20 @@ class Account(NamedTuple):
     refusals: int | None
     gpus: tuple[AccountGpu, ...]
     end_reason: str | None = None
-    """Why the agent ended its GPU processes, if it did."""
+    """Why vgpu ended its processes, if it did."""
     busy_seconds: float | None = None
     """The sum over its GPUs. This and the next two are None if no process ever had a tick."""
     busy_ratio: float | None = None
     idle_seconds: float | None = None
     """At its end, since it was last active."""
+    used_gib_hours: float | None = None
+    used_cu_hours: float | None = None
+    resizes: tuple[BookedUntil, ...] = ()
+
+    @property
+    def identity(self) -> tuple[str, str, float]:
+        """A pod's slice that was made again has the same id, and a later start."""
+        return self.owner, self.id, self.started_at
 
 
 class Accounts(NamedTuple):
@@ -72,13 +92,30 @@ def read_accounts(state: State) -> Accounts:
     for uid, line in _lines(state):
         try:
             account = _decode(json.loads(line), uid)
-        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        except _DAMAGE:
             skipped += 1
         else:
             # A kill between the record and the freeing of its slice leaves a second record.
-            # A pod's slice that was made again has the same id, and a later start.
-            found.setdefault((account.owner, account.id, account.started_at), account)
+            found.setdefault(account.identity, account)
     return Accounts(tuple(sorted(found.values(), key=lambda account: account.ended_at)), skipped)
+
+
+def read_live_accounts(registry: Registry) -> list[Account]:
+    """The records that the live slices would leave if they ended now."""
+    accounts = []
+    for entry in registry.live_entries():
+        usage = registry.usage(entry.id) if entry.grant_inode else Usage({}, (), ())
+        if fields := history.account_fields(entry, usage, time.time(), is_end_exact=False):
+            with contextlib.suppress(*_DAMAGE):
+                accounts.append(_decode(fields, entry.uid))
+    return accounts
+
+
+def clear_dead_slices(host: Host) -> None:
+    """A slice that crashed or expired gets its record when it is cleared, which taking the lock does."""
+    if any(one.seems_dead or (one.has_expired and not one.is_held) for one in host.registry.all_entries()):
+        with host.transaction():
+            pass
 
 
 def _lines(state: State) -> Iterator[tuple[int, bytes]]:
@@ -136,7 +173,18 @@ def _decode(fields: dict[str, Any], file_uid: int) -> Account:
         refusals=_total([gpu.refusals for gpu in gpus]),
         gpus=gpus,
         end_reason=None if end_reason is None else untrusted.text(end_reason),
+        resizes=tuple(
+            BookedUntil(_amount(at), _amount(memory) / GIB / _HOUR_SECONDS, _amount(cus) / _HOUR_SECONDS)
+            for at, memory, cus in fields.get("resizes", ())
+        ),
     )
+    if all("used_byte_seconds" in gpu for gpu in fields["gpus"]):
+        account = account._replace(
+            used_gib_hours=sum(_amount(gpu["used_byte_seconds"]) for gpu in fields["gpus"])
+            / GIB
+            / _HOUR_SECONDS,
+            used_cu_hours=sum(_amount(gpu["used_cu_seconds"]) for gpu in fields["gpus"]) / _HOUR_SECONDS,
+        )
     return _with_activity(
         account, max((_amount(gpu.get("active_at", 0)) for gpu in fields["gpus"]), default=0)
     )

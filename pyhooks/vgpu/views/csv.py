@@ -14,17 +14,24 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def write_csv(accounts: Iterable[Account], file: IO[str]) -> None:
+    headings = [field for field in Account._fields if field != "resizes"]
+    write_rows(headings, ([cells[name] for name in headings] for cells in map(_cells, accounts)), file)
+
+
+def write_rows(headings: Iterable[str], rows: Iterable[Iterable[object]], file: IO[str]) -> None:
     writer = csv.writer(file)
-    writer.writerow(Account._fields)
-    for account in accounts:
-        cells = account._asdict() | {
-            "labels": json.dumps(account.labels, ensure_ascii=False),
-            "started_at": _iso_time(account.started_at),
-            "ended_at": _iso_time(account.ended_at),
-            "is_end_exact": "true" if account.is_end_exact else "false",
-            "gpus": " ".join(gpu.gpu for gpu in account.gpus),
-        }
-        writer.writerow(_escape_cell(cell) if isinstance(cell, str) else cell for cell in cells.values())
+    writer.writerow(headings)
+    writer.writerows([_escape_cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+
+
+def _cells(account: Account) -> dict[str, object]:
+    return account._asdict() | {
+        "labels": json.dumps(account.labels, ensure_ascii=False),
+        "started_at": _iso_time(account.started_at),
+        "ended_at": _iso_time(account.ended_at),
+        "is_end_exact": "true" if account.is_end_exact else "false",
+        "gpus": " ".join(gpu.gpu for gpu in account.gpus),
+    }
 
 
 def _escape_cell(cell: str) -> str:

@@ -1,0 +1,39 @@
+"""Moments and months as people type them. Without a zone they are in local time."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from datetime import date, datetime, timedelta
+
+from vgpu.errors import VgpuError
+from vgpu.request.durations import parse_duration
+from vgpu.request.values import bad_value
+
+_DAYS_AGO = {"today": 0, "yesterday": 1}
+_BAD_DATE = (ValueError, OverflowError, OSError)
+
+
+def parse_moment(text: str, name: str) -> float:
+    """Seconds since 1970. A day stands for its start, and a duration for that long ago."""
+    word = text.strip().lower()
+    if word == "now":
+        return time.time()
+    if word in _DAYS_AGO:
+        word = str(date.today() - timedelta(days=_DAYS_AGO[word]))
+    # A bare number could be a year, and 08:00:00 a time of day.
+    if re.fullmatch(r"[0-9][^:-]*[a-z]", word):
+        with contextlib.suppress(VgpuError):
+            return time.time() - parse_duration(word.removesuffix("ago"), name)
+    with contextlib.suppress(*_BAD_DATE):
+        return datetime.fromisoformat(word.upper().replace("/", "-").replace("Z", "+00:00")).timestamp()
+    raise bad_value(name, text, "it is not a date", "write it like 2026-03-01, 2026-03-01T14:30, today or 7d")
+
+
+def parse_month(text: str, name: str) -> tuple[float, float]:
+    """Its start, and the next month's."""
+    with contextlib.suppress(*_BAD_DATE):
+        first = datetime.strptime(text.strip().replace("/", "-"), "%Y-%m")
+        return first.timestamp(), (first + timedelta(days=31)).replace(day=1).timestamp()
+    raise bad_value(name, text, "it is not a month", "write it like 2026-03")
