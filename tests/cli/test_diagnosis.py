@@ -217,3 +217,12 @@ def test_doctor_tests_the_caller_s_own_cgroup(bench):
     (own / "cgroup.procs").write_text("")
     assert verdict().startswith("ok: vgpu-run can set")
     assert verdict(User(bench, ALICE)).endswith("is not yours to change")
+
+
+@pytest.mark.driver_only
+def test_probe_takes_neither_a_resize_nor_a_loan_for_a_broken_limit(bench, start_agent):
+    start_agent()
+    resize = ["sh", "-c", 'vgpu resize job --cores 100 >/dev/null && exec "$@"', "sh"]
+    (found,) = probe(bench, "vgpu-run", "--name=job", "--memory=1G", "--max-memory=4G", "--cores=25", *resize)
+    assert (found["limit"], found["mask"]) == ("live", "absent")
+    assert GIB < bench.peak_bytes() < 4 * GIB

@@ -10,7 +10,7 @@ import os
 
 from vgpu.base.units import format_size
 from vgpu.cli.frame import add_json_argument, plain, print_json, say
-from vgpu.diagnosis.probe import Finding, broken_promises, probe
+from vgpu.diagnosis.probe import Finding, broken_promises, probe, slice_may_have_all_cus
 from vgpu.host import open_host
 
 EXAMPLES = """
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         for finding in findings:
             _print(finding, simulated=host.machine is not None)
-    broken = broken_promises(findings, os.environ)
+    broken = broken_promises(findings, os.environ, slice_may_have_all_cus(host))
     for promise in broken:
         say("vgpu", f"{promise} (start the program with vgpu-run)")
     return 1 if broken else 0

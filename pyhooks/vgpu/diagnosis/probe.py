@@ -76,7 +76,9 @@ def probe(environment: Mapping[str, str], fill_unlimited: bool = False) -> list[
     return [Finding(*fields) for fields in json.loads(answer)]
 
 
-def broken_promises(findings: list[Finding], environ: Mapping[str, str]) -> list[str]:
+def broken_promises(
+    findings: list[Finding], environ: Mapping[str, str], may_have_all_cus: bool = False
+) -> list[str]:
     """The limits and masks that variables ask for, and that no device has."""
     broken = []
     try:
@@ -88,9 +90,17 @@ def broken_promises(findings: list[Finding], environ: Mapping[str, str]) -> list
         for finding in findings
     ):
         broken.append("HIP_DEVICE_MEMORY_LIMIT is set, but nothing enforces it")
-    if environ.get("HSA_CU_MASK") and all(finding.mask == "absent" for finding in findings):
+    is_unmasked = all(finding.mask == "absent" for finding in findings)
+    if environ.get("HSA_CU_MASK") and is_unmasked and not may_have_all_cus:
         broken.append("HSA_CU_MASK is set, but it masks nothing")
     return broken
+
+
+def slice_may_have_all_cus(host: Host) -> bool:
+    """HSA_CU_MASK keeps its first value through a resize or a loan."""
+    inode = host.outer_limits().grant_inode
+    own = (entry for entry in host.registry.all_entries() if inode and entry.grant_inode == inode)
+    return any(all(max(one.cus, one.max_cus) == one.gpu.cus for one in entry.allocations) for entry in own)
 
 
 def observe_all() -> None:
@@ -121,6 +131,11 @@ def _observe(host: Host, hip: Hip, device: int, fill_unlimited: bool) -> Finding
     seems_limited = card_bytes is not None and total_bytes < card_bytes and host.environ.get("LD_AUDIT")
     allocated_bytes, refused = hip.fill(total_bytes) if seems_limited or fill_unlimited else (None, False)
     limit = _judge_limit(total_bytes, allocated_bytes, card_bytes, _card_free_bytes(host, card))
+    if total_bytes < (allocated_bytes or 0) <= (grown_bytes := hip.free_and_total_bytes()[1]):
+        limit = (
+            "live",
+            f"it passed HIP's total only by a loan, which raised that to {format_size(grown_bytes)}",
+        )
     hip.free_all()
 
     cus = hip.processor_count() * (card.cus_per_wgp if card else 1)
