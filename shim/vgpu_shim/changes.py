@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 from ._core import ffi, lib
 from .errors import RegionError, checked
-from .grant import LENDABLE_CUS, NO_CUS, PRIORITIES, check_limit, read_grant
-from .parsing import cus_of, mask_to_c
+from .grant import LENDABLE_CUS, NO_CUS, PRIORITIES, check_limit, read_grant, read_stored
+from .parsing import bits_to_c, mask_to_c
 from .tuples import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def set_cus(grant_fd: int, gpu_id: int, cus: Iterable[int] | None) -> None:
 def set_borrowed_cus(grant_fd: int, gpu_id: int, cu_mask: int) -> None:
     if cu_mask >> LENDABLE_CUS:
         raise RegionError(f"cannot lend CU {cu_mask.bit_length() - 1}", f"lend the first {LENDABLE_CUS} only")
-    check = lib.vgpu_mask_checksum(mask_to_c(cus_of(cu_mask)))
+    check = lib.vgpu_mask_checksum(bits_to_c(cu_mask))
     content = cu_mask.to_bytes(LENDABLE_CUS // 8, "little") + _word(check)
     os.pwrite(grant_fd, content, _gpu_offset(grant_fd, gpu_id, "borrowed_cus"))
 
@@ -98,12 +98,13 @@ def _store(grant_fd: int, offset: int, value: int) -> None:
 
 
 def _head_offset(grant_fd: int, field: str) -> int:
-    read_grant(grant_fd)  # a file that is too short would crash the store
+    read_stored(grant_fd)  # a file that is too short would crash the store
     return int(ffi.offsetof("struct vgpu_grant", field))
 
 
 def _gpu_offset(grant_fd: int, gpu_id: int, field: str) -> int:
-    gpu_ids = [gpu.gpu_id for gpu in read_grant(grant_fd).gpus]
+    stored = read_stored(grant_fd)
+    gpu_ids = [gpu.gpu_id for gpu in stored.gpus[0 : stored.gpu_count]]
     if gpu_id not in gpu_ids:
         raise RegionError(f"cannot change the grant: it has no GPU with KFD id {gpu_id}")
     return int(ffi.offsetof("struct vgpu_grant", "gpus", gpu_ids.index(gpu_id), field))

@@ -139,10 +139,16 @@ def write_slice(
     checked(lib.vgpu_grant_write(grant_fd, stored), "write the grant")
 
 
-def read_grant(grant_fd: int) -> Grant:
-    """Raises RegionError or OSError, whatever the file holds."""
+def read_stored(grant_fd: int) -> Any:
+    """The grant as its C struct. Raises as `read_grant`."""
     stored = ffi.new("struct vgpu_grant *")
     checked(lib.vgpu_grant_read(grant_fd, 0, stored), "read the grant")
+    return stored
+
+
+def read_grant(grant_fd: int) -> Grant:
+    """Raises RegionError or OSError, whatever the file holds."""
+    stored = read_stored(grant_fd)
     is_elastic = bool(stored.flags & lib.VGPU_GRANT_ELASTIC)
     gpus = tuple(_read_gpu(entry, is_elastic) for entry in stored.gpus[0 : stored.gpu_count])
     priority = next(name for name, number in PRIORITIES.items() if number == stored.priority)

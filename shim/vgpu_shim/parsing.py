@@ -70,8 +70,12 @@ def mask_to_c(cus: Iterable[int]) -> Any:
         if not 0 <= cu < lib.VGPU_MASK_BITS:
             raise ParseError(f"there is no CU {cu}", f"CUs are numbered from 0 to {lib.VGPU_MASK_BITS - 1}")
         bits |= 1 << cu
+    return bits_to_c(bits)
+
+
+def bits_to_c(cu_mask: int) -> Any:
     mask = ffi.new("struct vgpu_mask *")
-    ffi.memmove(mask, bits.to_bytes(_MASK_BYTES, "little"), _MASK_BYTES)
+    ffi.memmove(mask, cu_mask.to_bytes(_MASK_BYTES, "little"), _MASK_BYTES)
     return mask
 
 

@@ -23,6 +23,7 @@ from vgpu_shim import changes
 CHANGES_PER_SECOND = 8
 _FEWEST_CHANGES = 2  # one slice gives, and another takes
 _RETRY_SECONDS = 0.1
+_SLICES_PER_CPU_LIMIT = 100  # more slices get more of the agent's time, or some GPUs would never have a turn
 _WHOLE = 10_000  # a user's cap counts in these parts of a GPU, as in placement/quotas.py
 
 
@@ -104,7 +105,8 @@ class CuLoans:
                 self._schedule(here, _RETRY_SECONDS)
         except FAILURES as error:
             self._log.warn(f"cannot lend CUs: {error}")
-        self._cpu_limit.spend(time.thread_time() - started)
+        crowd = sum(len(one.parts) for one in self._by_gpu.values()) / _SLICES_PER_CPU_LIMIT
+        self._cpu_limit.spend((time.thread_time() - started) / max(1, crowd))
 
     def _read_others_loans(self, here: _GpuSlices) -> None:
         """Another user's agent lends unbooked CUs too. If both lend one at once, a scan undoes that."""

@@ -14,7 +14,8 @@ from vgpu.hardware.topology import Gpu
 
 def whole_units(gpu: Gpu, cu_mask: int) -> int:
     """The set without its half pairs."""
-    return sum(_units_by_xcd(gpu, cu_mask)) * _unit_mask(gpu)
+    width = gpu.cus_per_wgp
+    return (cu_mask & cu_mask >> (width - 1) & _first_bits(gpu.cus, width)) * _unit_mask(gpu)
 
 
 def count_atoms(gpu: Gpu, cu_mask: int) -> int:
@@ -35,6 +36,8 @@ def useful_cus(gpu: Gpu, have_mask: int, free_mask: int) -> int:
 
 def grow(gpu: Gpu, have_mask: int, free_mask: int, most_cus: int, prefer_mask: int = 0) -> int:
     """The free CUs to add, poorest XCD first. No XCD is taken more than one unit past the poorest."""
+    if most_cus < gpu.cus_per_wgp:
+        return 0
     have, free = _counts(gpu, have_mask), _units_by_xcd(gpu, free_mask & ~have_mask)
     added = 0
     for _ in range(min(most_cus, useful_cus(gpu, have_mask, free_mask)) // gpu.cus_per_wgp):
@@ -51,15 +54,17 @@ def grow(gpu: Gpu, have_mask: int, free_mask: int, most_cus: int, prefer_mask: i
 
 def shrink(gpu: Gpu, own_mask: int, loan_mask: int, most_cus: int, free_mask: int = 0) -> int:
     """What is left of a loan that may have `most_cus`, richest XCD first. 0 if that would be invalid."""
-    have, loan = _counts(gpu, own_mask | loan_mask), _units_by_xcd(gpu, loan_mask)
-    free = _counts(gpu, free_mask)
-    for _ in range(sum(map(int.bit_count, loan)) - max(0, most_cus) // gpu.cus_per_wgp):
-        # Among equals, give up the XCD that others lack most.
-        _, _, xcd = min((-have[at], free[at], at) for at, units in enumerate(loan) if units)
-        loan[xcd] ^= 1 << loan[xcd].bit_length() - 1
-        have[xcd] -= 1
-        free[xcd] += 1
-    left = sum(loan) * _unit_mask(gpu)
+    left = whole_units(gpu, loan_mask)
+    if left.bit_count() > most_cus:
+        have, loan = _counts(gpu, own_mask | loan_mask), _units_by_xcd(gpu, loan_mask)
+        free = _counts(gpu, free_mask)
+        for _ in range(sum(map(int.bit_count, loan)) - max(0, most_cus) // gpu.cus_per_wgp):
+            # Among equals, give up the XCD that others lack most.
+            _, _, xcd = min((-have[at], free[at], at) for at, units in enumerate(loan) if units)
+            loan[xcd] ^= 1 << loan[xcd].bit_length() - 1
+            have[xcd] -= 1
+            free[xcd] += 1
+        left = sum(loan) * _unit_mask(gpu)
     return left if is_valid(gpu, own_mask | left) else 0
 
 
@@ -68,12 +73,17 @@ def _unit_mask(gpu: Gpu) -> int:
 
 
 def _counts(gpu: Gpu, cu_mask: int) -> list[int]:
-    return [units.bit_count() for units in _units_by_xcd(gpu, cu_mask)]
+    return list(map(int.bit_count, _units_by_xcd(gpu, cu_mask)))
 
 
 def _units_by_xcd(gpu: Gpu, cu_mask: int) -> list[int]:
     starts = cu_mask & cu_mask >> (gpu.cus_per_wgp - 1)
     return [starts & xcd for xcd in _first_bits_by_xcd(gpu.cus, atom_cus(gpu), gpu.cus_per_wgp)]
+
+
+@cache
+def _first_bits(cus: int, width: int) -> int:
+    return sum(1 << cu for cu in range(0, cus, width))
 
 
 @cache

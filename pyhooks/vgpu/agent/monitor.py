@@ -1,6 +1,6 @@
 """Keeps the agent's picture of the slices up to date, and passes on what needs a decision.
 
-To *check* a slice is to renew its loans and read its ledger. An elastic slice is checked about once a second,
+To *check* a slice is to renew its loans and read its ledger. An elastic slice is checked every second or two,
 and at once when one of its processes rings the ledger's bell.
 """
 
@@ -29,9 +29,10 @@ from vgpu.registry.entry import Entry
 from vgpu_shim import Grant, ShimError, Usage
 
 _CHECK_SECONDS = 0.9
+_SLOW_CHECK_SECONDS = 1.8  # where the bell is heard and no memory is on loan
 _RENEW_NS = 700_000_000
-# Checks that are due at about the same time share a wake-up.
-_GRID_SECONDS = 0.02
+# Checks that are due at about the same time share a wake-up, since the first after a sleep costs the most.
+_ROUTINE_GRID_SECONDS, _QUIET_GRID_SECONDS = 0.3, 0.1
 # In place of a time, for checks that must not wait behind routine ones.
 _FOR_A_RECALL, _AT_ONCE = -2.0, -1.0
 
@@ -138,10 +139,21 @@ class Monitor:
             self._watches.unwatch(state.id, Event.BELL)
             self._note_activity(state, None, is_watched=False, loans_hold=False)
         if state.needs_checks or state.is_stale:
-            now = time.time()
-            seconds = min([_CHECK_SECONDS, *(part.quiet_at - now for part in state.parts.values())])
-            self._schedule(state, ((time.monotonic() + seconds) // _GRID_SECONDS + 1) * _GRID_SECONDS)
+            self._schedule_next(state)
         state.cpu_limit.spend(time.thread_time() - started)
+
+    def _schedule_next(self, state: SliceState) -> None:
+        now = time.monotonic()
+        has_memory_loans = any(
+            part.allocation.borrowed_bytes or part.allocation.lent_bytes for part in state.parts.values()
+        )
+        can_wait = self._watches.has_ledger(state.id) and not (has_memory_loans or state.is_stale)
+        seconds = _SLOW_CHECK_SECONDS if can_wait else _CHECK_SECONDS
+        due_at = (now + seconds) // _ROUTINE_GRID_SECONDS * _ROUTINE_GRID_SECONDS
+        quiet_at = min((part.quiet_at for part in state.parts.values()), default=math.inf) - time.time() + now
+        if quiet_at < due_at:
+            due_at = (quiet_at // _QUIET_GRID_SECONDS + 1) * _QUIET_GRID_SECONDS
+        self._schedule(state, due_at)
 
     def _read_booking(self, state: SliceState) -> None:
         self._watches.watch_folder(state.id)

@@ -47,6 +47,9 @@ class Watches:
         """False if it cannot be watched. It follows a ledger that has been replaced."""
         return self._watch((Event.BELL, slice_id), f"/proc/self/fd/{ledger}", inotify.MODIFY)
 
+    def has_ledger(self, slice_id: str) -> bool:
+        return (Event.BELL, slice_id) in self._watches
+
     def unwatch(self, slice_id: str, *kinds: Event) -> None:
         for kind in kinds:
             if (watch := self._watches.pop((kind, slice_id), None)) is not None:

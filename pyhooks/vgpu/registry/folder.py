@@ -100,7 +100,7 @@ def write_grant(folder: int, content: Record, agent_seen_at_ns: int | None = Non
         for one in content.allocations
     )
     with _workload_folder(folder) as (inner, path):
-        is_private = path != Path()
+        is_private = bool(path)
         with (
             files.closing(files.create_file(LEDGER_NAME, inner, 0o666 if is_private else 0o644)) as ledger,
             files.closing(files.create_file(_DRAFT_GRANT, inner, 0o644)) as grant,
@@ -166,7 +166,7 @@ def link_shim(folder: int, shim: Path | None) -> Path:
             # On a full file system, the shim that the slice already has will do.
             if not os.access(LINK_NAME, os.R_OK, dir_fd=inner):
                 raise
-        return path / LINK_NAME
+        return Path(path, LINK_NAME)
 
 
 def open_to_containers(folder: int) -> Path:
@@ -183,7 +183,7 @@ def open_to_containers(folder: int) -> Path:
             for name in (GRANT_NAME, LEDGER_NAME):
                 with contextlib.suppress(FileExistsError):
                     os.link(name, name, src_dir_fd=inner, dst_dir_fd=mounted, follow_symlinks=False)
-            if path == Path():
+            if not path:
                 # Move the ledger into the 0700 folder before making it 0666.
                 files.replace_link(LEDGER_NAME, inner, f"{_CONTAINERS}/{_MOUNTED}/{LEDGER_NAME}")
             with files.closing(files.open_file(LEDGER_NAME, mounted)) as ledger:
@@ -214,12 +214,12 @@ def _ledger_folder(folder: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _workload_folder(folder: int) -> Iterator[tuple[int, Path]]:
+def _workload_folder(folder: int) -> Iterator[tuple[int, str]]:
     """The folder that LD_AUDIT points into, and its path within the slice's."""
     if os.fstat(folder).st_uid != 0:
-        yield folder, Path()
+        yield folder, ""
         return
     with files.closing(files.open_folder(_PRIVATE, folder)) as private:
         token = min(os.listdir(private), default="missing")
         with files.closing(files.open_folder(token, private)) as inner:
-            yield inner, Path(_PRIVATE, token)
+            yield inner, f"{_PRIVATE}/{token}"
