@@ -27,7 +27,7 @@ open("listening", "w").close()
 while "last" not in heard:
     time.sleep(0.005)
     open("heard", "w").close() if heard else None
-print(*heard)
+print("heard:", *heard)
 """
 
 
@@ -39,6 +39,7 @@ def _own_home(bench, monkeypatch):
         if name.startswith(("JUPYTER", "IPYTHON", "XDG_")):
             del bench.command_environment[name]
             monkeypatch.delenv(name)
+    del bench.command_environment["PYTEST_CURRENT_TEST"]  # with it, ipykernel leaves stderr alone
     bench.command_environment["HOME"] = str(bench.folder)
     monkeypatch.setenv("HOME", str(bench.folder))
 
@@ -102,7 +103,8 @@ def test_a_kernel_is_limited_through_an_interrupt_and_restarts(bench):
     notebook = Notebook(bench, "vgpu-memory-1g-cores-50")
 
     def fill():
-        assert int(notebook.run(f"{fill_in_python(bench)}\nprint(fill())")) > 0
+        assert "'fill'" not in notebook.run("print(dir())"), "it is a new kernel"
+        notebook.run(f"{fill_in_python(bench)}\nfill()")
         assert GIB - 256 * MIB < bench.used_bytes() <= bench.peak_bytes() <= GIB
         assert len(booked(bench)) == 2
 
@@ -114,7 +116,7 @@ def test_a_kernel_is_limited_through_an_interrupt_and_restarts(bench):
     wait_for((bench.folder / "heard").exists)
     # The supervisor forwards in order, so a second interrupt would come before this signal.
     os.kill(notebook.manager.provisioner.pid, signal.SIGRTMAX)
-    assert notebook.output_of(request_id) == "interrupt last\n"
+    assert "heard: interrupt last\n" in notebook.output_of(request_id)
 
     for now in (False, True):
         notebook.restart(now)
@@ -126,7 +128,7 @@ def test_a_kernel_is_limited_through_an_interrupt_and_restarts(bench):
 
 
 @pytest.mark.slow
-def test_a_refusal_shows_under_each_cell_until_a_restart_finds_room(bench):
+def test_a_refusal_and_a_warning_show_in_the_notebook(bench):
     bench.vgpu("create", "hog")
     jupyter(bench, "install", "--memory", "1G", "--name", "Small", "--wait", "0.1")
     notebook = Notebook(bench, "small")
@@ -137,7 +139,14 @@ def test_a_refusal_shows_under_each_cell_until_a_restart_finds_room(bench):
     bench.vgpu("remove", "hog")
     notebook.restart()
     assert notebook.run("print(6 * 7)") == "42\n"
-    assert len(booked(bench)) == 1
+    (name,) = booked(bench)
+    # So that it has the grace to show the warning, however busy the machine is.
+    notebook.run("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    assert bench.vgpu("resize", name, "--idle-timeout", "1s").returncode == 0
+    while "unless it uses the GPU" not in str(
+        notebook.client.get_iopub_msg(timeout=DEADLINE_SECONDS)["content"]
+    ):
+        pass
 
 
 @pytest.mark.slow

@@ -1,13 +1,19 @@
-"""What `vgpu-run --jupyter-kernel` adds: a refusal shows in the notebook, and no kernel outlives Jupyter."""
+"""What `vgpu-run --jupyter-kernel` adds: the notebook shows its messages, and no kernel outlives Jupyter."""
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 
+import psutil
+
+from vgpu.base import files
 from vgpu.cli.frame import plain, say
 from vgpu.errors import VgpuError
 from vgpu.preflight.command import CommandError
@@ -40,9 +46,32 @@ IPKernelApp.launch_instance(kernel_class=RefusingKernel)
 """
 
 
+class _NotebookStream(io.StringIO):
+    """Writes to the pipe that ipykernel makes its stderr, and shows in the notebook and in Jupyter's log."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        super().__init__()
+        self._command = command
+        self._log = sys.stderr
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(psutil.Error, OSError):
+            for child in psutil.Process().children():
+                stderr = f"/proc/{child.pid}/fd/2"
+                if child.cmdline() == self._command and _is_another_pipe(stderr):
+                    with files.closing(os.open(stderr, os.O_WRONLY | os.O_NONBLOCK)) as pipe:
+                        return os.write(pipe, text.encode())
+        print(text, end="", file=self._log, flush=True)
+        return len(text)
+
+
+def _is_another_pipe(link: str) -> bool:
+    return os.readlink(link).startswith("pipe:") and not os.path.samefile(link, "/proc/self/fd/2")
+
+
 def run_kernel(run: Callable[[], int], command: Sequence[str]) -> int:
     """`run` books the slice and supervises `command`, which is a Python that starts ipykernel."""
-    environment = inherited_environment()
+    command, environment = list(command[1:] if "--" in command[:1] else command), inherited_environment()
     if os.environ.get(_PARENT) == str(os.getppid()):
         # ipykernel ends when its parent does, but that is now this process. So we watch Jupyter for it.
         os.environ[_PARENT] = str(os.getpid())
@@ -50,7 +79,8 @@ def run_kernel(run: Callable[[], int], command: Sequence[str]) -> int:
         threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     try:
-        return run()
+        with contextlib.redirect_stderr(_NotebookStream(command)):
+            return run()
     except VgpuError as error:
         if isinstance(error, CommandError) or "-f" not in command:
             raise
@@ -59,7 +89,7 @@ def run_kernel(run: Callable[[], int], command: Sequence[str]) -> int:
             f"This kernel got no slice of a GPU, so it runs no code.\nvgpu-run: {plain(error)}\n"
             "Restart the kernel to try again, or choose another."
         )
-    python = command[command[0] == "--"]
+    python = command[0]
     os.execvpe(python, [python, "-c", _REFUSING_KERNEL, *command[command.index("-f") :]], environment)
 
 
