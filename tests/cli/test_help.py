@@ -48,7 +48,7 @@ def test_a_closed_pipe_is_no_error_to_report(bench):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("vgpu re", ["resize", "remove"]),
+        ("vgpu re", ["report", "resize", "remove"]),
         ("vgpu-run --memory 1G --co", ["--cores"]),
         ("vgpu-run --priority ", ["high", "low"]),
         ("vgpu-run --simulate mi32", ["mi325x"]),
@@ -86,7 +86,10 @@ def test_completion_follows_a_simulate_before_the_command(bench):
 
 
 def test_a_script_saved_from_the_first_release_still_completes(bench):
-    for words, expected in (("vgpu\nre\n", "resize\nremove"), ("vgpu-run\n--priority\n\n", "high\nlow")):
+    for words, expected in (
+        ("vgpu\nre\n", "report\nresize\nremove"),
+        ("vgpu-run\n--priority\n\n", "high\nlow"),
+    ):
         command = [VGPU, "completion", "bash", "--complete"]
         assert (
             subprocess.check_output(command, input=words, env=bench.command_environment, text=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -94,10 +95,9 @@ def test_the_booking_has_no_gap(bench, start):
     script = start(ENTER, "print('in'); input()")
     registry = host_of(bench).registry
     (first,) = wait_for(lambda: [entry for entry in registry.all_entries() if entry.is_held])
-    os.set_blocking(script.stdout.fileno(), False)
-    while not script.stdout.buffer.read():
-        assert script.poll() is None
+    while not select.select([script.stdout], [], [], 0.001)[0]:
         assert registry.entry(first.id).is_held
+    assert script.stdout.readline() == "in\n"
     assert [entry.id for entry in registry.live_entries()] == [first.id]
 
 
