@@ -42,10 +42,10 @@ def test_cus_stay_with_a_slice_that_does_not_lend_or_has_no_tick(bench, agent):
     lender = Program(bench, "--cus 76 --lend cores").work_once()
     borrower = Program(bench, "--cus 76 --max-cores 100").work()
     borrower.wait_for_cus(ALL - FIRST)
+    lender.client.signal(signal.SIGSTOP)
+    borrower.wait_for_cus(THIRD | FOURTH)
     without_tick = Program(bench, "--cus 76 --lend cores --max-cores 100", HSA_ENABLE_INTERRUPT="0")
     without_tick.work_once()
-    lender.client.signal(signal.SIGSTOP)
-    borrower.wait_for_cus(THIRD)
     lender.client.signal(signal.SIGCONT)
     # When these CUs are lent again, the process with no tick has been idle for longer.
     lender.work_once()

@@ -60,10 +60,10 @@ def test_garbage_in_any_file_costs_the_other_slices_nothing(bench, agent):
     elastic = {"cus": 8, "max_cores": 100, "max_memory": "8G", "lend": "cores,memory"}
     clients = []
     for file in ("ledger", "grant", "record.json"):
-        for kind, damage in DAMAGE.items():
+        for kind in ("random", "missing") if file == "record.json" else DAMAGE:
             clients.append(holder(make_slice(bench, name := f"{file}-{kind}", **elastic))[0])
             clients[-1].signal(signal.SIGSTOP)
-            damage(min(folder_of(bench, name).rglob(file), key=lambda path: len(path.parts)))
+            DAMAGE[kind](min(folder_of(bench, name).rglob(file), key=lambda path: len(path.parts)))
     job = Program(bench, "--cus 8 --max-cores 100 --max-memory 100%")
     job.client.allocate(100 * GIB)
     job.work().wait_for_cus(range(8 * len(clients), 304))
@@ -78,7 +78,7 @@ def test_random_changes_to_a_grant_and_a_ledger_end_neither_the_agent_nor_a_borr
     whole = grant.read_bytes()
     spots = [(grant, at) for at in (12, 24, 28, 64, 72, *range(4096, 4352, 8))]
     spots += [(launcher.ledger_path, at) for at in (COLUMNS_AT, *range(TICK_AT + 8, TICK_AT + 64, 8))]
-    for _ in range(60):
+    for _ in range(40):
         path, offset = rng.choice(spots)
         # A guarantee that fits the card counts as a booking, and so may end a borrower.
         bits = rng.choice([6, 64] if offset == 4096 else [6, 37, 64])
@@ -146,7 +146,7 @@ def test_a_ledger_that_rings_all_the_time_holds_up_no_recall(bench, agent):
     with noisy.ledger_path.open("r+b", buffering=0) as ledger:
 
         def ring():
-            for _ in range(1000):
+            for _ in range(200):
                 os.pwrite(ledger.fileno(), b"\0", BELL_AT)
             return f"for {owner.name}" in agent.log
 

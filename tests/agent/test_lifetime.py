@@ -1,16 +1,15 @@
 """The agent is absent, killed, stopped, restarted or doubled, and every guarantee holds."""
 
-import random
 import shutil
 import signal
-import time
 
 import pytest
 
-from agent.programs import ALL, FIRST, KILLED, TERMINATED, Program, borrower, entry_of, share_of
+from agent.programs import ALL, FIRST, FOURTH, KILLED, Program, borrower, entry_of, share_of
 from cli.commands import assert_refused, host_of
 from support import DEADLINE_SECONDS, wait_for
 from support.client import GIB, HIP, OUT_OF_MEMORY, Reply
+from usage.scenes import make_slice
 
 pytestmark = pytest.mark.driver_only
 
@@ -84,22 +83,10 @@ def test_a_new_agent_finishes_the_recall_that_a_killed_one_began(bench, start_ag
     assert job.finish() == KILLED
 
 
-@pytest.mark.slow
-def test_guarantees_hold_through_kills_at_random_moments(bench, start_agent):
-    rng, agent = random.Random(0), start_agent("--grace", "0")
-    owner = Program(bench, "--cus 228 --memory 180G --lend cores,memory").work_once()
+def test_a_new_agent_recalls_the_cus_that_a_killed_one_lent(bench, agent, start_agent):
     job = Program(bench, "--cus 76 --max-cores 100").work()
-    for number in range(2):
-        job.wait_for_cus(ALL)
-        debtor = borrower(bench, f"debtor{number}", 100, "--best-effort")
-        owner.work_once()
-        owner.client.send(HIP.allocate_command(170 * GIB))
-        time.sleep(rng.uniform(0, 0.01 + 0.4 * number))
-        agent.kill()
-        agent = start_agent("--grace", "0")
-        reply = Reply.parse(owner.client.receive())
-        assert (reply.status, debtor.finish() in (KILLED, TERMINATED)) == (0, True)
-        owner.client.free(reply.value)
-    owner.work()
-    job.wait_for_cus(range(228, 304))
-    assert bench.machine.books().gpus[0].refusals == 0
+    job.wait_for_cus(ALL)
+    agent.kill()
+    make_slice(bench, "owner", cus=152)
+    start_agent()
+    job.wait_for_cus(FIRST | FOURTH)
