@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from ._core import ffi, lib
 from .errors import RegionError, checked
-from .grant import LENDABLE_CUS, NO_CUS, PRIORITIES, check_limit, read_grant, read_stored
+from .grant import LENDABLE_CUS, NO_CUS, PRIORITIES, check_limit, read_stored
 from .parsing import bits_to_c, mask_to_c
 from .tuples import TYPE_CHECKING
 

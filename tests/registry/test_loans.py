@@ -1,8 +1,6 @@
 """Booking slices that lend and borrow, and booking beside them. The test plays the agent."""
 
 import json
-import os
-import time
 import warnings
 
 import pytest
@@ -11,9 +9,9 @@ import vgpu
 from cli.commands import assert_refused, dry_run, host_of
 from support import wait_for
 from support.client import GIB, OUT_OF_MEMORY
-from vgpu.registry import agents, loans
+from usage.scenes import play_agent
+from vgpu.registry import loans
 from vgpu.registry.entry import find_entry
-from vgpu_shim import changes
 
 pytestmark = pytest.mark.usefixtures("_in_this_process")
 
@@ -31,19 +29,8 @@ def share_of(bench, name):
     return entry_of(bench, name).allocations[0]
 
 
-def show_agent(bench, is_alive=True):
-    """A time a little ahead, so that a slow test does not outlast it."""
-    host, seen_at_ns = host_of(bench), (time.time_ns() + 3 * 10**9) * is_alive
-    with host.transaction() as change:
-        (path := agents.agent_file(host.registry.folder, os.geteuid())).touch()
-        os.utime(path, ns=(seen_at_ns, seen_at_ns))
-        for entry in change.live:
-            with change.open_grant(entry) as grant:
-                changes.renew_loans(grant, seen_at_ns)
-
-
 def move(bench, setter, name, gib):
-    show_agent(bench)
+    play_agent(bench)
     with host_of(bench).transaction() as change:
         return setter(change, find_entry(change.live, name), bench.gpus[0].gpu_id, gib * GIB).allocations[0]
 
@@ -85,7 +72,7 @@ def test_only_the_guarantee_is_booked_and_it_says_once_that_there_is_no_agent(be
     client = bench.run_client("--slice", "web")
     assert client.try_allocate(9 * GIB) == OUT_OF_MEMORY
     assert client.stderr.count("no agent is running, so the slice keeps") == 1
-    show_agent(bench)
+    play_agent(bench)
     assert bench.vgpu_run(*options, "true").stderr == ""
 
 
@@ -124,7 +111,7 @@ def test_a_mistake_is_named(bench, options, words):
 def test_the_admin_file_gives_defaults_that_a_request_can_change(bench):
     rules = '[each_user]\nlend = ["cores", "memory"]\nmax_memory = "50%"\nmax_cores = 80\nbest_effort = true'
     (bench.folder / "admin.toml").write_text(rules)
-    show_agent(bench)
+    play_agent(bench)
     vgpu.create("plain", memory="2G")
     vgpu.create("large", memory="100G", cores=90, lend="none")
     plain, large = entry_of(bench, "plain"), entry_of(bench, "large")
@@ -143,7 +130,7 @@ def test_the_admin_file_gives_defaults_that_a_request_can_change(bench):
 def test_a_loan_stays_booked_while_nobody_can_recall_it(bench):
     client, block = borrower(bench, 10, 100)
     assert vgpu.devices()[0].free_memory_bytes == 181 * GIB
-    show_agent(bench, is_alive=False)
+    play_agent(bench, is_alive=False)
     assert_refused(bench.vgpu_run("--memory", "100G", "true"), "borrower", "still in use")
     client.free(block)
     assert vgpu.devices()[0].free_memory_bytes == 181 * GIB
@@ -151,18 +138,18 @@ def test_a_loan_stays_booked_while_nobody_can_recall_it(bench):
 
 def test_what_a_borrower_holds_of_a_new_guarantee_is_lent_until_it_is_freed(bench):
     client, block = borrower(bench, 10, 100)
-    show_agent(bench)
+    play_agent(bench)
     with pytest.warns(RuntimeWarning, match="19 GiB of its memory on GPU 0 is on loan .to borrower"):
         vgpu.create("owner", memory="100G")
     assert (share_of(bench, "owner").lent_bytes, reach_gib(bench)) == (19 * GIB, 191)
-    show_agent(bench)
+    play_agent(bench)
     vgpu.resize("owner", "110G")
     assert (share_of(bench, "owner").lent_bytes, reach_gib(bench)) == (29 * GIB, 191)
 
     # With the agent gone, the owner's own supervisor notices the memory come back.
     owner = bench.run_client("--slice", "owner")
     assert share_of(bench, "owner").lent_bytes == 29 * GIB
-    show_agent(bench, is_alive=False)
+    play_agent(bench, is_alive=False)
     client.free(block)
     wait_for(lambda: share_of(bench, "owner").lent_bytes == 0, "the loan to end")
     owner.allocate(109 * GIB)
@@ -174,7 +161,7 @@ def test_a_gpu_where_nobody_need_be_ended_is_chosen_first(make_bench):
         for name, value in bench.command_environment.items():
             patch.setenv(name, value)
         borrower(bench, 10, 100)
-        show_agent(bench)
+        play_agent(bench)
         with vgpu.reserve(memory="100G") as large, vgpu.reserve(memory="80G", gpu=0) as small:
             assert (large.gpus[0].index, share_of(bench, small.name).lent_bytes) == (1, 0)
 
@@ -187,7 +174,7 @@ def test_a_resize_turns_loan_into_guarantee_and_back(bench, new_gib, loan_gib):
         vgpu.resize("borrower", new_gib * GIB)
     assert share_of(bench, "borrower").borrowed_bytes // GIB in (loan_gib, loan_gib - 1)
     assert bench.used_bytes() <= reach_gib(bench) * GIB <= max(110, new_gib) * GIB
-    show_agent(bench, is_alive=False)
+    play_agent(bench, is_alive=False)
     assert client.try_allocate((max(110, new_gib) - 108) * GIB) == OUT_OF_MEMORY
 
 
