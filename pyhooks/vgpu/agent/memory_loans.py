@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import vgpu_shim
 from vgpu.agent import heartbeat, ledgers, memory_policy
@@ -46,12 +46,23 @@ class MemoryLoans:
         self.served: set[str] = set()
         """The slices whose limits have risen."""
 
-    def run(self) -> None:
+    def run(self, askers: Container[str] | None = None) -> None:
+        """With `askers`, no other slice's ledger is read on a GPU that has neither them nor a loan."""
         for entry in filter(is_served, list(self._entries.values())):
             with self._unless_it_fails(entry.id):
                 self._reconcile(entry)
-        for gpu in self._host.gpus():
-            if any(self._is_involved(entry, gpu) for entry in self._entries.values()):
+        asked_on, with_loans = set(), set()
+        for entry in filter(is_served, self._entries.values()):
+            for one in entry.allocations:
+                if one.gpu not in self._host.gpus():
+                    continue
+                if (askers is None or entry.id in askers) and self._requests(entry, one.gpu):
+                    asked_on.add(one.gpu.id)
+                elif one.lent_bytes or one.borrowed_bytes:
+                    with_loans.add(one.gpu.id)
+        # First where an allocation is waiting.
+        for ids in (asked_on, with_loans - asked_on):
+            for gpu in (gpu for gpu in self._host.gpus() if gpu.id in ids):
                 self._balance(gpu)
 
     def _reconcile(self, entry: Entry) -> None:
@@ -234,12 +245,6 @@ class MemoryLoans:
         policy, live = self._host.policy(), list(self._entries.values())
         census = take_census(self._host, self._host.usage_root(), live, gpu, policy.held_back_bytes(gpu))
         return find_room(gpu, [], policy, outside=census.outside).lost_bytes if census else 0
-
-    def _is_involved(self, entry: Entry, gpu: Gpu) -> bool:
-        return any(
-            one.gpu == gpu and (one.lent_bytes or one.borrowed_bytes or self._requests(entry, gpu))
-            for one in (entry.allocations if is_served(entry) else ())
-        )
 
     def _requests(self, entry: Entry, gpu: Gpu) -> list[Tick]:
         granted = self._granted(entry, gpu)

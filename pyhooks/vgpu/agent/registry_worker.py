@@ -146,7 +146,7 @@ class RegistryWorker:
             self._host.refresh_policy(entry.uid for entry in self._known_entries())
             with self._host.transaction(_LOCK_SECONDS) as change, self._processes.reading():
                 memory = MemoryLoans(self._host, self._log, self._processes, change, self.recall_seconds)
-                memory.run()
+                memory.run(askers)
                 self._recalls.follow(change.live)
                 settle(change)
         except LockedError:
