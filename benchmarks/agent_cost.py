@@ -6,6 +6,7 @@ slow_runtime.c stands in for them. The agent reads KFD's files as ordinary files
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import time
@@ -31,14 +32,18 @@ _SLICES_PER_GPU = 25
 _ELASTIC = {"lend": "cores,memory", "max_cores": 100, "max_memory": "16G"}
 _SETTLE_SECONDS = 2
 _PERIOD_MS, _BUSY_MS = 10_000, 3000
-_LOANS = 9
+_LOANS = 5
 
 
 class _Cost(NamedTuple):
     idle_percent: float
     busy_percent: float
     resident_mb: float
-    loans_ms: list[float]
+    loans_ms: list[float]  # of those that were granted
+
+    def loans_row(self) -> Row:
+        case = f"  a loan of free memory among them ({len(self.loans_ms)} of {_LOANS} granted)"
+        return alone(case, "ms", self.loans_ms or [math.inf], None)
 
 
 def crowds(options: Options) -> Iterator[Row]:
@@ -47,12 +52,12 @@ def crowds(options: Options) -> Iterator[Row]:
     yield alone(case, "%", [usual.idle_percent], 5, f"{fixed.idle_percent:.2f} %")
     yield alone("  each busy 3 s in 10", "%", [usual.busy_percent], 5, f"{fixed.busy_percent:.2f} %")
     yield alone("  its resident memory", "MB", [usual.resident_mb], 60, f"{fixed.resident_mb:.1f} MB")
-    yield alone("  a loan of free memory among them", "ms", usual.loans_ms, None)
+    yield usual.loans_row()
     large = _measure(options, 1000, _ELASTIC)
     yield alone("With 1,000 at rest, against 100", "x", [large.idle_percent / usual.idle_percent], 10)
     yield alone("  each busy 3 s in 10", "x", [large.busy_percent / usual.busy_percent], 10)
     yield alone("  its resident memory", "x", [large.resident_mb / usual.resident_mb], 10)
-    yield alone("  a loan of free memory among them", "ms", large.loans_ms, None)
+    yield large.loans_row()
 
 
 def _measure(options: Options, count: int, sizing: dict[str, Any]) -> _Cost:
@@ -73,7 +78,7 @@ def _measure(options: Options, count: int, sizing: dict[str, Any]) -> _Cost:
             busy_percent = _percent_of_a_core(agent.process.pid, seconds)
             if sizing and not all(len(gpu_masks) > 1 for gpu_masks in _mask_sizes(bench)):
                 raise VgpuError(f"the agent has lent no CUs on some GPU: {agent.log[-1000:]}")
-            loans_ms = [_loan_ms(*one) for one in clients[:_LOANS]] if sizing else []
+            loans_ms = list(_loans_ms(clients[:_LOANS])) if sizing else []
             resident_mb = psutil.Process(agent.process.pid).memory_info().rss / 1e6
     return _Cost(idle_percent, busy_percent, resident_mb, loans_ms)
 
@@ -116,7 +121,8 @@ def _mask_sizes(bench: Bench) -> list[set[int]]:
     return sizes
 
 
-def _loan_ms(client: Client, route: Route) -> float:
-    start_ns = time.perf_counter_ns()
-    client.allocate(5 * GIB, route)
-    return (time.perf_counter_ns() - start_ns) / 1e6
+def _loans_ms(clients: list[tuple[Client, Route]]) -> Iterator[float]:
+    for client, route in clients:
+        start_ns = time.perf_counter_ns()
+        if client.try_allocate(5 * GIB, route) == 0:
+            yield (time.perf_counter_ns() - start_ns) / 1e6

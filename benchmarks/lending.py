@@ -70,7 +70,7 @@ def waking_owners(options: Options) -> Iterator[Row]:
 
 
 def four_quarters(options: Options) -> Iterator[Row]:
-    chance, seconds = random.Random(_SEED), max(10, 2.4 * options.rounds)
+    chance, seconds = random.Random(_SEED), max(10, 2 * options.rounds)
     fixed, lending = _run(options, [_spells(chance, seconds) for _ in range(_OWNERS)], seconds)
     case, baseline = "The job's part of the idle CU time (model)", f"{fixed.used_idle_percent:.0f} %"
     yield alone(case, "%", [lending.used_idle_percent], 80, baseline)._replace(is_target_least=True)

@@ -33,6 +33,16 @@ def test_the_benchmark_gives_another_library_a_column(rocm, toolchain, tmp_path)
     assert first_row.count(" x (") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.driver_only
+def test_the_benchmark_times_loans_beside_fixed_slices(rocm):
+    done = run("bench.py", "--only", "elastic-memory", "--rounds", "1")
+    assert done.returncode == 0, done.stderr
+    _, heading, loan_row, *_ = done.stdout.splitlines()
+    assert heading.split()[-3:] == ["Fixed", "Target", "vgpu"]
+    assert loan_row.count(" ms") == 3
+
+
 def test_the_benchmark_refuses_a_file_that_is_no_library():
     done = run("bench.py", "--against", __file__)
     assert done.returncode == 2
