@@ -1,4 +1,7 @@
-"""Run 40 slices and 300 processes on 8 simulated GPUs, under kills, stops, resizes and restarts."""
+"""Run 40 slices and 300 processes on 8 simulated GPUs, under kills, stops, resizes and restarts.
+
+The five slices of one GPU lend and borrow, while their agent is killed and stopped.
+"""
 
 from __future__ import annotations
 
@@ -7,39 +10,51 @@ import random
 import resource
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import soak_checks as checks
+from compatibility.install import build_shim, released_source
 from soak_daemon import Daemon
-from soak_tenants import LIMITS_BYTES, SLICES_PER_GPU, Tenant, Worker
+from soak_elastic import ElasticSoak
+from soak_tenants import CORES, LIMITS_BYTES, SLICES_PER_GPU, Kind, Site, Tenant, Worker
+from support import wait_for
 from support.bench import Bench
 from support.toolchain import Toolchain
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.simulator.runtime import find_runtime
 
-_GPU_COUNT, _PROCESS_COUNT = 8, 300
+_GPU_COUNT, _PROCESS_COUNT = 7, 289  # without the elastic slices
+_SLICE_COUNT = _GPU_COUNT * SLICES_PER_GPU
 _SLICES_IN_A_ROUND = 4
 _STALL_SECONDS = 5
 _REPORT_SECONDS = 60
 
 
+def _kinds_in(number: int) -> list[Kind]:
+    """A slice has one HIP process. It has the old shim in every eighth, and a light one in every other."""
+    count = len(range(number, _PROCESS_COUNT, _SLICE_COUNT))
+    return [Kind("hip", is_old=number % 8 == 3), *[Kind()] * (count - 2), Kind(is_old=number % 2 == 1)]
+
+
 class Soak:
     """Each round sets all the workers of a few slices allocating, disturbs them, and checks the machine."""
 
-    def __init__(self, bench: Bench, seed: int, cleanup: ExitStack) -> None:
+    def __init__(self, site: Site, seed: int, stall_seconds: float, cleanup: ExitStack) -> None:
+        bench = site.bench
         assert bench.machine
-        self._bench, self._machine, self._dice = bench, bench.machine, random.Random(seed)
-        self._host = open_host(bench.spec, bench.command_environment)
-        program = bench.toolchain.client(Path(__file__).with_name("soak_routes.c"))
-        count = _GPU_COUNT * SLICES_PER_GPU
+        self._host, self._machine, self._dice = site.host, bench.machine, random.Random(seed)
+        self._stall_seconds = stall_seconds
+        options = f"--memory 1G --cores {CORES[0]}"
         self._tenants = [
-            Tenant(bench, self._host, program, number, len(range(number, _PROCESS_COUNT, count)))
-            for number in range(count)
+            Tenant(site, f"soak-{number}", number // SLICES_PER_GPU, options, _kinds_in(number))
+            for number in range(_SLICE_COUNT)
         ]
         self._restarted_daemon, self._lasting_daemon = (Daemon(bench.command_environment) for _ in range(2))
         cleanup.callback(self._restarted_daemon.kill)
@@ -96,6 +111,7 @@ class Soak:
             "kills": (10, lambda: tenant.replace(worker)),
             "stops": (5, lambda: worker.set_stopped(True)),
             "resizes": (3, lambda: tenant.resize(self._dice.choice(LIMITS_BYTES))),
+            "CU resizes": (3, lambda: tenant.resize_cus(self._dice.choice(CORES))),
             "supervisor kills": (1, tenant.kill_supervisor),
             "slice restarts": (1, restart_slice),
             "daemon restarts": (1, self._restarted_daemon.restart),
@@ -114,44 +130,70 @@ class Soak:
                 self.longest_call_seconds = max(self.longest_call_seconds, result.longest_us / 1e6)
 
     def _check(self) -> None:
+        wait_for(
+            lambda: checks.has_followed(self._machine.books(), self._tenants),
+            "every queue to have its slice's CUs",
+            self._stall_seconds,
+        )
         books = self._machine.books()
         held = checks.held_bytes(books, self._tenants)
         checks.check_limits(books, held, self._allowed)
         checks.check_ledgers(held)
         checks.check_masks(books, self._tenants)
+        checks.check_cus_were_never_shared(books, self._tenants)
         assert set(self._lasting_daemon.scrape()) == {tenant.name for tenant in self._tenants}
         self._allowed = {tenant: max(tenant.limit_bytes, held[tenant]) for tenant in self._tenants}
         self._machine.reset_peaks()
 
 
-def _summary(soak: Soak) -> str:
-    counts = ", ".join(f"{count:,} {name}" for name, count in sorted(soak.counts.items()))
+def _summary(soak: Soak, elastic: ElasticSoak) -> str:
+    counts = ", ".join(f"{count:,} {name}" for name, count in sorted((soak.counts + elastic.counts).items()))
     return f"{counts}; longest call {soak.longest_call_seconds:.2f} s"
+
+
+def _make_sites(cleanup: ExitStack, *specs: str) -> list[Site]:
+    scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+    toolchain, runtime = Toolchain(scratch), find_runtime()
+    program = toolchain.client(Path(__file__).with_name("soak_routes.c"))
+    old_shim = build_shim(released_source(scratch))
+    sites = []
+    for spec in specs:
+        bench = Bench(spec, runtime, toolchain, Path(tempfile.mkdtemp(prefix="vgpu-soak-", dir="/dev/shm")))
+        cleanup.callback(bench.close)
+        # As installed, with bytecode: the soak starts many commands.
+        bench.command_environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        bench.command_environment["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
+        sites.append(Site(bench, open_host(spec, bench.command_environment), program, old_shim))
+    return sites
 
 
 def _run(seconds: float, seed: int, stall_seconds: float) -> None:
     most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     with ExitStack() as cleanup:
-        toolchain = Toolchain(Path(cleanup.enter_context(tempfile.TemporaryDirectory())))
-        runtime, folder = find_runtime(), Path(tempfile.mkdtemp(prefix="vgpu-soak-", dir="/dev/shm"))
-        bench = Bench(f"mi300x:{_GPU_COUNT}", runtime, toolchain, folder)
-        cleanup.callback(bench.close)
-        # As installed, with bytecode: the soak starts many commands.
-        bench.command_environment.pop("PYTHONDONTWRITEBYTECODE", None)
-        bench.command_environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+        fixed_site, elastic_site = _make_sites(cleanup, f"mi300x:{_GPU_COUNT}", "mi300x")
         print("Starting the slices", flush=True)
-        soak = Soak(bench, seed, cleanup)
+        # Elastic slices mostly wait, for idleness or for a loan to lapse, so they run beside the others.
+        elastic = ElasticSoak(elastic_site, seed, stall_seconds, cleanup)
+        has_begun, is_over = threading.Event(), threading.Event()
+        elastic_run = cleanup.enter_context(ThreadPoolExecutor(1)).submit(elastic.run, has_begun, is_over)
+        cleanup.callback(has_begun.set)
+        cleanup.callback(is_over.set)
+        soak = Soak(fixed_site, seed, stall_seconds, cleanup)
+        has_begun.set()
         started_at = reported_at = time.monotonic()
         warm = None
         while (now := time.monotonic()) < started_at + seconds or not warm:
             soak.run_round()
-            assert soak.longest_call_seconds < stall_seconds, f"a call stalled: {_summary(soak)}"
+            assert soak.longest_call_seconds < stall_seconds, f"a call stalled: {_summary(soak, elastic)}"
+            if elastic_run.done():
+                elastic_run.result()
             if not warm and now > started_at + seconds / 4:
                 warm = soak.footprints()
             if now > reported_at + _REPORT_SECONDS:
-                print(f"{now - started_at:5.0f} s: {_summary(soak)}", flush=True)
+                print(f"{now - started_at:5.0f} s: {_summary(soak, elastic)}", flush=True)
                 reported_at = now
+        is_over.set()
         for name, after in soak.footprints().items():
             before = warm[name]
             print(
@@ -160,7 +202,8 @@ def _run(seconds: float, seed: int, stall_seconds: float) -> None:
             )
             checks.check_growth(name, before, after)
         soak.finish()
-        print(f"Passed: {_summary(soak)}")
+        elastic_run.result()
+        print(f"Passed: {_summary(soak, elastic)}")
 
 
 def main() -> int:

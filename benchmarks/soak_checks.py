@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from soak_tenants import SLICES_PER_GPU, Tenant
+from soak_tenants import SLICES_PER_GPU, Tenant, Worker
 from support.client import MIB
-from vgpu.simulator.books import Books
+from vgpu.simulator.books import Books, Queue
 from vgpu_shim import OVERDRAFT_BYTES
 
 # Allocators and caches take a while to reach their working size, and do not hold it exactly.
@@ -59,21 +59,48 @@ def check_ledgers(held: Mapping[Tenant, int]) -> None:
         )
 
 
-def check_masks(books: Books, tenants: Sequence[Tenant]) -> None:
-    owners = {worker.client.pid: tenant for tenant in tenants for worker in tenant.workers}
-    reached: dict[Tenant, set[int]] = {tenant: set() for tenant in tenants}
+def queues_by_worker(books: Books, tenants: Sequence[Tenant]) -> list[tuple[Worker, Queue]]:
+    """The live compute queues."""
     assert books.queues_are_complete, "the driver's books of queues are full"
+    workers = {worker.client.pid: worker for tenant in tenants for worker in tenant.workers}
+    return [(workers[queue.pid], queue) for queue in books.compute_queues if queue.live]
+
+
+def has_followed(books: Books, tenants: Sequence[Tenant]) -> bool:
+    """Whether each queue has its slice's CUs. An old shim keeps its first ones, and a stopped one lags."""
+    return all(
+        worker.is_stopped or queue.mask == (worker.first_cus if worker.kind.is_old else worker.tenant.cus)
+        for worker, queue in queues_by_worker(books, tenants)
+    )
+
+
+def check_masks(books: Books, tenants: Sequence[Tenant]) -> None:
     for queue in books.compute_queues:
         assert None not in queue.ran_with, f"a queue of process {queue.pid} ran with no mask"
-        if queue.live:
-            tenant = owners[queue.pid]
-            assert (queue.gpu, queue.mask) == (tenant.gpu, tenant.cus), f"{tenant.name} has a queue elsewhere"
-            reached[tenant] |= queue.cus_reached | tenant.cus
-    assert all(reached.values()), "a slice has no queue"
-    for first, second in combinations(tenants, 2):
-        assert first.gpu != second.gpu or not reached[first] & reached[second], (
-            f"{first.name} and {second.name} share CUs"
-        )
+        assert queue.cus_reached <= frozenset().union(*queue.masks), f"process {queue.pid} left an XCD open"
+    queues = queues_by_worker(books, tenants)
+    assert {worker.tenant for worker, _ in queues} == set(tenants), "a slice has no queue"
+    assert all(queue.gpu == worker.tenant.gpu for worker, queue in queues), "a queue is on another GPU"
+
+
+def check_cus_were_never_shared(books: Books, tenants: Sequence[Tenant]) -> None:
+    """Replays the masks of the live queues, so it also covers the moments between checks."""
+    queues = queues_by_worker(books, tenants)
+    changes = [
+        (change.at_ns, number, change.mask or frozenset())
+        for number, (_, queue) in enumerate(queues)
+        for change in queue.changes
+    ]
+    masks_by_gpu: defaultdict[int, dict[int, frozenset[int]]] = defaultdict(dict)
+    for _, number, mask in sorted(changes):
+        tenant = queues[number][0].tenant
+        masks = masks_by_gpu[tenant.gpu]
+        masks[number] = mask
+        for other_number, other_mask in masks.items():
+            other = queues[other_number][0].tenant
+            assert other is tenant or mask.isdisjoint(other_mask), (
+                f"{tenant.name} and {other.name} shared CUs"
+            )
 
 
 class Footprint(NamedTuple):

@@ -96,6 +96,14 @@ def released_source(folder: Path) -> Path:
     return folder / "released"
 
 
+def build_shim(source: Path) -> Path:
+    """The shim alone, by that source's own recipe. It is quicker than a wheel, and needs no package index."""
+    script = "import runpy; runpy.run_path('shim/vgpu_shim/_build.py')['shim'].compile()"
+    run(sys.executable, "-c", script, cwd=source)
+    (shim,) = source.glob("vgpu_shim/libvgpu.*so")
+    return shim
+
+
 def build_wheel(source: Path) -> Path:
     run(sys.executable, "-m", "build", "--wheel", "--outdir", source / "dist", source)
     (wheel,) = (source / "dist").glob("*.whl")

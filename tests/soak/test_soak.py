@@ -14,11 +14,12 @@ def run(script, *arguments):
 
 
 @pytest.mark.slow
-def test_forty_slices_keep_their_grants_for_thirty_seconds(rocm):
+def test_forty_slices_keep_their_grants_while_others_lend_and_borrow(rocm):
     # Other tests share the cores, so here only a hang counts as a stall.
-    done = run("soak.py", "30", "--seed", "1", "--stall", "60")
+    done = run("soak.py", "20", "--seed", "1", "--stall", "60")
     assert done.returncode == 0, done.stderr
-    assert "refusals" in done.stdout.splitlines()[-1]
+    for event in ("refusals", "CU resizes", "CU recalls", "memory loans", "memory recalls", "lapses"):
+        assert event in done.stdout.splitlines()[-1]
 
 
 @pytest.mark.slow
