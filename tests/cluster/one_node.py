@@ -22,6 +22,8 @@ PAUSE_IMAGE = "localhost/pause:1"
 API_PORT = 6443
 SECONDS = 120
 _HAMI_RESOURCES = ("amd.com/gpu", "amd.com/gpumem", "amd.com/gpucores")
+# Both are on by default from Kubernetes 1.36.
+_FEATURE_GATES = "--feature-gates=DRAConsumableCapacity=true,ResourceHealthStatus=true"
 
 
 def eventually(probe, what):
@@ -33,8 +35,12 @@ class OneNode:
     def __init__(self, folder: Path, writable: Path):
         self.folder = folder
         self.api = Api(folder / "api.sock")
-        self._containerd = need_prefix("containerd") / "usr"
-        programs = [need_prefix("kubernetes") / "bin", self._containerd / "bin", self._containerd / "sbin"]
+        self._runc_and_cni = need_prefix("containerd") / "usr"
+        programs = [
+            need_prefix("kubernetes") / "bin",
+            need_prefix("containerd-cdi") / "usr/bin",
+            self._runc_and_cni / "sbin",
+        ]
         self.sandbox = Sandbox([writable], programs)
         self._kubeconfig = folder / "kubeconfig"
         self.sandbox.environment["KUBECONFIG"] = str(self._kubeconfig)
@@ -106,7 +112,7 @@ class OneNode:
             *(f"--token-auth-file={tokens}", "--authorization-mode=RBAC", "--allow-privileged"),
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
             *("--service-account-issuer=test", "--service-cluster-ip-range=10.96.0.0/24"),
-            "--kubelet-preferred-address-types=InternalIP",
+            *("--kubelet-preferred-address-types=InternalIP", _FEATURE_GATES),
         )
 
     def _start_containerd(self, archives):
@@ -123,7 +129,8 @@ class OneNode:
             restrict_oom_score_adj = true
             disable_apparmor = true
             disable_hugetlb_controller = true
-            cni = {{ bin_dir = "{self._containerd}/lib/cni", conf_dir = "{self.folder}/cni" }}
+            enable_cdi = true
+            cni = {{ bin_dir = "{self._runc_and_cni}/lib/cni", conf_dir = "{self.folder}/cni" }}
         """
         self._start("containerd", "--config", self._write("containerd.toml", settings))
         eventually(self.sandbox.path("/run/containerd/containerd.sock").exists, "containerd")
@@ -147,12 +154,13 @@ class OneNode:
             "leaderElection": {"leaderElect": False},
             "extenders": [stand_in],
         }
-        self._start("kube-scheduler", "--secure-port=0", "--config", self._write("scheduler.json", settings))
+        file = self._write("scheduler.json", settings)
+        self._start("kube-scheduler", "--secure-port=0", _FEATURE_GATES, "--config", file)
         self._start(
             *("kube-controller-manager", f"--kubeconfig={self._kubeconfig}", "--leader-elect=false"),
             *("--secure-port=0", f"--root-ca-file={certificate}", "--flex-volume-plugin-dir=/run/flex"),
-            f"--service-account-private-key-file={key}",
-            "--controllers=serviceaccount,root-ca-cert-publisher,nodelifecycle,daemonset",
+            *(f"--service-account-private-key-file={key}", _FEATURE_GATES),
+            "--controllers=serviceaccount,root-ca-cert-publisher,nodelifecycle,daemonset,resource-claim-controller",
         )
 
     def _start_kubelet(self):
@@ -177,6 +185,6 @@ class OneNode:
             "nodeStatusUpdateFrequency": "1s",
         }
         self._start(
-            *("kubelet", "--config", self._write("kubelet.json", settings)),
+            *("kubelet", "--config", self._write("kubelet.json", settings), _FEATURE_GATES),
             *(f"--kubeconfig={self._kubeconfig}", f"--node-ip={ADDRESS}", f"--hostname-override={HOSTNAME}"),
         )

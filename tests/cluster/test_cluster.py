@@ -5,18 +5,15 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.one_node import eventually
-from cluster.rig import CHART, NAMESPACE, Rig
+from cluster.rig import CHART, NAMESPACE
 from kubernetes_plugin.hami_model import CUS, LOCK, PHASE, REGISTER, container
 from support import need_prefix
-from support.bench import Bench
 from support.client import GIB, MIB, Out
 from support.images import USER_ID
 
@@ -35,25 +32,6 @@ def cus(first, last):
 
 def slots(resource, count=1, name="app"):
     return {"name": name, "resources": {"limits": {resource: str(count)}}}
-
-
-@pytest.fixture(scope="module")
-def cluster(rocm, toolchain):
-    folder = Path(tempfile.mkdtemp(prefix="vgpu-test-"))
-    folder.chmod(0o755)
-    bench = Bench("mi300x:2", rocm, toolchain, folder)
-    try:
-        rig = Rig(bench)
-        try:
-            rig.start()
-            yield rig
-        except Exception:
-            print(rig.logs())
-            raise
-        finally:
-            rig.close()
-    finally:
-        bench.close()
 
 
 def installed(rig, resource, **values):

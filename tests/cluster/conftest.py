@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from cluster.rig import Rig
+from support.bench import Bench
+
+
+@pytest.fixture(scope="session")
+def cluster(rocm, toolchain):
+    """One serves every module, since it is slow to start."""
+    folder = Path(tempfile.mkdtemp(prefix="vgpu-test-"))
+    folder.chmod(0o755)
+    bench = Bench("mi300x:2", rocm, toolchain, folder)
+    try:
+        rig = Rig(bench)
+        try:
+            rig.start()
+            yield rig
+        except Exception:
+            print(rig.logs())
+            raise
+        finally:
+            rig.close()
+    finally:
+        bench.close()
