@@ -20,7 +20,7 @@ KIND = "amd.com/vgpu"
 SYSTEM_FOLDER = Path("/etc/cdi")
 
 # The newest version that podman 4 reads. It cannot add groups, so the device nodes get mode 0666.
-_VERSION = "0.5.0"
+VERSION = "0.5.0"
 _NODE_MODE = 0o666
 _MAX_SPEC_BYTES = 1 << 20
 _HOOK_TIMEOUT_SECONDS = 60
@@ -38,10 +38,18 @@ def _make_spec(name: str, edits: Edits, libraries: Path) -> dict[str, Any]:
             mounts=[*edits.mounts, *(Mount(*node, read_only=False) for node in stand_ins)],
             devices=[node for node in edits.devices if node not in stand_ins],
         )
+    hooks = [{"hookName": "createRuntime", **hook, "timeout": _HOOK_TIMEOUT_SECONDS}]
+    device = {"name": name, "containerEdits": {**encode_edits(edits), "hooks": hooks}}
+    return {"cdiVersion": VERSION, "kind": KIND, "devices": [device]}
+
+
+def encode_edits(edits: Edits) -> dict[str, Any]:
+    """As a spec's `containerEdits`."""
     # A spec's variables override the user's -e. The shim drops this prefix where the user set none.
     variables = dict(edits.variables)
-    variables[f"VGPU_UNLESS_SET_{HIP_VISIBLE}"] = variables.pop(HIP_VISIBLE)
-    spec_edits = {
+    if HIP_VISIBLE in variables:
+        variables[f"VGPU_UNLESS_SET_{HIP_VISIBLE}"] = variables.pop(HIP_VISIBLE)
+    return {
         "env": [f"{variable}={value}" for variable, value in variables.items()],
         "deviceNodes": [
             {"path": device.container_path, "hostPath": device.host_path, "fileMode": _NODE_MODE}
@@ -55,9 +63,7 @@ def _make_spec(name: str, edits: Edits, libraries: Path) -> dict[str, Any]:
             }
             for mount in edits.mounts
         ],
-        "hooks": [{"hookName": "createRuntime", **hook, "timeout": _HOOK_TIMEOUT_SECONDS}],
     }
-    return {"cdiVersion": _VERSION, "kind": KIND, "devices": [{"name": name, "containerEdits": spec_edits}]}
 
 
 def write_spec(folder: Path, name: str, edits: Edits, libraries: Path) -> None:

@@ -70,14 +70,20 @@ def container_edits(host: Host, slice_id: str, record: Record, libraries: Path |
         ),
         Mount(str(libraries / install.PRELOAD_LIST_NAME), layout.PRELOAD_LIST),
     ]
-    nodes = ["/dev/kfd", *(f"/dev/dri/renderD{gpu.render_minor}" for gpu in gpus)]
+    access = device_edits(host, gpus)
+    return access._replace(variables={**variables, **access.variables}, mounts=[*mounts, *access.mounts])
+
+
+def device_edits(host: Host, gpus: Sequence[Gpu]) -> Edits:
+    """What it takes to reach these GPUs. Alone, it sets no limit."""
+    nodes = ["/dev/kfd", *map(render_node, gpus)]
     if host.machine is None:
-        return Edits(
-            variables, mounts, [Device(node, node) for node in nodes], _device_groups(host.sysroot, nodes)
-        )
-    simulated = _simulator_edits(host, gpus)
-    devices = [Device(os.devnull, node) for node in nodes]
-    return Edits({**variables, **simulated.variables}, [*mounts, *simulated.mounts], devices, [])
+        return Edits({}, [], [Device(node, node) for node in nodes], _device_groups(host.sysroot, nodes))
+    return _simulator_edits(host, gpus)._replace(devices=[Device(os.devnull, node) for node in nodes])
+
+
+def render_node(gpu: Gpu) -> str:
+    return f"/dev/dri/renderD{gpu.render_minor}"
 
 
 def open_to_containers(host: Host, slice_id: str, libraries_parent: Path) -> Path:

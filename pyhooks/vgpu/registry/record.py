@@ -26,6 +26,8 @@ MOST_BYTES = 256 * 1024
 RUN = "run"  # lives while a process holds its grant
 STANDING = "standing"  # lives until it is removed
 POD = "pod"  # lives until the device plugin sees its pod end
+DRA = "dra"  # a ResourceClaim's: lives until the kubelet is done with that
+KUBERNETES_KINDS = (POD, DRA)
 WAITING = "waiting"  # no slice yet: room that is kept for a request in the queue
 
 # Why a slice's processes were ended.

@@ -17,7 +17,7 @@ from vgpu.placement.policy import Policy
 from vgpu.placement.resize import resized
 from vgpu.placement.room import Bound
 from vgpu.registry.entry import Entry, bookings_of
-from vgpu.registry.record import POD, Record, parse_priority
+from vgpu.registry.record import KUBERNETES_KINDS, Record, parse_priority
 from vgpu.registry.transaction import Transaction
 from vgpu.request.parse import Request
 from vgpu.slices import elastic, locking, settle, time_limits
@@ -152,7 +152,7 @@ def _with_terms(content: Record, entry: Entry, terms: Terms, policy: Policy) -> 
         content = content._replace(labels=terms.labels)
     if terms.time_limits == TimeLimits():
         return content
-    if content.kind == POD:
+    if content.kind in KUBERNETES_KINDS:
         raise VgpuError(
             f"slice {entry.name!r} is a pod's, and Kubernetes ends it", "set activeDeadlineSeconds"
         )
@@ -175,7 +175,7 @@ def _check_can_follow(entry: Entry, content: Record, request: Request) -> None:
         raise VgpuError(
             f"slice {entry.name!r} cannot lend or borrow: it has the shim of an earlier vgpu", "make it again"
         )
-    if content.kind == POD and request.names_cus:
+    if content.kind in KUBERNETES_KINDS and request.names_cus:
         raise VgpuError(
             f"cannot change the CUs of slice {entry.name!r}: Kubernetes counts them",
             "change the pod's request",
