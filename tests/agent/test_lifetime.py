@@ -37,6 +37,14 @@ def test_a_second_agent_steps_aside(bench, agent, start_agent):
     agent.wait_for_log("to job")
 
 
+def test_a_standby_takes_the_place_of_an_agent_that_ends(bench, agent, start_agent):
+    second = start_agent("--standby")
+    second.wait_for_log("so this one stands by")
+    agent.stop()
+    second.wait_for_log("serving")
+    assert second.stop() == 0
+
+
 def test_it_goes_on_after_the_registry_is_removed(bench, agent):
     shutil.rmtree(host_of(bench).registry.folder, ignore_errors=True)
     wait_for(lambda: agent.log.count("serving") == 2)

@@ -261,7 +261,7 @@ def test_the_service_monitor_is_optional_and_keeps_the_pods_labels():
     by_kind = {document["kind"]: document for document in yaml.safe_load_all(rendered)}
     monitor, service = by_kind["ServiceMonitor"], by_kind["Service"]
     assert monitor["metadata"]["labels"]["release"] == "prom"
-    assert monitor["spec"]["selector"]["matchLabels"] == service["metadata"]["labels"]
+    assert monitor["spec"]["selector"]["matchLabels"] == service["spec"]["selector"]
     (endpoint,) = monitor["spec"]["endpoints"]
     assert (endpoint["port"], endpoint["honorLabels"]) == (service["spec"]["ports"][0]["name"], True)
 

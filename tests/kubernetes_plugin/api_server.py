@@ -17,6 +17,7 @@ class ApiServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.node = {"metadata": {"name": NODE_NAME, "resourceVersion": "1", "annotations": {}}}
         self.pods = {}
+        self.events = {}
         self.fault = lambda method, path: None
         """May return a status to answer with, or HANG_UP."""
         self.changed = threading.Condition()
@@ -73,10 +74,21 @@ class _Handler(BaseHTTPRequestHandler):
             listing = {"items": list(self.server.pods.values())}
             self._reply(200, listing if url.path == "/api/v1/pods" else self.server.node)
 
+    def do_POST(self):
+        event = self._body()
+        if not self._is_faulty():
+            is_new = self.server.events.setdefault(event["metadata"]["name"], event) is event
+            self._reply(201 if is_new else 409, {})
+
     def do_PATCH(self):
-        patch = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["metadata"]
+        body = self._body()
         if self._is_faulty():
             return
+        if "/events/" in self.path:
+            self.server.events[self.path.rpartition("/")[2]].update(body)
+            self._reply(200, {})
+            return
+        patch = body["metadata"]
         with self.server.changed:
             is_node = "/nodes/" in self.path
             target = self.server.node if is_node else self.server.pods.get(self.path.rpartition("/")[2])
@@ -87,6 +99,9 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 self.server.annotate(target, patch["annotations"])
                 self._reply(200, target)
+
+    def _body(self):
+        return json.loads(self.rfile.read(int(self.headers["Content-Length"])))
 
     def _is_faulty(self):
         status = self.server.fault(self.command, self.path)

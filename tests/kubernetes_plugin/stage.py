@@ -24,6 +24,7 @@ from vgpu.kubernetes.deviceplugin.layouts import read_layouts
 from vgpu.kubernetes.deviceplugin.loop import Plugin
 from vgpu.kubernetes.deviceplugin.node import Node
 from vgpu.kubernetes.deviceplugin.stock import StockMode
+from vgpu.kubernetes.elastic import Bounds
 
 GPU = "amd.com/gpu"
 
@@ -54,15 +55,15 @@ class Stage:
         self.kubelet = Kubelet(folder)
         self.plugin = None
 
-    def start(self, layouts=None):
+    def start(self, layouts=None, **bounds):
         self.stop()
         cluster = connect(NODE_NAME, str(self.kubeconfig))
-        node = Node(lambda: open_host(self.spec, self.environ), cluster, self.folder)
+        node = Node(lambda: open_host(self.spec, self.environ), cluster, self.folder, Bounds(**bounds))
         if layouts:
             (self.folder / "layouts.yaml").write_text(layouts)
         mode = StockMode(node, read_layouts(str(self.folder / "layouts.yaml"))) if layouts else HamiMode(node)
         self.kubelet.devices = {}
-        self.plugin = Plugin(node, mode)
+        self.plugin = Plugin(node, mode, self.folder)
         self._thread = threading.Thread(target=self.plugin.run)
         self._thread.start()
         wait_for(lambda: len(self.kubelet.devices) == len(mode.endpoints), "the plugin to register")

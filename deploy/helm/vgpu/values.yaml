@@ -1,6 +1,7 @@
 # Who places the pods.
 #   stock: kube-scheduler alone. Pods ask for the resources under `stock` below.
 #   hami:  HAMi's scheduler, 2.10 or later. Pods ask for amd.com/gpu, gpumem and gpucores.
+#   dra:   kube-scheduler alone. Pods ask for any size, in ResourceClaims.
 scheduler: stock
 
 # The layouts file of docs/kubernetes.md. Only resources that a layout uses are offered.
@@ -16,6 +17,14 @@ hami:
   # The most containers on one GPU. By default, as many as it runs at once.
   slicesPerGpu: null
 
+# The most that a pod's annotations, or a claim's parameters, may ask for. See docs/elastic.md for the words.
+elastic:
+  maxMemory: 100% # of a GPU, or a size. 0 allows no loans of memory
+  maxCores: 100 # percent. 0 allows no loans of CUs
+  lend: [cores, memory]
+  bestEffort: true
+  maxPriority: normal # or high
+
 # The admin file of docs/placement.md, as TOML text: held_back_memory, excluded_gpus.
 adminFile: ""
 
@@ -23,6 +32,7 @@ adminFile: ""
 image:
   repository: localhost/vgpu
   tag: "" # the chart's appVersion
+  digest: "" # sha256:..., which decides whatever the tag says
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -30,9 +40,19 @@ hostPaths:
   devicePlugins: /var/lib/kubelet/device-plugins
   renderNodes: /dev/dri
 
+# Each DaemonSet's block also takes podAnnotations, podLabels, startupProbe, readinessProbe and livenessProbe.
+# A probe is {enabled: false}, or timings such as {periodSeconds: 30}.
 plugin:
   resources:
     requests: {cpu: 10m, memory: 160Mi}
+
+# Decides the loans. It stands by on a node whose host runs an agent.
+agent:
+  enabled: true
+  grace: 10s # from SIGTERM to SIGKILL, for a borrower whose memory is recalled
+  resources:
+    # On a busy node, the request for CPU decides how soon a waking owner gets its CUs back.
+    requests: {cpu: 100m, memory: 64Mi}
 
 vgpud:
   enabled: true
@@ -46,7 +66,27 @@ serviceMonitor:
   interval: 30s
   labels: {}
 
-# The rest applies to both DaemonSets.
+# Closes every connection but these.
+networkPolicy:
+  enabled: false
+  # Who may reach vgpud, as NetworkPolicy peers. With none, nobody may.
+  metricsFrom:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+  # Where the driver finds the API server, as peers. With none, any address on these ports.
+  apiServer: []
+  apiServerPorts: [443, 6443]
+
+nameOverride: ""
+fullnameOverride: ""
+commonLabels: {}
+
+# The rest applies to every DaemonSet.
+podAnnotations: {}
+podLabels: {}
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 1}
 nodeSelector:
   kubernetes.io/os: linux
   kubernetes.io/arch: amd64

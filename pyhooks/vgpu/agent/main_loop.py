@@ -25,17 +25,20 @@ from vgpu.agent.threads import Threads
 from vgpu.agent.time_limits import TimeLimitWorker
 from vgpu.agent.watches import Watches
 from vgpu.base.users import owner_name
+from vgpu.registry import agents
 
 _TOUCH_SECONDS = 0.5
 # An agent that has just been told to stop may hold the file for so long.
 _HANDOVER_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
+# Long enough for systemd to restart the other agent, which would otherwise step aside for good.
+_VACANCY_SECONDS = 3.0
 # The longest that another thread may keep Python's lock from a recall.
 _SWITCH_SECONDS = 0.001
 
 
-def serve(host: AgentHost, log: Log, grace_seconds: float) -> None:
-    """Call it from the main thread."""
+def serve(host: AgentHost, log: Log, grace_seconds: float, stands_by: bool = False) -> None:
+    """Call it from the main thread. One that `stands_by` outwaits another agent, instead of returning."""
     stop, file = _stop_descriptor(), AgentFile(host.registry.state)
     sys.setswitchinterval(_SWITCH_SECONDS)
     deadline = time.monotonic() + _HANDOVER_SECONDS
@@ -49,8 +52,19 @@ def serve(host: AgentHost, log: Log, grace_seconds: float) -> None:
             time.sleep(_RETRY_SECONDS)
         else:
             other = "root's agent" if file.is_outranked() else "another agent"
-            log.say(f"{other} serves these slices, so this one steps aside")
+            log.say(f"{other} serves these slices, so this one {'stands by' if stands_by else 'steps aside'}")
+            if not stands_by:
+                return
+            _wait_for_vacancy(host, stop)
+
+
+def _wait_for_vacancy(host: AgentHost, stop: int) -> None:
+    seen_at = time.monotonic()
+    while time.monotonic() < seen_at + _VACANCY_SECONDS:
+        if select.select([stop], [], [], _TOUCH_SECONDS)[0]:
             return
+        if agents.has_agent(host.registry.folder, os.geteuid()):
+            seen_at = time.monotonic()
 
 
 def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop: int) -> None:

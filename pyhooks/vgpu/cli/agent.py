@@ -32,12 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=f"{GRACE_SECONDS:g}s",
         help="from SIGTERM to SIGKILL, for a borrower whose memory is recalled (default: %(default)s)",
     )
+    parser.add_argument(
+        "--standby", action="store_true", help="if another agent is running, wait to take its place"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     grace_seconds, host = _parse_grace(arguments.grace), open_host(arguments.simulate)
     with contextlib.closing(Log(lambda line: say(_PROGRAM, line))) as log:
-        serve(AgentHost(host, log), log, grace_seconds)
+        serve(AgentHost(host, log), log, grace_seconds, arguments.standby)
     return 0
 
 

@@ -17,6 +17,7 @@ from vgpu.cli.frame import UsageError, say
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.kubernetes.deviceplugin.layouts import Layouts, read_layouts
+from vgpu.kubernetes.elastic import read_bounds
 from vgpu.kubernetes.pods import own_node_name
 from vgpu.request.values import parse_count
 
@@ -41,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="under HAMi, the most containers on one GPU (default: as many as it runs at once)",
     )
     parser.add_argument("--dry-run", action="store_true", help="print the slices of --layouts, and exit")
+    parser.add_argument(
+        "--elastic", metavar="FILE", help="the most that pods may ask to borrow and lend, as in the chart"
+    )
+    parser.add_argument(
+        "--probe-dir", metavar="DIR", type=Path, help="keep the files `alive` and `ready` there, for probes"
+    )
     parser.add_argument("--node-name", metavar="NAME", help="default: $NODE_NAME, else the host name")
     parser.add_argument(
         "--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, else the pod's service account"
@@ -80,6 +87,7 @@ def _show(layouts: Layouts, node_name: str, simulate: str | None) -> None:
 def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | None) -> None:
     given = arguments.slices_per_gpu
     slices_per_gpu = None if given is None else parse_count(given, "--slices-per-gpu", 10)
+    bounds = read_bounds(arguments.elastic)
     if not all(map(importlib.util.find_spec, ("grpc", "kubernetes", "google"))):
         raise VgpuError(
             "the device plugin needs the extra `kubernetes`", "in vgpu's source, pip install '.[kubernetes]'"
@@ -96,8 +104,9 @@ def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | Non
     logger.setLevel(logging.INFO)
     logger.addHandler(_Handler())
     cluster = connect(node_name, arguments.kubeconfig)
-    node = Node(lambda: open_host(arguments.simulate), cluster, arguments.kubelet_dir.absolute())
-    plugin = Plugin(node, HamiMode(node, slices_per_gpu) if layouts is None else StockMode(node, layouts))
+    node = Node(lambda: open_host(arguments.simulate), cluster, arguments.kubelet_dir.absolute(), bounds)
+    mode = HamiMode(node, slices_per_gpu) if layouts is None else StockMode(node, layouts)
+    plugin = Plugin(node, mode, arguments.probe_dir)
     listener = Listener(plugin.note_gpu_event)
     if not listener.start():
         logger.warning("GPU resets will go unnoticed: cannot listen to the kernel: %s", listener.problem)

@@ -72,6 +72,17 @@ class Cluster(NamedTuple):
         patch = self.api.patch_namespaced_pod
         _despite_conflicts(lambda: self._call(f"change pod {pod}", patch, pod.name, pod.namespace, body))
 
+    def record_event(self, event: Mapping[str, Any]) -> None:
+        """Creates it, or updates the one of its name."""
+        name, namespace = event["metadata"]["name"], event["metadata"]["namespace"]
+        try:
+            self._call("create an event", self.api.create_namespaced_event, namespace, event)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            news = {key: event[key] for key in ("message", "count", "lastTimestamp")}
+            self._call("change an event", self.api.patch_namespaced_event, name, namespace, news)
+
     def watch_pods(self, on_change: Callable[[], None], stopping: threading.Event) -> None:
         pauses = _pauses()
         while not stopping.is_set():

@@ -1,12 +1,10 @@
+{{- if ne .Values.scheduler "dra" }}
 {{- $name := printf "%s-device-plugin" (include "vgpu.name" .) }}
 {{- $labels := include "vgpu.labels" (list . "device-plugin") }}
 {{- $annotates := eq .Values.scheduler "hami" -}}
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- $labels | nindent 4 }}
+metadata: {{- include "vgpu.metadata" (list . "device-plugin") | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -20,6 +18,9 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch{{ if $annotates }}, patch{{ end }}]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -28,4 +29,5 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+{{- end }}

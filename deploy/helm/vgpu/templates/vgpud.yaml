@@ -1,53 +1,42 @@
+{{/* /healthz fails while the GPUs cannot be read, which no restart would mend. */}}
+{{- define "vgpu.vgpudProbes" -}}
+startupProbe:
+  tcpSocket: {port: metrics}
+  periodSeconds: 1
+  failureThreshold: 600
+readinessProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 5
+  timeoutSeconds: 5
+livenessProbe:
+  tcpSocket: {port: metrics}
+  periodSeconds: 30
+  timeoutSeconds: 5
+{{- end }}
+
 {{- if .Values.vgpud.enabled }}
-{{- $name := printf "%s-vgpud" (include "vgpu.name" .) }}
-{{- $labels := include "vgpu.labels" (list . "vgpud") -}}
-apiVersion: apps/v1
-kind: DaemonSet
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- $labels | nindent 4 }}
-spec:
-  selector:
-    matchLabels: {{- $labels | nindent 6 }}
-  template:
-    metadata:
-      labels:
-        {{- $labels | nindent 8 }}
-        hami.io/webhook: ignore
-    spec:
-      automountServiceAccountToken: false
-      # To name the processes that use a GPU.
-      hostPID: true
-      {{- include "vgpu.podSettings" . | nindent 6 }}
-      containers:
-        - name: vgpud
-          command:
-            - vgpud
-            - --listen=:{{ .Values.vgpud.port }}
-            {{- if eq .Values.scheduler "hami" }}
-            - --hami-scheduler
-            {{- end }}
-          {{- include "vgpu.containerSettings" . | nindent 10 }}
-          ports:
-            - {name: metrics, containerPort: {{ .Values.vgpud.port }}}
-          readinessProbe:
-            httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 5
-            timeoutSeconds: 5
-          resources: {{- toYaml .Values.vgpud.resources | nindent 12 }}
-          volumeMounts: {{- include "vgpu.volumeMounts" (list . true) | nindent 12 }}
-      volumes: {{- include "vgpu.volumes" . | nindent 8 }}
+{{- $which := list . "vgpud" }}
+{{- $command := list "vgpud" (printf "--listen=:%d" (int .Values.vgpud.port)) }}
+{{- if eq .Values.scheduler "hami" }}
+{{- $command = append $command "--hami-scheduler" }}
+{{- end }}
+{{- include "vgpu.daemonSet" (dict
+  "root" .
+  "component" "vgpud"
+  "values" .Values.vgpud
+  "command" $command
+  "capabilities" (list "dac_read_search" "sys_ptrace")
+  "probes" (include "vgpu.vgpudProbes" .)
+  "isReader" true
+  "ports" (list (dict "name" "metrics" "containerPort" (int .Values.vgpud.port)))
+) }}
 ---
 apiVersion: v1
 kind: Service
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- $labels | nindent 4 }}
+metadata: {{- include "vgpu.metadata" $which | nindent 2 }}
 spec:
   clusterIP: None
-  selector: {{- $labels | nindent 4 }}
+  selector: {{- include "vgpu.selector" $which | nindent 4 }}
   ports:
     - {name: metrics, port: {{ .Values.vgpud.port }}, targetPort: metrics}
 {{- if .Values.serviceMonitor.enabled }}
@@ -55,12 +44,11 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- merge (fromYaml $labels) .Values.serviceMonitor.labels | toYaml | nindent 4 }}
+  {{- $labels := dict "labels" (.Values.serviceMonitor.labels | default dict) }}
+  {{- merge (include "vgpu.metadata" $which | fromYaml) $labels | toYaml | nindent 2 }}
 spec:
   selector:
-    matchLabels: {{- $labels | nindent 6 }}
+    matchLabels: {{- include "vgpu.selector" $which | nindent 6 }}
   endpoints:
     - port: metrics
       interval: {{ .Values.serviceMonitor.interval }}

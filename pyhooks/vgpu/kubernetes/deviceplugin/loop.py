@@ -6,12 +6,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
 
 from vgpu.errors import VgpuError
 from vgpu.hardware.uevents import GpuEvent
 from vgpu.kubernetes.deviceplugin.endpoint import Endpoint
 from vgpu.kubernetes.deviceplugin.node import Node
+from vgpu.kubernetes.probes import note_progress
 
 _log = logging.getLogger(__name__)
 
@@ -33,10 +35,11 @@ class Mode(Protocol):
 
 
 class Plugin:
-    def __init__(self, node: Node, mode: Mode) -> None:
+    def __init__(self, node: Node, mode: Mode, probe_folder: Path | None = None) -> None:
         self.node = node
         self.mode = mode
         self.stopping = threading.Event()
+        self._probe_folder = probe_folder
         self._rescan_at = 0.0
         self._resync_at = 0.0
         self._pods_changed = False
@@ -46,6 +49,8 @@ class Plugin:
         """Until `stopping` is set. The slices stay booked."""
         watch = self.node.cluster.watch_pods
         threading.Thread(target=watch, args=(self._note_pod_change, self.stopping), daemon=True).start()
+        report = self.node.events.run
+        threading.Thread(target=report, args=(lambda: self.node.host, self.stopping), daemon=True).start()
         if not self.node.gpus:
             _log.warning("found no AMD GPU, and will wait for one")
         try:
@@ -78,8 +83,8 @@ class Plugin:
                 self.node.lock.release()
             self._resync_at = now + (RESYNC_SECONDS if is_done else RETRY_SECONDS)
         # Nothing is offered until it is known what the running pods hold.
-        if self.node.legacy is not None:
-            self._attempt("kubelet", self._keep_registered)
+        is_ready = self.node.legacy is not None and self._attempt("kubelet", self._keep_registered)
+        self._attempt("probes", lambda: note_progress(self._probe_folder, is_ready))
 
     def _rescan(self) -> None:
         if self.node.rescan():

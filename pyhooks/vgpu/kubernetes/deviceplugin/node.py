@@ -17,6 +17,8 @@ from vgpu.kubernetes.deviceplugin import checkpoint
 from vgpu.kubernetes.deviceplugin.deliveries import ID_ANNOTATION, Reviver, settle
 from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
 from vgpu.kubernetes.deviceplugin.hami import takeover
+from vgpu.kubernetes.elastic import Bounds
+from vgpu.kubernetes.events import Events
 from vgpu.kubernetes.health import Health
 from vgpu.kubernetes.pods import Pod
 from vgpu.slices.host import Host
@@ -29,8 +31,12 @@ _ROOM_POLL_SECONDS = 0.25
 
 
 class Node:
-    def __init__(self, open_host: Callable[[], Host], cluster: Cluster, kubelet_folder: Path) -> None:
+    def __init__(
+        self, open_host: Callable[[], Host], cluster: Cluster, kubelet_folder: Path, bounds: Bounds
+    ) -> None:
         self.cluster = cluster
+        self.events = Events(cluster)
+        self.bounds = bounds
         self.kubelet_folder = kubelet_folder
         self.host = open_host()
         self.gpus: dict[str, Gpu] = {}
