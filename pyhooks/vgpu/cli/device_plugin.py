@@ -7,14 +7,10 @@ resources, which the stock scheduler places.
 from __future__ import annotations
 
 import argparse
-import importlib.util
-import logging
-import signal
 from pathlib import Path
 
-from vgpu.cli import slice_options
-from vgpu.cli.frame import UsageError, say
-from vgpu.errors import VgpuError
+from vgpu.cli import kubelet_driver, slice_options
+from vgpu.cli.frame import UsageError
 from vgpu.host import open_host
 from vgpu.kubernetes.deviceplugin.layouts import Layouts, read_layouts
 from vgpu.kubernetes.elastic import read_bounds
@@ -28,11 +24,6 @@ EXAMPLES = """
 """
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say("vgpu", ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--layouts", metavar="FILE", help="how to divide each GPU, for the stock scheduler")
@@ -42,16 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="under HAMi, the most containers on one GPU (default: as many as it runs at once)",
     )
     parser.add_argument("--dry-run", action="store_true", help="print the slices of --layouts, and exit")
-    parser.add_argument(
-        "--elastic", metavar="FILE", help="the most that pods may ask to borrow and lend, as in the chart"
-    )
-    parser.add_argument(
-        "--probe-dir", metavar="DIR", type=Path, help="keep the files `alive` and `ready` there, for probes"
-    )
-    parser.add_argument("--node-name", metavar="NAME", help="default: $NODE_NAME, else the host name")
-    parser.add_argument(
-        "--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, else the pod's service account"
-    )
+    kubelet_driver.add_arguments(parser)
     parser.add_argument(
         "--kubelet-dir",
         metavar="DIR",
@@ -88,27 +70,15 @@ def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | Non
     given = arguments.slices_per_gpu
     slices_per_gpu = None if given is None else parse_count(given, "--slices-per-gpu", 10)
     bounds = read_bounds(arguments.elastic)
-    if not all(map(importlib.util.find_spec, ("grpc", "kubernetes", "google"))):
-        raise VgpuError(
-            "the device plugin needs the extra `kubernetes`", "in vgpu's source, pip install '.[kubernetes]'"
-        )
+    kubelet_driver.set_up("the device plugin")
 
-    from vgpu.hardware.uevents import Listener
     from vgpu.kubernetes.cluster import connect
     from vgpu.kubernetes.deviceplugin.hami.mode import HamiMode
     from vgpu.kubernetes.deviceplugin.loop import Plugin
     from vgpu.kubernetes.deviceplugin.node import Node
     from vgpu.kubernetes.deviceplugin.stock import StockMode
 
-    logger = logging.getLogger("vgpu")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(_Handler())
     cluster = connect(node_name, arguments.kubeconfig)
     node = Node(lambda: open_host(arguments.simulate), cluster, arguments.kubelet_dir.absolute(), bounds)
     mode = HamiMode(node, slices_per_gpu) if layouts is None else StockMode(node, layouts)
-    plugin = Plugin(node, mode, arguments.probe_dir)
-    listener = Listener(plugin.note_gpu_event)
-    if not listener.start():
-        logger.warning("GPU resets will go unnoticed: cannot listen to the kernel: %s", listener.problem)
-    signal.signal(signal.SIGTERM, lambda *_: plugin.stopping.set())
-    plugin.run()
+    kubelet_driver.serve(Plugin(node, mode, arguments.probe_dir))

@@ -25,12 +25,12 @@ CONTAINER = "container"
 _LONGEST_STEM = record.LONGEST_NAME - 5
 
 
-def of_pods(live: Sequence[Entry]) -> list[tuple[Entry, Record]]:
+def of_pods(live: Sequence[Entry], kinds: Sequence[str] = (record.POD,)) -> list[tuple[Entry, Record]]:
     """Other users can write to the registry, and do not speak for the kubelet."""
     return [
         (entry, entry.record)
         for entry in live
-        if entry.uid == os.geteuid() and entry.record and entry.record.kind == record.POD
+        if entry.uid == os.geteuid() and entry.record and entry.record.kind in kinds
     ]
 
 

@@ -1,4 +1,4 @@
-"""This node and its pods, as the API server has them."""
+"""This node, its pods and their claims, as the API server has them."""
 
 from __future__ import annotations
 
@@ -84,12 +84,53 @@ class Cluster(NamedTuple):
             self._call("change an event", self.api.patch_namespaced_event, name, namespace, news)
 
     def watch_pods(self, on_change: Callable[[], None], stopping: threading.Event) -> None:
+        self._watch(self.api.list_pod_for_all_namespaces, self._here, on_change, stopping)
+
+    def node_uid(self) -> str:
+        return str(self._node_metadata()["uid"])
+
+    def resource_claim(self, namespace: str, name: str) -> dict[str, Any] | None:
+        read = self._resources.read_namespaced_resource_claim
+        try:
+            return dict(self._call(f"read claim {namespace}/{name}", read, name, namespace))
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        return None
+
+    def resource_slices(self, driver: str) -> list[dict[str, Any]]:
+        method, selector = self._resources.list_resource_slice, f"{self._here},spec.driver={driver}"
+        return list(self._call("list ResourceSlices", method, field_selector=selector).get("items") or ())
+
+    def write_resource_slice(self, content: Mapping[str, Any]) -> dict[str, Any]:
+        """Creates it, unless it has a name. Returns what the API server kept."""
+        if name := content["metadata"].get("name"):
+            return dict(self._call(f"change {name}", self._resources.replace_resource_slice, name, content))
+        return dict(self._call("create a ResourceSlice", self._resources.create_resource_slice, content))
+
+    def delete_resource_slice(self, name: str) -> None:
+        self._call(f"delete {name}", self._resources.delete_resource_slice, name)
+
+    def watch_resource_slices(
+        self, driver: str, on_change: Callable[[], None], stopping: threading.Event
+    ) -> None:
+        self._watch(
+            self._resources.list_resource_slice, f"{self._here},spec.driver={driver}", on_change, stopping
+        )
+
+    @property
+    def _resources(self) -> Any:
+        return client.ResourceV1Api(self.api.api_client)
+
+    def _watch(
+        self, method: Any, selector: str, on_change: Callable[[], None], stopping: threading.Event
+    ) -> None:
         pauses = _pauses()
         while not stopping.is_set():
-            # Whoever lists the pods reports what is wrong.
-            with contextlib.suppress(ApiError), _translated("watch pods"):
-                response = self.api.list_pod_for_all_namespaces(
-                    field_selector=self._here,
+            # Whoever lists the objects reports what is wrong.
+            with contextlib.suppress(ApiError), _translated("watch"):
+                response = method(
+                    field_selector=selector,
                     watch=True,
                     timeout_seconds=_WATCH_SECONDS,
                     _preload_content=False,
@@ -165,6 +206,9 @@ def _translated(action: str) -> Iterator[None]:
         yield
     except client.ApiException as error:
         answer = f"the API server answered {error.status} {error.reason}" if error.status else error.reason
+        if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:  # only the body says what is wrong
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                answer = f"{answer}: {json.loads(error.body or '')['message']:.500}"
         raise ApiError(f"cannot {action}: {answer}", error.status or None) from error
     except (urllib3.exceptions.HTTPError, OSError, json.JSONDecodeError) as error:
         raise ApiError(f"cannot {action}: the API server is out of reach: {error}", None) from error

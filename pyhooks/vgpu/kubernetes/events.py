@@ -107,7 +107,7 @@ class Events:
             self._problem = problems[0] if problems else None
 
     def _check(self, host: Host) -> None:
-        slices = claims.of_pods(host.registry.all_entries())
+        slices = claims.of_pods(host.registry.all_entries(), record.KUBERNETES_KINDS)
         for entry, content in slices:
             self.note_slice(host, entry, content)
         earlier, self._suspects = self._suspects, set()

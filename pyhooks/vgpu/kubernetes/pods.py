@@ -29,6 +29,7 @@ class Container(NamedTuple):
     # In a manifest that is only planned, one of these two says what its limits mean.
     request: Request | Slots | None = None
     mistake: str | None = None
+    claims: tuple[str, ...] = ()  # the names of its ResourceClaims, in the pod's namespace
 
     @property
     def gpu_count(self) -> int:
@@ -98,10 +99,20 @@ def read_pod(document: Mapping[str, Any]) -> Pod:
         for entry in status.get("initContainerStatuses") or ()
         if entry.get("state", {}).get("terminated", {}).get("exitCode") == 0 and not starts_over
     }
+    # A claim that is made from a template has its name in the status.
+    claim_names = {
+        entry["name"]: entry["resourceClaimName"]
+        for entry in (*(spec.get("resourceClaims") or ()), *(status.get("resourceClaimStatuses") or ()))
+        if entry.get("resourceClaimName")
+    }
 
     def container(role: str, entry: Mapping[str, Any]) -> Container:
         limits = tuple((entry.get("resources", {}).get("limits") or {}).items())
-        return Container(entry["name"], role, limits, role == "init" and entry["name"] in succeeded)
+        named = (claim_names.get(claim["name"]) for claim in entry.get("resources", {}).get("claims") or ())
+        is_finished = role == "init" and entry["name"] in succeeded
+        return Container(
+            entry["name"], role, limits, is_finished, claims=tuple(dict.fromkeys(filter(None, named)))
+        )
 
     return Pod(
         namespace=metadata["namespace"],

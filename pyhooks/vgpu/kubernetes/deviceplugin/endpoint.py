@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.message import Message
 
 from vgpu.containers.edits import Edits
 from vgpu.errors import VgpuError
+from vgpu.kubernetes import sockets
 from vgpu.kubernetes.deviceplugin import api_pb2
 
 _log = logging.getLogger(__name__)
 _API_VERSION = "v1beta1"
-_WORKERS = 8
 _REGISTER_SECONDS = 10
 
 
@@ -67,16 +64,16 @@ class Endpoint:
     def keep_registered(self) -> None:
         """A restarted kubelet has a new socket, and has deleted ours. One that hung up never calls again."""
         kubelet = self._folder / "kubelet.sock"
-        kubelet_identity = _identity(kubelet)
+        kubelet_identity = sockets.identity(kubelet)
         if kubelet_identity is None:
             raise VgpuError(f"there is no kubelet at {kubelet}", "start it, or give --kubelet-dir")
         is_dropped = self._was_watched and not self._watches
-        if self._registered == (kubelet_identity, _identity(self._socket)) and not is_dropped:
+        if self._registered == (kubelet_identity, sockets.identity(self._socket)) and not is_dropped:
             return
         self.stop()
         self._watches, self._was_watched = set(), False
         self._serve()
-        own_identity = _identity(self._socket)
+        own_identity = sockets.identity(self._socket)
         request = api_pb2.RegisterRequest(
             version=_API_VERSION,
             endpoint=self._socket.name,
@@ -101,24 +98,14 @@ class Endpoint:
             server.stop(grace_seconds).wait()
 
     def _serve(self) -> None:
-        def unary(method: Any, request: type[Message]) -> grpc.RpcMethodHandler[Any, Any]:
-            return grpc.unary_unary_rpc_method_handler(method, request.FromString, _encode)
-
-        handlers = {
-            "GetDevicePluginOptions": unary(self._options, api_pb2.Empty),
-            "GetPreferredAllocation": unary(self._prefer, api_pb2.ChoiceList),
-            "Allocate": unary(self._answer, api_pb2.DeviceIdsList),
-            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._watch, None, _encode),
+        methods = {
+            "GetDevicePluginOptions": sockets.unary(self._options, api_pb2.Empty),
+            "GetPreferredAllocation": sockets.unary(self._prefer, api_pb2.ChoiceList),
+            "Allocate": sockets.unary(self._answer, api_pb2.DeviceIdsList),
+            "ListAndWatch": sockets.stream(self._watch),
         }
-        service = grpc.method_handlers_generic_handler(f"{_API_VERSION}.DevicePlugin", handlers)
-        server = grpc.server(ThreadPoolExecutor(_WORKERS), [service])
-        self._socket.unlink(missing_ok=True)
-        try:
-            server.add_insecure_port(f"unix:{self._socket}")
-        except RuntimeError as error:
-            raise VgpuError(f"cannot listen on {self._socket}", "run as root") from error
-        self._server = server
-        server.start()
+        self._server = sockets.make_server([self._socket], {f"{_API_VERSION}.DevicePlugin": methods})
+        self._server.start()
 
     def _options(self, *_: object) -> api_pb2.Options:
         return api_pb2.Options(get_preferred_allocation_available=self._choose is not None)
@@ -155,19 +142,6 @@ class Endpoint:
                     return
                 sent = self._devices
             yield api_pb2.DeviceList(devices=[_to_device(device) for device in sent])
-
-
-def _encode(message: Message) -> bytes:
-    return message.SerializeToString()
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    """A new file may get its predecessor's inode."""
-    try:
-        found = os.stat(path)
-    except FileNotFoundError:
-        return None
-    return found.st_ino, found.st_mtime_ns
 
 
 def _to_device(device: Device) -> dict[str, object]:

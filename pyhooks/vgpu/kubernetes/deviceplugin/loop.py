@@ -5,15 +5,14 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from vgpu.errors import VgpuError
 from vgpu.hardware.uevents import GpuEvent
 from vgpu.kubernetes.deviceplugin.endpoint import Endpoint
 from vgpu.kubernetes.deviceplugin.node import Node
 from vgpu.kubernetes.probes import note_progress
+from vgpu.kubernetes.retries import Attempts
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Plugin:
         self._rescan_at = 0.0
         self._resync_at = 0.0
         self._pods_changed = False
-        self._problems: dict[str, str] = {}
+        self._attempts = Attempts()
 
     def run(self) -> None:
         """Until `stopping` is set. The slices stay booked."""
@@ -72,19 +71,20 @@ class Plugin:
         now = time.monotonic()
         if now >= self._rescan_at:
             self._rescan_at = now + RESCAN_SECONDS
-            self._attempt("GPUs", self._rescan)
-        is_hurried = (self._pods_changed or self.node.has_unclaimed_slices) and "pods" not in self._problems
+            self._attempts.run("GPUs", self._rescan)
+        has_news = self._pods_changed or self.node.has_unclaimed_slices
+        is_hurried = has_news and not self._attempts.is_failing("pods")
         # A call of the kubelet's may hold the lock through an outage.
         if (is_hurried or now >= self._resync_at) and self.node.lock.acquire(blocking=False):
             try:
                 self._pods_changed = False
-                is_done = self._attempt("pods", self._reconcile)
+                is_done = self._attempts.run("pods", self._reconcile)
             finally:
                 self.node.lock.release()
             self._resync_at = now + (RESYNC_SECONDS if is_done else RETRY_SECONDS)
         # Nothing is offered until it is known what the running pods hold.
-        is_ready = self.node.legacy is not None and self._attempt("kubelet", self._keep_registered)
-        self._attempt("probes", lambda: note_progress(self._probe_folder, is_ready))
+        is_ready = self.node.legacy is not None and self._attempts.run("kubelet", self._keep_registered)
+        self._attempts.run("probes", lambda: note_progress(self._probe_folder, is_ready))
 
     def _rescan(self) -> None:
         if self.node.rescan():
@@ -100,16 +100,3 @@ class Plugin:
     def _keep_registered(self) -> None:
         for endpoint in self.mode.endpoints:
             endpoint.keep_registered()
-
-    def _attempt(self, subject: str, action: Callable[[], None]) -> bool:
-        """A lasting problem is logged once."""
-        try:
-            action()
-        except (VgpuError, OSError) as error:
-            if self._problems.get(subject) != str(error):
-                _log.warning("%s; will try again", error)
-            self._problems[subject] = str(error)
-            return False
-        if self._problems.pop(subject, None):
-            _log.info("back in step with the %s", subject)
-        return True

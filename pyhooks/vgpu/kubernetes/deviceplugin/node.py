@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
-from vgpu.errors import NoRoomError
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.cluster import Cluster
@@ -24,10 +21,6 @@ from vgpu.kubernetes.pods import Pod
 from vgpu.slices.host import Host
 
 _log = logging.getLogger(__name__)
-_T = TypeVar("_T")
-
-ROOM_WAIT_SECONDS = 10.0
-_ROOM_POLL_SECONDS = 0.25
 
 
 class Node:
@@ -88,16 +81,3 @@ class Node:
         strangers = [pod for pod in pods if not pod.has_ended and pod.uid not in owners]
         self.legacy = takeover.survey(strangers, deliveries or (), self.names, list(self.gpus.values()))
         return pods
-
-
-def retry_while_room_is_held(attempt: Callable[[], _T]) -> _T:
-    """A scheduler counts a deleted pod's room as free at once, while its processes may linger."""
-    deadline = time.monotonic() + ROOM_WAIT_SECONDS
-    while True:
-        try:
-            return attempt()
-        except NoRoomError as error:
-            if not error.waiting_helps or time.monotonic() >= deadline:
-                # Placement's hint is about options that a pod does not have.
-                raise NoRoomError(error.problem, "vgpu ps on the node shows what is booked") from error
-        time.sleep(_ROOM_POLL_SECONDS)

@@ -12,7 +12,8 @@ from vgpu.kubernetes import claims
 from vgpu.kubernetes.deviceplugin.deliveries import answer_for
 from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot, choose_slots, merge_slots
-from vgpu.kubernetes.deviceplugin.node import Node, retry_while_room_is_held
+from vgpu.kubernetes.deviceplugin.node import Node
+from vgpu.kubernetes.retries import retry_while_room_is_held
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.place import verify
 from vgpu.placement.room import bookings_by_gpu

@@ -16,8 +16,9 @@ from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
 from vgpu.kubernetes.deviceplugin.hami.annotations import LOCK, PHASE, AnnotationError
 from vgpu.kubernetes.deviceplugin.hami.booking import Booked, book_pod
-from vgpu.kubernetes.deviceplugin.node import Node, retry_while_room_is_held
+from vgpu.kubernetes.deviceplugin.node import Node
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
+from vgpu.kubernetes.retries import retry_while_room_is_held
 
 _log = logging.getLogger(__name__)
 
