@@ -146,7 +146,8 @@ struct fault {
 };
 
 struct books {
-    u64 slot_extent, shared_extent, queue_count, mask_count, pause_count, opens, exports, padding;
+    u64 slot_extent, shared_extent, queue_count, mask_count, pause_count, opens, exports;
+    u64 switches; /* of partition modes; each rewrites the `gpus` file */
     struct gpu_books gpus[MAX_GPUS];
     struct fault kfd_faults[CALL_NUMBERS], drm_faults[CALL_NUMBERS];
     u64 slot_states[MAX_PROCESSES];
@@ -167,6 +168,7 @@ struct machine {
     struct books *books;
     bool has_clock;
     u64 stall_ns; /* of each change of a queue */
+    u64 switches; /* the books' count when `gpus` was read */
     u32 gpu_count;
     struct gpu gpus[MAX_GPUS];
 };
@@ -177,6 +179,8 @@ struct machine {
 
 int machine_open(struct machine *machine, const char *folder);
 void machine_close(struct machine *machine);
+void machine_follow_switches(struct machine *machine);
+bool machine_is_kfd_locked(const struct machine *machine);
 int machine_create_file(const struct machine *machine, const char *folder, u64 number, u64 bytes);
 int machine_open_file(const struct machine *machine, const char *folder, u64 number, int flags);
 void machine_remove_file(const struct machine *machine, const char *folder, u64 number);

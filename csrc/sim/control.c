@@ -10,6 +10,7 @@ EXPORT int vgpusim_write_books(const struct machine *machine, int fd);
 EXPORT int vgpusim_write_buffers(const struct machine *machine, int fd);
 EXPORT int vgpusim_refresh_sysfs(const struct machine *machine);
 EXPORT int vgpusim_reset(const struct machine *machine, bool even_if_in_use);
+EXPORT int vgpusim_note_switch(const struct machine *machine);
 EXPORT int vgpusim_reset_peaks(const struct machine *machine);
 EXPORT int vgpusim_hold_for_graphics(const struct machine *machine, u32 gpu, u64 bytes);
 EXPORT int vgpusim_fail(const struct machine *machine, const char *call, u32 error, u32 count);
@@ -180,9 +181,17 @@ int vgpusim_reset(const struct machine *machine, bool even_if_in_use)
     for (u32 index = 0; index < smaller(machine->books->shared_extent, MAX_SHARED_BUFFERS); index++) {
         machine_remove_file(machine, BUFFER_FILES, shared_token(machine, index).serial);
     }
+    u64 switches = LOAD(&machine->books->switches);
     if (madvise(machine->books, sizeof(struct books), MADV_REMOVE) != 0) {
         memset(machine->books, 0, sizeof(struct books));
     }
+    STORE(&machine->books->switches, switches);
+    return sysfs_refresh(machine);
+}
+
+int vgpusim_note_switch(const struct machine *machine)
+{
+    FETCH_ADD(&machine->books->switches, 1);
     return sysfs_refresh(machine);
 }
 

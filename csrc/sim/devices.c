@@ -42,6 +42,13 @@ static int find_drm_node(const struct machine *machine, u32 node_minor)
     return -1;
 }
 
+/* A switch takes the lock and then looks for processes, so one of the two always sees the other. */
+static int open_kfd(const struct machine *machine)
+{
+    int result = machine_is_kfd_locked(machine) ? -EINVAL : process_join();
+    return result == 0 && machine_is_kfd_locked(machine) ? -EINVAL : result;
+}
+
 static int mark_descriptor(int fd)
 {
     struct stat status;
@@ -57,9 +64,9 @@ static int mark_descriptor(int fd)
     int result;
     if (major(device) == DRM_MAJOR) {
         gpu = find_drm_node(machine, minor(device));
-        result = gpu < 0 ? -ENODEV : 0;
+        result = gpu < 0 ? -ENOENT : 0; /* the node of a partition that the present mode lacks */
     } else {
-        result = process_join();
+        result = open_kfd(machine);
     }
     u64 serial = FETCH_ADD(&machine->books->opens, 1) & SERIAL_MASK;
     u64 offset = OFFSET_MARK << MARK_SHIFT | (u64)(gpu + 1) << GPU_SHIFT | serial;

@@ -94,7 +94,8 @@ HOOK(FILE *, fopen, const char *path, const char *mode)
     char buffer[PATH_MAX];
     find_libc();
     path = redirect(path, buffer);
-    int fd = open_special(AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
+    bool writes_sysfs = mode[0] != 'r' && inside_sysroot(path) && starts_with(inside_sysroot(path), "/sys/");
+    int fd = open_special(AT_FDCWD, path, (writes_sysfs ? O_WRONLY : O_RDONLY) | O_CLOEXEC);
     if (fd == -ENOSYS) {
         return libc.fopen(path, mode);
     }

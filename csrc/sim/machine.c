@@ -37,9 +37,8 @@ int machine_open(struct machine *machine, const char *folder)
     char path[PATH_MAX];
     struct stat status;
     machine->folder = folder;
-    int result = format_path(path, "%s/books", folder) ? read_gpus(machine) : -ENAMETOOLONG;
-    if (result != 0) {
-        return result;
+    if (!format_path(path, "%s/books", folder)) {
+        return -ENAMETOOLONG;
     }
     read_clock(machine);
     int fd = kernel_open(AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NOFOLLOW, 0);
@@ -51,15 +50,37 @@ int machine_open(struct machine *machine, const char *folder)
         ((u64)status.st_size >= sizeof(struct books) || ftruncate(fd, sizeof(struct books)) == 0)) {
         books = kernel_mmap(NULL, sizeof(struct books), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     }
-    result = books == MAP_FAILED ? -errno : 0;
+    int result = books == MAP_FAILED ? -errno : 0;
     close(fd);
-    if (result == 0) {
-        /* On a disk, read-ahead would fill the page cache with the file's holes. */
-        madvise(books, sizeof(struct books), MADV_RANDOM);
-        madvise(books, sizeof(struct books), MADV_DONTDUMP);
-        machine->books = books;
+    if (result != 0) {
+        return result;
+    }
+    /* On a disk, read-ahead would fill the page cache with the file's holes. */
+    madvise(books, sizeof(struct books), MADV_RANDOM);
+    madvise(books, sizeof(struct books), MADV_DONTDUMP);
+    machine->books = books;
+    machine->switches = LOAD(&machine->books->switches);
+    result = read_gpus(machine);
+    if (result != 0) {
+        machine_close(machine);
     }
     return result;
+}
+
+/* For a process that was started before a switch. None had /dev/kfd open then, so none holds an index into `gpus`. */
+void machine_follow_switches(struct machine *machine)
+{
+    u64 switches = LOAD(&machine->books->switches);
+    if (LOAD(&machine->switches) != switches && read_gpus(machine) == 0) {
+        STORE(&machine->switches, switches);
+    }
+}
+
+/* KFD takes no new process during a switch or a reset, nor after a reset that failed. */
+bool machine_is_kfd_locked(const struct machine *machine)
+{
+    char path[PATH_MAX];
+    return format_path(path, "%s/kfd-lock", machine->folder) && syscall(SYS_faccessat, AT_FDCWD, path, F_OK) == 0;
 }
 
 void machine_close(struct machine *machine)

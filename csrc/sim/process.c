@@ -57,7 +57,11 @@ const struct machine *this_machine(void)
         return NULL;
     }
     pthread_once(&machine_once, open_this_machine);
-    return machine_error ? NULL : &machine;
+    if (machine_error) {
+        return NULL;
+    }
+    machine_follow_switches(&machine);
+    return &machine;
 }
 
 struct process *joined_process(void)

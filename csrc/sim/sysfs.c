@@ -26,13 +26,24 @@ static const struct live_file {
     {"gpu_metrics", sensors_write_metrics},
 };
 
+/* vgpu.simulator.resets puts a folder in place of each sensor of a hung card: it opens, and cannot be read. */
+static bool is_regular_file(const char *path)
+{
+    struct stat status;
+    return syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0) == 0 && S_ISREG(status.st_mode);
+}
+
 /* A descriptor with the current figure, or an error. -ENOSYS: the file at `path` is an ordinary one. */
 int sysfs_open_live_file(const struct machine *machine, const char *path, int flags)
 {
     const char *name = strrchr(path, '/') + 1;
+    /* A write would change the file and not the machine. */
+    if (strcmp(name, "current_compute_partition") == 0 && (flags & O_ACCMODE) != O_RDONLY) {
+        return -EROFS;
+    }
     for (size_t i = 0; i < COUNT(live_files); i++) {
         char resolved[PATH_MAX];
-        if (strcmp(name, live_files[i].name) == 0 && realpath(path, resolved)) {
+        if (strcmp(name, live_files[i].name) == 0 && is_regular_file(path) && realpath(path, resolved)) {
             char contents[SMALL_FILE_BYTES];
             *strrchr(resolved, '/') = '\0';
             return open_contents(contents, live_files[i].write(machine, strrchr(resolved, '/') + 1, contents), flags);

@@ -169,6 +169,20 @@ def test_partitions_are_renumbered_in_the_container_and_not_on_the_host(make_sta
     assert masks(station) == {(5, frozenset(range(8))), (2, frozenset(range(8, 16)))}
 
 
+def test_a_spec_is_refused_while_its_card_is_in_another_mode(make_station):
+    station = make_station("mi300x-dpx")
+    start = ["podman", "run", "--rm", *station.create("web", "--gpu=1", *QUARTER)]
+    station.bench.machine.switch_partition(0, "CPX")
+    done = station.run(*start, "-e", "VGPU_ALLOW_UNENFORCED=1", WORK, "sh", "-c", "echo ran")
+    assert done.returncode
+    assert "ran" not in done.stdout
+    assert "a GPU of slice 'web' has gone, or changed its partition mode" in done.stderr
+
+    station.bench.machine.switch_partition(0, "DPX")
+    station.client(*start).allocate(64 * MIB)
+    assert (station.bench.used_bytes(0), station.bench.used_bytes(1) >= 64 * MIB) == (0, True)
+
+
 def test_a_resize_and_an_upgrade_leave_a_container_running_and_able_to_restart(station, monkeypatch):
     bench = station.bench
     device = station.create("web", "--memory=512M", "--cores=25")

@@ -36,6 +36,7 @@ def test_json_describes_each_gpu(tree):
         "numa_node": 0,
         "xgmi_hive": "ffffffffffffffff",
         "excluded": False,
+        "silent": False,
         "bookable_memory_bytes": 191 * GIB,
         "free_memory_bytes": 191 * GIB,
         "free_cus": 304,

@@ -163,7 +163,8 @@ def test_a_lost_gpu_is_unhealthy_and_given_to_nobody(stage):
     wait_for(lambda: health(stage) == ([True, True], 26))
 
 
-def test_a_reset_gpu_is_unhealthy_for_a_while_and_a_hung_one_until_it_is_bound_again(stage, monkeypatch):
+def test_a_reset_gpu_is_unhealthy_for_a_while_and_a_hung_one_until_it_is_bound_again(make_stage, monkeypatch):
+    stage = make_stage("mi300x+mi210").start()  # not one hive
     first, second = (f"/devices/pci0000:00/{gpu.pci_address}/drm/card0" for gpu in stage.gpus)
     stage.plugin.note_gpu_event(GpuEvent("change", first, "none"))
     wait_for(lambda: health(stage) == ([False, True], 13))

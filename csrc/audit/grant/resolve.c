@@ -235,12 +235,23 @@ const char *resolve_visible_devices(const char *value)
     static uint64_t unique_ids[MAX_GPU_NODES];
     list_own_gpus(&own);
     read_unique_ids(unique_ids);
+    /* The exported list means all of the slice's GPUs, also once a partition switch has renumbered the machine's. */
+    if (value && slice_visible_devices(slice) && vgpu_equal(value, slice_visible_devices(slice)))
+        value = NULL;
     list.count =
         vgpu_visible_select_in_slice(value, unique_ids, process.gpu_count, own.indices, own.count, list.indices);
     struct vgpu_text text = vgpu_text_in(process.visible_devices, sizeof process.visible_devices);
     for (uint32_t i = 0; i < list.count; i++)
         vgpu_text_format(&text, "%s%lu", i ? "," : "", (uint64_t)list.indices[i]);
     return list.count ? text.start : unchanged;
+}
+
+static bool has_lost_its_gpus(void)
+{
+    for (uint32_t i = 0; i < process.gpu_count; i++)
+        if (process.gpus[i].shares[0].limit_bytes)
+            return false;
+    return process.gpu_count && !(slices.list[0].grant->flags & VGPU_GRANT_FROM_ENVIRONMENT);
 }
 
 static bool apply_own_variables(const struct resolution *resolution)
@@ -256,7 +267,10 @@ static bool apply_own_variables(const struct resolution *resolution)
             return false;
         gpu->position = gpu->is_granted ? usable_count++ : UNLISTED;
     }
-    if (list.count && !usable_count && resolution->aloud)
+    if (resolution->aloud && has_lost_its_gpus())
+        log_line(LOG_ERROR, "refusing the GPU: the GPUs of slice '%q' are not here, as after a change of partition "
+                            "mode (see vgpu doctor)", grant->name);
+    else if (list.count && !usable_count && resolution->aloud)
         log_line(LOG_ERROR,
                  "refusing the GPU: " VISIBLE_VARIABLE "='%q' selects none of the slice's, '%q' (choose among those "
                  "with HIP_VISIBLE_DEVICES%s)",

@@ -12,6 +12,7 @@ from vgpu.base.units import format_count, format_cu_list, format_size
 from vgpu.cli.frame import add_json_argument, print_json
 from vgpu.errors import VgpuError
 from vgpu.hardware.other_vendors import read_other_gpus
+from vgpu.hardware.readings import SILENCE, is_silent
 from vgpu.hardware.recording import record
 from vgpu.hardware.topology import Gpu, count_hidden_gpus
 from vgpu.host import open_host
@@ -40,15 +41,15 @@ def run(arguments: argparse.Namespace) -> int:
     host = open_host(arguments.simulate)
     if arguments.record is not None:
         _save(record(host.sysroot), arguments.record)
-    gpus, policy = host.gpus(), host.policy()
+    policy = host.policy()
     rooms = survey(host, policy)
     if arguments.json:
-        print_json([_describe(room, outside, policy) for room, outside in rooms])
+        print_json([_describe(host.sysroot, room, outside, policy) for room, outside in rooms])
         return 0
     if rooms:
         _print_table([_capacity_row(room, policy) for room, _ in rooms])
         print()
-        _print_table([_location_row(gpu) for gpu in gpus])
+        _print_table([_location_row(room.gpu) for room, _ in rooms])
     else:
         print("No AMD GPU was found. See vgpu doctor, or try a simulated one with --simulate mi300x.")
     for note in _notes(host.sysroot, [room for room, _ in rooms], policy):
@@ -65,7 +66,7 @@ def _save(text: str, file: str) -> None:
         ) from error
 
 
-def _describe(room: Room, outside: Outside | None, policy: Policy) -> dict[str, object]:
+def _describe(sysroot: Path, room: Room, outside: Outside | None, policy: Policy) -> dict[str, object]:
     gpu, excluded = room.gpu, policy.excludes(room.gpu)
     is_sized = gpu.memory_bytes is not None
     free_cu_mask = 0 if excluded else room.free_cu_mask
@@ -90,6 +91,7 @@ def _describe(room: Room, outside: Outside | None, policy: Policy) -> dict[str, 
         # Text, because JSON readers round 64-bit numbers.
         "xgmi_hive": f"{gpu.hive_id:016x}" if gpu.hive_id else None,
         "excluded": excluded,
+        "silent": is_silent(sysroot, gpu),
         "bookable_memory_bytes": room.card_bytes if is_sized else None,
         "free_memory_bytes": (0 if excluded else room.free_bytes) if is_sized else None,
         "free_cus": free_cu_mask.bit_count(),
@@ -192,7 +194,8 @@ def _gpu_notes(room: Room, policy: Policy) -> Iterator[str]:
 
 
 def _notes(sysroot: Path, rooms: Sequence[Room], policy: Policy) -> list[str]:
-    notes = [f"GPU {room.gpu.index}: {note}." for room in rooms for note in _gpu_notes(room, policy)]
+    notes = [f"GPU {room.gpu.index} {SILENCE}." for room in rooms if is_silent(sysroot, room.gpu)]
+    notes += [f"GPU {room.gpu.index}: {note}." for room in rooms for note in _gpu_notes(room, policy)]
     notes += [
         f"The {other.vendor} GPU at {other.pci_address} is not visible to HIP."
         for other in read_other_gpus(sysroot)

@@ -18,6 +18,7 @@ from vgpu.cli.frame import Parser, UsageError, add_simulate_argument, guarded, p
 
 COMMANDS = {
     "devices": "list the GPUs and what is free on them",
+    "partition": "switch an idle card to another compute partition mode",
     "ps": "show what each GPU, slice and process uses, or what finished slices used",
     "top": "watch the same, live",
     "report": "total what was booked and used, by user, slice or label",

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from vgpu.base.users import user_name
 from vgpu.containers.edits import Edits, Mount
 from vgpu.containers.install import HOOK_NAME
 from vgpu.errors import VgpuError
+from vgpu.hardware.sysfs import node_fingerprints
+from vgpu.registry.record import Record
 from vgpu.slices.environment import HIP_VISIBLE
 
 KIND = "amd.com/vgpu"
@@ -26,11 +29,16 @@ _MAX_SPEC_BYTES = 1 << 20
 _HOOK_TIMEOUT_SECONDS = 60
 
 
-def _make_spec(name: str, edits: Edits, libraries: Path) -> dict[str, Any]:
+def _make_spec(
+    name: str, edits: Edits, libraries: Path, hook_arguments: Sequence[str] = ()
+) -> dict[str, Any]:
     # The hook may run as root in any working folder, so -I and -S keep Python from importing other code.
     package_parent = str(Path(__file__).parents[2])
     start = f"import sys; sys.path.append({package_parent!r}); import vgpu.containers.hook as h; h.main()"
-    hook = {"path": str(libraries / HOOK_NAME), "args": [sys.executable, "-I", "-S", "-c", start]}
+    hook = {
+        "path": str(libraries / HOOK_NAME),
+        "args": [sys.executable, "-I", "-S", "-c", start, *hook_arguments],
+    }
     if os.geteuid() != 0:
         # A rootless runtime ignores a device's hostPath, so the simulator's stand-ins become mounts.
         stand_ins = [node for node in edits.devices if node.host_path != node.container_path]
@@ -66,10 +74,18 @@ def encode_edits(edits: Edits) -> dict[str, Any]:
     }
 
 
-def write_spec(folder: Path, name: str, edits: Edits, libraries: Path) -> None:
+def gpu_check(sysroot: Path, record: Record) -> list[str]:
+    """The arguments with which the hook refuses a container once the render nodes lead to other GPUs."""
+    fingerprints = node_fingerprints(sysroot)
+    return [record.name, str(sysroot), *(fingerprints.get(one.gpu.node, "") for one in record.allocations)]
+
+
+def write_spec(
+    folder: Path, name: str, edits: Edits, libraries: Path, hook_arguments: Sequence[str] = ()
+) -> None:
     if not name[-1].isalnum():
         raise VgpuError(f"{name!r} cannot name a CDI device", "end it with a letter or digit")
-    content = json.dumps(_make_spec(name, edits, libraries), indent=2).encode() + b"\n"
+    content = json.dumps(_make_spec(name, edits, libraries, hook_arguments), indent=2).encode() + b"\n"
     try:
         files.ensure_folder(folder, 0o755)
         with files.closing(files.open_folder(folder)) as opened:

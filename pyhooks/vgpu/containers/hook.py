@@ -1,6 +1,7 @@
 """The createRuntime hook of a CDI spec: with CDI, vgpu's only chance to read the image.
 
-It refuses a program that cannot load the shim, and adds the image's own entries to /etc/ld.so.preload.
+It refuses a program that cannot load the shim, and a spec whose GPUs have changed.
+It adds the image's own entries to /etc/ld.so.preload.
 The runtime has made the container's mounts by now, and has not yet changed its root.
 Specs on disk name this module's `main`, and run it with only the standard library and this package.
 """
@@ -19,6 +20,7 @@ from typing import BinaryIO
 from vgpu.base.text import plain
 from vgpu.containers import layout, selinux
 from vgpu.errors import VgpuError
+from vgpu.hardware.sysfs import node_fingerprints
 from vgpu.preflight.command import MOST_PRELOAD_BYTES, check_program, variable
 
 _ALLOW_VARIABLE = "VGPU_ALLOW_UNENFORCED"
@@ -39,6 +41,10 @@ def main() -> None:
     with contextlib.suppress(OSError):
         flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
         outputs.append(os.open(f"/proc/{state['pid']}/fd/2", flags))
+    # Even an unenforced container is refused: no shim would keep it off another slice's partition.
+    if len(sys.argv) > 1 and (changed := _changed_gpus(*sys.argv[1:])):
+        _say(outputs, changed)
+        sys.exit(1)
     try:
         if process.get("selinuxLabel"):
             # A relabel of the disk may have undone the labels, and an older vgpu set none.
@@ -53,10 +59,24 @@ def main() -> None:
         problem = f"cannot read the container's files: {error}"
     is_allowed = (variable(variables, _ALLOW_VARIABLE) or "").lower() in ("1", "true", "yes", "on")
     outcome = "; running it unenforced" if is_allowed else f" (-e {_ALLOW_VARIABLE}=1 runs it with no limit)"
+    _say(outputs, problem + outcome)
+    sys.exit(0 if is_allowed else 1)
+
+
+def _changed_gpus(name: str, sysroot: str, *fingerprints: str) -> str | None:
+    """The arguments are those of `cdi.gpu_check`. Older specs have none."""
+    if set(fingerprints) <= set(node_fingerprints(Path(sysroot)).values()):
+        return None
+    return (
+        f"a GPU of slice {name!r} has gone, or changed its partition mode or render node"
+        f" (run vgpu container-args {name})"
+    )
+
+
+def _say(outputs: list[int], text: str) -> None:
     for output in outputs:
         with contextlib.suppress(OSError):
-            os.write(output, f"vgpu: {plain(problem)}{outcome}\n".encode())
-    sys.exit(0 if is_allowed else 1)
+            os.write(output, f"vgpu: {plain(text)}\n".encode())
 
 
 def _enter_container(pid: int, root: str) -> None:

@@ -33,7 +33,8 @@ def open_standing(
         libraries = install.install_libraries(parent)
         edits = container_edits(host, lease.id, lease.record, libraries)
         if folder := cdi_folder or lease.record.cdi_dir:
-            cdi.write_spec(Path(folder), lease.record.name, edits, libraries)
+            check = cdi.gpu_check(host.sysroot, lease.record)
+            cdi.write_spec(Path(folder), lease.record.name, edits, libraries, check)
         remember_containers(host, lease, cdi_folder)
         if not images_preloads:
             return edits

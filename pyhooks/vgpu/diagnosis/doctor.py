@@ -20,7 +20,10 @@ from vgpu.containers import install, selinux
 from vgpu.diagnosis.probe import probe
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware import dmem
+from vgpu.hardware.health import is_kfd_locked
+from vgpu.hardware.readings import SILENCE, is_silent
 from vgpu.hardware.topology import count_hidden_gpus
+from vgpu.placement.place import on_present_gpus
 from vgpu.preflight.shim import check_shim
 from vgpu.registry import agents, record
 from vgpu.registry.locations import (
@@ -82,6 +85,12 @@ def _run_check(check: Callable[[Host], Result], host: Host) -> Result:
 
 def _driver(host: Host) -> Result:
     if gpus := host.gpus():
+        fix = "see sudo dmesg | grep -i 'gpu reset'; after a failed one, reboot"
+        if silent := [str(gpu.index) for gpu in gpus if is_silent(host.sysroot, gpu)]:
+            locked = "; KFD takes no new process, on any GPU" * is_kfd_locked(
+                host.sysroot, host.driver_environment()
+            )
+            return Result("failed", f"GPU {', '.join(silent)} {SILENCE}{locked}", fix)
         models = Counter(gpu.title for gpu in gpus)
         listing = ", ".join(f"{count} x {model}" for model, count in models.items())
         return Result("ok", f"{listing}{' (simulated)' if host.machine else ''}")
@@ -195,6 +204,12 @@ def _slices(host: Host) -> Result:
             )
         if entry.record.version != record.VERSION:
             return Result("warning", f"a newer vgpu made slice {entry.name!r}", "upgrade this install too")
+    # A container may lack a GPU that is there.
+    for entry in () if count_hidden_gpus(host.sysroot) else live:
+        try:
+            on_present_gpus(entry.allocations, host.gpus(), entry.name)
+        except NoRoomError as error:
+            return Result("warning", error.problem, error.hint)
     return Result("ok", f"{format_count(len(live), 'slice')} booked")
 
 

@@ -15,6 +15,9 @@ _PROCESS_FOLDERS = ("sys/devices/virtual/kfd/kfd/proc", "sys/class/kfd/kfd/proc"
 # Edge, else junction: the MI300 has only the second.
 _TEMPERATURES = ("temp1_input", "temp2_input")
 _POWERS = ("power1_average", "power1_input")
+_ASLEEP = ("suspending", "suspended", "resuming")
+
+SILENCE = "does not answer: a reset has failed, or is under way"
 
 
 class Sensors(NamedTuple):
@@ -47,6 +50,10 @@ class KfdProcesses:
     def vram_bytes(self, pid: int, gpu_id: int) -> int:
         """There is no file for a GPU that the process cannot see, and so holds nothing on."""
         return self._read(f"{pid}/vram_{gpu_id}") or 0
+
+    def can_use(self, pid: int, gpu_id: int) -> bool:
+        """True for each GPU that its device cgroup allows, whether or not it works there."""
+        return self._read(f"{pid}/vram_{gpu_id}") is not None
 
     def vram_by_pid(self, gpu_id: int) -> dict[int, int]:
         """Of the processes that hold any."""
@@ -88,6 +95,53 @@ def read_sensors(sysroot: Path, gpu: Gpu) -> Sensors:
         _read_first(monitors, _TEMPERATURES, per_unit=1e3),
         _read_first(monitors, _POWERS, per_unit=1e6),
     )
+
+
+def is_silent(sysroot: Path, gpu: Gpu) -> bool:
+    """Whether its card is awake and answers for none of its sensors.
+
+    amdgpu refuses them all during a reset and after one that failed, with a code that depends on the kernel.
+    Some chips never answer for one of them. A card that sleeps is not asked, since that could wake it.
+    """
+    folder = f"{sysroot}/{sysfs.PCI_DEVICES}/{gpu.pci_address}"
+    status_path = f"{folder}/power/runtime_status"
+    if (status := _read_quietly(status_path)) in _ASLEEP:
+        return False
+    if status == "error":  # it could not be woken, or put to sleep
+        return True
+    if (is_busy_refused := _is_refused(f"{folder}/gpu_busy_percent")) is False:
+        return False
+    try:
+        monitors = [f"{folder}/hwmon/{name}" for name in sysfs.list_folder(f"{folder}/hwmon")]
+    except VgpuError:
+        return False
+    refusals = {
+        is_busy_refused,
+        *(_is_refused(f"{one}/{name}") for one in monitors for name in _TEMPERATURES),
+    }
+    # One that has just begun to sleep refuses too.
+    return refusals - {None} == {True} and _read_quietly(status_path) not in _ASLEEP
+
+
+def _is_refused(path: str) -> bool | None:
+    """Only the read reaches the driver. None if the file cannot be opened."""
+    try:
+        file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        os.read(file, 32)
+    except OSError:
+        return True
+    finally:
+        os.close(file)
+    return False
+
+
+def _read_quietly(path: str) -> str | None:
+    with contextlib.suppress(VgpuError):
+        return sysfs.read_text(path)
+    return None
 
 
 def _device_folder(sysroot: Path, gpu: Gpu) -> str:

@@ -31,7 +31,7 @@ _MADE_UP_SYSTEM_BYTES = 256 << 30
 _Properties = dict[str, int]
 
 SYSTEM_FILES = {
-    f"{sysfs.TOPOLOGY}/generation_id": "1\n",
+    sysfs.GENERATION: "1\n",
     f"{sysfs.TOPOLOGY}/system_properties": "platform_oem 0\nplatform_id 0\nplatform_rev 0\n",
 }
 

@@ -11,10 +11,12 @@ from pathlib import Path
 from vgpu.errors import VgpuError
 
 TOPOLOGY = "sys/devices/virtual/kfd/kfd/topology"
+GENERATION = f"{TOPOLOGY}/generation_id"
 PCI_DEVICES = "sys/bus/pci/devices"
 RENDER_NODES = "dev/dri"
 
 _TOPOLOGY_ALIAS = "sys/class/kfd/kfd/topology"
+_FINGERPRINT_KEYS = ("drm_render_minor", "domain", "location_id", "simd_count")
 _FILE_LIMIT_BYTES = 1 << 16  # sysfs serves one page
 # The kernel says "no such figure" with many codes: ENOENT, EPERM, EINVAL, ESRCH, EOPNOTSUPP and more.
 # These four say instead that the read failed, so they must not pass for a missing GPU or process.
@@ -69,6 +71,18 @@ def parse_properties(text: str) -> dict[str, int]:
 
 def read_properties(folder: str | Path) -> dict[str, int]:
     return parse_properties(read_text(f"{folder}/properties") or "")
+
+
+def read_generation(sysroot: Path) -> int | None:
+    """KFD counts each node that comes or goes. It is the only sign of a partition switch."""
+    return read_number(f"{sysroot}/{GENERATION}")
+
+
+def node_fingerprints(sysroot: Path) -> dict[int, str]:
+    """By node number: which render node leads to which part of which card. Renumbering changes none."""
+    folder = topology_folder(sysroot) / "nodes"
+    nodes = {number: read_properties(folder / str(number)) for number in numbered_entries(folder)}
+    return {number: ":".join(str(one.get(key)) for key in _FINGERPRINT_KEYS) for number, one in nodes.items()}
 
 
 def list_folder(folder: str | Path) -> list[str]:

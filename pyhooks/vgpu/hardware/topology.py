@@ -13,6 +13,8 @@ _VRAM_HEAPS = (1, 2)  # behind a large BAR, and behind a small one
 _PARTITION_BITS = 7  # KFD writes a partition's number over the PCI function
 _FEWEST_QUEUES = 2  # of a process that uses HIP: one for its streams, and one that ROCr opens for itself
 _MAX_CUS = 1024  # the most that a KFD mask can name
+# Ends the id of a partition that a stored slice is on, while a partition of another mode has that id.
+FORMER = "-former"
 
 
 class Gpu(NamedTuple):
@@ -68,6 +70,15 @@ class Gpu(NamedTuple):
             return max(1, min(vmids, self.queue_slots // _FEWEST_QUEUES))
         return vmids
 
+    def is_same_as(self, earlier: Gpu) -> bool:
+        """The modes of a card use the same ids for partitions of different sizes."""
+        if self.id != earlier.id:
+            return False
+        if self.partition is None:
+            return True
+        # Older records have no size. KFD works the gpu_id out from it.
+        return self.xcds == earlier.xcds if earlier.xcds else self.gpu_id == earlier.gpu_id
+
     def is_among(self, names: frozenset[str]) -> bool:
         """By index, id or PCI address, in lower case. A card's id or address also names its partitions."""
         name = self.id.lower()
@@ -116,6 +127,11 @@ def find_gpu(gpus: Sequence[Gpu], selector: str) -> Gpu | None:
         return gpus[int(selector)] if int(selector) < len(gpus) else None
     matches = [gpu for gpu in gpus if selector.lower() in (gpu.id.lower(), gpu.pci_address)]
     return matches[0] if len(matches) == 1 else None
+
+
+def is_repartitioned(earlier: Gpu, gpus: Sequence[Gpu]) -> bool:
+    """Whether its card is among `gpus` in another mode."""
+    return any(gpu.pci_address == earlier.pci_address and gpu.xcds != earlier.xcds for gpu in gpus)
 
 
 def _read_nodes(sysroot: Path) -> list[_Node]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from vgpu.base.options import option
 from vgpu.base.units import format_count
 from vgpu.errors import NoRoomError
-from vgpu.hardware.topology import Gpu, find_gpu
+from vgpu.hardware.topology import FORMER, Gpu, find_gpu
 from vgpu.placement.allocation import Allocation, Booking, Turn
 from vgpu.placement.fit import Shortage, find_shortage, fit
 from vgpu.placement.outside import MeasureOutside, Outside
@@ -96,12 +96,19 @@ def on_present_gpus(allocations: Sequence[Allocation], gpus: Sequence[Gpu], name
     """Stored allocations of the slice `name`, on the GPUs as they are now: a reboot may renumber them."""
     present = []
     for allocation in allocations:
-        if (gpu := find_gpu(gpus, allocation.gpu.id)) is None:
-            raise NoRoomError(
-                f"slice {name!r} is on {allocation.gpu.id}, which is not here", "see vgpu devices"
-            )
+        if (gpu := next((gpu for gpu in gpus if gpu.is_same_as(allocation.gpu)), None)) is None:
+            raise _gone(allocation.gpu, gpus, name)
         present.append(allocation._replace(gpu=gpu))
     return present
+
+
+def _gone(stored: Gpu, gpus: Sequence[Gpu], name: str) -> NoRoomError:
+    place = f"slice {name!r} is on {stored.id.removesuffix(FORMER)}"
+    card = frozenset({stored.id.lower().partition("-p")[0]})
+    if any(gpu.is_among(card) and gpu.xcds != stored.xcds for gpu in gpus):
+        fix = "make the slice again, or switch back with vgpu partition"
+        return NoRoomError(f"{place}, whose card is now in another partition mode", fix)
+    return NoRoomError(f"{place}, which is not here", "see vgpu devices")
 
 
 def inside_slice(bounds: Mapping[str, Bound] | None) -> bool:

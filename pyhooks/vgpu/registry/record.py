@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 
 from vgpu.errors import VgpuError
-from vgpu.hardware.topology import Gpu
+from vgpu.hardware.topology import FORMER, Gpu
 from vgpu.placement.allocation import Allocation
 from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
 
@@ -155,12 +155,13 @@ def decode(content: bytes, gpus: Sequence[Gpu]) -> Record:
 def _encode_allocation(allocation: Allocation) -> dict[str, object]:
     optional = {
         **{key: hex(mask) for key in _OPTIONAL_MASKS if (mask := getattr(allocation, key))},
+        "xcds": allocation.gpu.xcds,
         "max_memory_bytes": allocation.max_memory_bytes,
         "max_cus": allocation.max_cus,
         "borrowed_bytes": allocation.borrowed_bytes,
     }
     return {
-        "id": allocation.gpu.id,
+        "id": allocation.gpu.id.removesuffix(FORMER),
         "gpu_id": allocation.gpu.gpu_id or 0,
         "memory_bytes": allocation.memory_bytes,
         "cu_mask": hex(allocation.cu_mask),
@@ -174,13 +175,11 @@ def _encode_allocation(allocation: Allocation) -> dict[str, object]:
 
 def _decode_allocation(stored: object, gpus: Sequence[Gpu]) -> Allocation:
     fields = _typed(stored, dict)
-    name, gpu_id = _typed(fields["id"], str), _count(fields["gpu_id"])
     memory_bytes, booked_bytes = _count(fields["memory_bytes"]), _count(fields["booked_bytes"])
     borrowed_bytes = _count(fields.get("borrowed_bytes", 0))
-    gpu = next((gpu for gpu in gpus if gpu.id == name), None) or Gpu.absent(name)
+    name, gpu_id = _typed(fields["id"], str), _count(fields["gpu_id"])
     return Allocation(
-        # The grant and the ledger know the GPU by the gpu_id that it had when they were written.
-        gpu=gpu if gpu.gpu_id == gpu_id else gpu._replace(gpu_id=gpu_id),
+        gpu=_find_gpu(name, gpu_id, _optional_count(fields.get("xcds")), gpus),
         memory_bytes=memory_bytes,
         cu_mask=_mask(_typed(fields["cu_mask"], str)),
         exclusive=not _typed(fields["shared"], bool),
@@ -193,6 +192,18 @@ def _decode_allocation(stored: object, gpus: Sequence[Gpu]) -> Allocation:
         max_cus=_count(fields.get("max_cus", 0)),
         borrowed_bytes=borrowed_bytes,
     )
+
+
+def _find_gpu(name: str, gpu_id: int, xcds: int | None, gpus: Sequence[Gpu]) -> Gpu:
+    """The grant and the ledger know the GPU by the gpu_id that it had when they were written."""
+    gpu = next((gpu for gpu in gpus if gpu.id == name), None)
+    if gpu is not None and gpu.gpu_id == gpu_id and xcds in (None, gpu.xcds):
+        return gpu
+    stored = Gpu.absent(name)._replace(gpu_id=gpu_id, xcds=xcds)  # type: ignore[arg-type]
+    if gpu is None:
+        return stored
+    # Bookings are matched by id, so this one must not count against the partition that has its id now.
+    return gpu._replace(gpu_id=gpu_id) if gpu.is_same_as(stored) else stored._replace(id=name + FORMER)
 
 
 def _mask(value: object) -> int:

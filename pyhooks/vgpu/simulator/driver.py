@@ -18,6 +18,7 @@ _ARGUMENT_TYPES: dict[str, list[Any]] = {
     "write_buffers": [ctypes.c_int],
     "refresh_sysfs": [],
     "reset": [ctypes.c_bool],
+    "note_switch": [],
     "reset_peaks": [],
     "hold_for_graphics": [ctypes.c_uint32, ctypes.c_uint64],
     "fail": [ctypes.c_char_p, ctypes.c_uint32, ctypes.c_uint32],

@@ -11,6 +11,7 @@ BOOKS = "books"
 PROCESSES = "processes"
 BUFFERS = "buffers"
 STAMP = "stamp"
+KFD_LOCK = "kfd-lock"  # while it exists, /dev/kfd cannot be opened
 CLOCK = "clock"  # only in a machine that has one: the nanoseconds of a stall, as 64 bits
 
 # struct gpu of csrc/sim/books.h: id, render minor, gfx version, chip, CUs, XCDs, bytes, PCI address, APU.

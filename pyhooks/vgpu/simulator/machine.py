@@ -7,7 +7,7 @@ import fcntl
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import vgpu_shim
 from vgpu.hardware import catalogue
@@ -93,8 +93,11 @@ class Machine:
         self._check("refresh_sysfs")
 
     def reset(self) -> None:
-        """Forget peaks, past queues, graphics memory and injected faults."""
+        """Forget peaks, past queues, graphics memory, injected faults and failed resets."""
+        from vgpu.simulator import resets
+
         self._check("reset", _ONLY_IF_IDLE)
+        resets.revive(self.folder, set(self.card_addresses()))
 
     def reset_peaks(self) -> None:
         self._check("reset_peaks")
@@ -110,6 +113,31 @@ class Machine:
     def delay(self, call: str, seconds: float) -> None:
         """Make every ioctl of a name sleep before it acts; 0 ends that."""
         self._check("delay", call.encode(), round(seconds * 1e9))
+
+    def switch_partition(self, gpu: int, mode: str) -> None:
+        """As a write to `current_compute_partition` of this GPU's card, with the kernel's OSErrors."""
+        from vgpu.simulator import partitions
+
+        partitions.switch(self, self.card_addresses()[gpu], mode)
+
+    def hang(self, gpu: int, locks_kfd: bool = True) -> None:
+        """Begin a reset of this GPU's card and its xGMI hive. Unless `recover` follows, it has failed.
+
+        Linux 7.2 leaves KFD locked after that, for all GPUs. Linux 6.12 may unlock it.
+        """
+        from vgpu.simulator import resets
+
+        resets.hang(self.folder, self.card_addresses()[gpu], locks_kfd)
+
+    def recover(self, gpu: int) -> dict[str, str]:
+        """End a reset well. Returns the one uevent that the kernel would send."""
+        from vgpu.simulator import resets
+
+        return resets.recover(self.folder, self.card_addresses()[gpu])
+
+    def card_addresses(self) -> list[str]:
+        """Each GPU's PCI address, in KFD's order."""
+        return [record[7].rstrip(b"\0").decode() for record in self._gpu_records()]
 
     def _check(self, name: str, *arguments: int | bytes) -> None:
         from vgpu.simulator import driver
@@ -135,7 +163,7 @@ class Machine:
                 file.write(stamp)
                 file.truncate()
 
-    def _gpu_records(self) -> list[tuple[int, ...]]:
+    def _gpu_records(self) -> list[tuple[Any, ...]]:
         return list(layout.GPU_RECORD.iter_unpack((self.folder / layout.GPUS).read_bytes()))
 
     def _newest_model(self) -> catalogue.Model | None:

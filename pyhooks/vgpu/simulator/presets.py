@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from vgpu.base.units import MIB
@@ -24,9 +24,11 @@ _CDNA_CAPABILITIES, _RDNA_CAPABILITIES = 0x2C77A280, 0x2807A280
 
 class _Node(NamedTuple):
     number: int  # the CPU is node 0
-    cards: Cards
+    cards: Cards  # with the card's present mode
     card: int
     partition: int
+    gpu_id: int
+    render_minor: int
 
     @property
     def bus(self) -> int:
@@ -39,9 +41,18 @@ class _Node(NamedTuple):
         return 0x4100 << 48 | zlib.crc32(model.key.encode()) if model.has_xgmi else 0
 
 
-def preset_files(groups: Sequence[Cards]) -> dict[str, str]:
-    """File contents by path under the sysroot."""
-    nodes = list(_nodes(groups))
+def card_address(card: int) -> str:
+    return f"0000:{_FIRST_BUS + card:02x}:00.0"
+
+
+def each_card(groups: Sequence[Cards]) -> list[Cards]:
+    return [group for group in groups for _ in range(group.number)]
+
+
+def preset_files(groups: Sequence[Cards], modes: Mapping[int, str | None] | None = None) -> dict[str, str]:
+    """File contents by path under the sysroot. After a switch, `modes` has every card, in KFD's order."""
+    cards = each_card(groups)
+    nodes = list(_nodes(cards, modes or {card: one.mode for card, one in enumerate(cards)}))
     cpu = {"cpu_cores_count": os.cpu_count() or 1, "simd_count": 0, "max_engine_clk_ccompute": 3000}
     system_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     links = [_link(0, node.number, _PCIE, 20) for node in nodes]
@@ -53,19 +64,30 @@ def preset_files(groups: Sequence[Cards]) -> dict[str, str]:
         bank = {"heap_type": _LARGE_BAR_HEAP, "size_in_bytes": size_bytes, "width": 4096, "mem_clk_max": 1300}
         links = [_link(node.number, 0, _PCIE, 20)]
         links += [_peer_link(node, peer) for peer in nodes if peer is not node]
-        # Not the node's number, so that a program that confuses the two fails here too.
-        gpu_id = _FIRST_GPU_ID + 257 * node.number
-        files |= _node_files(node.number, gpu_id, _gpu_properties(node), bank, links)
+        files |= _node_files(node.number, node.gpu_id, _gpu_properties(node), bank, links)
         files |= _pci_files(node)
     return files
 
 
-def _nodes(groups: Sequence[Cards]) -> Iterator[_Node]:
+def _nodes(cards: Sequence[Cards], modes: Mapping[int, str | None]) -> Iterator[_Node]:
+    """As in the kernel, a minor follows from the card and the partition, and a gpu_id also from the mode."""
+    first_nodes = [(card, part) for card, one in enumerate(cards) for part in range(one.partitions)]
+    spare_nodes = [
+        (card, part)
+        for card, one in enumerate(cards)
+        if one.mode
+        for part in range(one.partitions, one.model.xcds)
+    ]
+    places = {node: place for place, node in enumerate([*first_nodes, *spare_nodes])}
     number = 0
-    for card, cards in enumerate(group for group in groups for _ in range(group.number)):
-        for partition in range(cards.partitions):
+    for card, mode in modes.items():
+        present = cards[card]._replace(mode=mode)
+        for partition in range(present.partitions):
             number += 1
-            yield _Node(number, cards, card, partition)
+            place = places[card, partition]
+            # Not the node's number, so that a program that confuses the two fails here too.
+            gpu_id = _FIRST_GPU_ID + 257 * (place + 1) + (present.partitions - cards[card].partitions)
+            yield _Node(number, present, card, partition, gpu_id, FIRST_RENDER_MINOR + place)
 
 
 def _gpu_properties(node: _Node) -> dict[str, int]:
@@ -94,7 +116,7 @@ def _gpu_properties(node: _Node) -> dict[str, int]:
         "device_id": model.device_ids[0],
         "location_id": node.bus << 8 | node.partition,
         "domain": 0,
-        "drm_render_minor": FIRST_RENDER_MINOR + node.number - 1,
+        "drm_render_minor": node.render_minor,
         "hive_id": node.hive_id,
         "num_sdma_engines": 2,
         "num_sdma_xgmi_engines": 6 if model.has_xgmi and partitions == 1 else 0,
@@ -154,4 +176,4 @@ def _pci_files(node: _Node) -> dict[str, str]:
             "current_memory_partition": "NPS1",
             "available_memory_partition": "NPS1",
         }
-    return {f"{sysfs.PCI_DEVICES}/0000:{node.bus:02x}:00.0/{name}": f"{files[name]}\n" for name in files}
+    return {f"{sysfs.PCI_DEVICES}/{card_address(node.card)}/{name}": f"{files[name]}\n" for name in files}

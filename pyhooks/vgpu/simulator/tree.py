@@ -47,7 +47,7 @@ def build_machine(spec: Spec, folder: Path) -> None:
     else:
         replay(spec.recording, sysroot)
         shutil.rmtree(sysroot / sysfs.RENDER_NODES)
-    gpus = [_with_address(gpu) for gpu in read_gpus(sysroot)]
+    gpus = complete_topology(sysroot)
     minors = range(FIRST_RENDER_MINOR, FIRST_RENDER_MINOR + MAX_GPUS)
     if any(gpu.render_minor not in minors for gpu in gpus):
         raise SimulatorError(
@@ -59,21 +59,17 @@ def build_machine(spec: Spec, folder: Path) -> None:
     cards: dict[str | None, list[Gpu]] = {}
     for gpu in gpus:
         cards.setdefault(gpu.pci_address, []).append(gpu)
-        node_folder = sysroot / sysfs.TOPOLOGY / "nodes" / str(gpu.node)
-        _add_caches(node_folder)
-        # KFD has this folder also when it is empty, and the SMI libraries fail without it.
-        (node_folder / "p2p_links").mkdir(exist_ok=True)
     for number, partitions in enumerate(cards.values()):
         _add_card(sysroot, number, partitions)
         nodes |= _add_drm_devices(sysroot, partitions)
-    (folder / layout.GPUS).write_bytes(b"".join(_gpu_record(sysroot, gpu) for gpu in gpus))
+    (folder / layout.GPUS).write_bytes(gpu_records(sysroot, gpus))
     if spec.stall_us is not None:
         (folder / layout.CLOCK).write_bytes((spec.stall_us * 1000).to_bytes(8, sys.byteorder))
 
     shared_folders = [folder / layout.PROCESSES, folder / layout.BUFFERS, sysroot / _KFD / "proc"]
     for path in shared_folders:
         path.mkdir()
-    _ignore_umask(folder)
+    ignore_umask(folder)
     for path in [*shared_folders, *(sysroot / sysfs.PCI_DEVICES).iterdir()]:
         path.chmod(0o777)
     for name, size_bytes in nodes.items():
@@ -82,6 +78,30 @@ def build_machine(spec: Spec, folder: Path) -> None:
     _create(folder / layout.STAMP, 0, 0o666)
     (folder / layout.STAMP).write_bytes(layout.current_stamp())
     folder.chmod(0o1777)
+
+
+def complete_topology(sysroot: Path) -> list[Gpu]:
+    """Adds what the runtime needs of each node, and returns the GPUs."""
+    gpus = [_with_address(gpu) for gpu in read_gpus(sysroot)]
+    for gpu in gpus:
+        node_folder = sysroot / sysfs.TOPOLOGY / "nodes" / str(gpu.node)
+        _add_caches(node_folder)
+        # KFD has this folder also when it is empty, and the SMI libraries fail without it.
+        (node_folder / "p2p_links").mkdir(exist_ok=True)
+    return gpus
+
+
+def gpu_records(sysroot: Path, gpus: Sequence[Gpu]) -> bytes:
+    return b"".join(_gpu_record(sysroot, gpu) for gpu in gpus)
+
+
+def add_partition_devices(sysroot: Path, partitions: Sequence[Gpu]) -> None:
+    """For those that a card has for the first time. They stay when it changes to a mode that lacks them."""
+    new = [gpu for gpu in partitions if not (sysroot / f"sys/class/drm/renderD{gpu.render_minor}").exists()]
+    for name, size_bytes in _add_drm_devices(sysroot, new, has_first=False).items():
+        _create(sysroot / name, size_bytes, _NODE_MODE)
+    if new:
+        ignore_umask(sysroot / "sys/devices/platform")
 
 
 def _with_address(gpu: Gpu) -> Gpu:
@@ -150,13 +170,13 @@ def _add_card(sysroot: Path, number: int, partitions: Sequence[Gpu]) -> None:
     _link(sysroot, f"sys/bus/pci/drivers/amdgpu/{gpu.pci_address}", folder)
 
 
-def _add_drm_devices(sysroot: Path, partitions: Sequence[Gpu]) -> dict[str, int]:
+def _add_drm_devices(sysroot: Path, partitions: Sequence[Gpu], has_first: bool = True) -> dict[str, int]:
     """Returns the sizes of their nodes by path. As in the kernel, later partitions are platform devices."""
     nodes = {}
     for gpu in partitions:
         render_minor = gpu.render_minor or 0
         card_minor = render_minor - FIRST_RENDER_MINOR
-        is_first = gpu is partitions[0]
+        is_first = has_first and gpu is partitions[0]
         device = (
             f"{sysfs.PCI_DEVICES}/{gpu.pci_address}"
             if is_first
@@ -192,7 +212,7 @@ def _create(path: Path, size_bytes: int, mode: int) -> None:
     path.chmod(mode)
 
 
-def _ignore_umask(folder: Path) -> None:
+def ignore_umask(folder: Path) -> None:
     for parent, _, names in os.walk(folder):
         os.chmod(parent, 0o755)
         for name in names:

@@ -13,6 +13,8 @@ from vgpu.base.options import option
 from vgpu.base.units import format_size
 from vgpu.base.users import user_name
 from vgpu.errors import NoRoomError, VgpuError
+from vgpu.hardware.readings import SILENCE, is_silent
+from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.fit import check_ceilings, takes_what_is_left
 from vgpu.placement.outside import MeasureOutside
@@ -165,10 +167,15 @@ def make_offer(
         time_limits.check_maxima(limits, caps, uid)
     request, bounds = choice.narrow(request, host.gpus(), outer.bounds)
 
-    def place_beside(others: Sequence[Booking]) -> list[Allocation]:
-        return place(request, host.gpus(), others, policy, uid=uid, bounds=bounds, measure_outside=measure)
+    def place_on(gpus: Sequence[Gpu]) -> list[Allocation]:
+        def place_beside(others: Sequence[Booking]) -> list[Allocation]:
+            return place(request, gpus, others, policy, uid=uid, bounds=bounds, measure_outside=measure)
 
-    allocations = choice.in_order(request, _place_gently(host, live, parent, place_beside))
+        return _place_gently(host, live, parent, place_beside)
+
+    reachable = [gpu for gpu in host.gpus() if not policy.excludes(gpu) and (not bounds or gpu.id in bounds)]
+    allocations, silence_warnings = _avoiding_silent_gpus(host, request, reachable, place_on)
+    allocations = choice.in_order(request, allocations)
     for position, one in enumerate(allocations):
         check_ceilings(asked, one)
         if bound := (outer.bounds or {}).get(one.gpu.id):
@@ -184,7 +191,12 @@ def make_offer(
         is_locked=description.is_locked,
     )
     content = time_limits.with_time_limits(content, limits)
-    warnings = [*request.notes, *choice.warnings, *placement_warnings(allocations, bookings)]
+    warnings = [
+        *request.notes,
+        *choice.warnings,
+        *silence_warnings,
+        *placement_warnings(allocations, bookings),
+    ]
     warnings += elastic.warnings(host, content, uid, policy)
     if not outer.is_slice:
         warnings += _recall_warnings(allocations, bookings, policy)
@@ -233,6 +245,22 @@ def outside_warnings(
         room = find_room(one.gpu, bookings, policy, outside=measured[one.gpu.id])
         if room.lost_bytes and one.memory_bytes >= room.free_bytes:
             yield f"the slice gets only {format_size(room.free_bytes)} of GPU {one.gpu.index}: {room.outside}"
+
+
+def _avoiding_silent_gpus(
+    host: Host,
+    request: Request,
+    reachable: Sequence[Gpu],
+    place_on: Callable[[Sequence[Gpu]], list[Allocation]],
+) -> tuple[list[Allocation], list[str]]:
+    """Only the chosen cards are asked at first. One that is named, or is needed, is used with a warning."""
+    allocations = place_on(host.gpus())
+    silent = [one.gpu for one in allocations if is_silent(host.sysroot, one.gpu)]
+    if silent and not request.gpu_selectors:
+        answering = [gpu for gpu in reachable if not is_silent(host.sysroot, gpu)]
+        if len(answering) >= request.gpu_count:
+            return place_on(answering), []
+    return allocations, [f"GPU {gpu.index} {SILENCE} (see vgpu doctor)" for gpu in silent]
 
 
 def _place_gently(

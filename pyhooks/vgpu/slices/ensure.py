@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vgpu.base.units import Share
 from vgpu.errors import VgpuError
 from vgpu.placement.allocation import Allocation
+from vgpu.placement.place import on_present_gpus
 from vgpu.registry.entry import Entry
 from vgpu.registry.record import Record
 from vgpu.request.parse import Request
@@ -35,7 +36,8 @@ def ensure(host: Host, request: Request, description: Description, user: str | i
         raise VgpuError(f"slice {entry.name!r} is not a standing slice", "choose another name")
     present = entry.writable_record("change")._replace(allocations=entry.allocations)
     if not request.gpu_selectors and request.gpu_count == len(entry.allocations):
-        request = request._replace(gpu_selectors=tuple(one.gpu.id for one in entry.allocations))
+        allocated = on_present_gpus(entry.allocations, host.gpus(), entry.name)
+        request = request._replace(gpu_selectors=tuple(one.gpu.id for one in allocated))
     wanted = make_offer(host, live, request, description, uid, is_standing=True, instead_of=entry).record
     if os.geteuid() != 0:
         wanted = wanted._replace(is_locked=present.is_locked)

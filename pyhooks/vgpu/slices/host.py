@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vgpu.base.options import option
 from vgpu.errors import VgpuError
+from vgpu.hardware.sysfs import read_generation
 from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.placement.admin_file import load_policy
 from vgpu.placement.allocation import Booking
@@ -38,15 +39,22 @@ class Host:
         self, sysroot: Path, state: State, environ: Mapping[str, str], machine: Machine | None = None
     ) -> None:
         self.sysroot = sysroot
-        self.registry = Registry(state, sysroot, self.gpus, self.policy)
+        self.registry = Registry(state, sysroot, self.current_gpus, self.policy)
         self.environ = with_gpus_renumbered(environ)
         self.machine = machine
         self._gpus: list[Gpu] | None = None
+        self._generation: int | None = None
         self._choice: Choice | None = None
 
     def gpus(self) -> list[Gpu]:
-        if self._gpus is None:
-            self._gpus = read_gpus(self.sysroot)
+        """As they were when the registry was last read, so that they agree with its slices."""
+        return self.current_gpus() if self._gpus is None else self._gpus
+
+    def current_gpus(self) -> list[Gpu]:
+        """Reads them again if a card has come, gone or changed its partition mode."""
+        generation = read_generation(self.sysroot)
+        if self._gpus is None or generation != self._generation:
+            self._gpus, self._generation = read_gpus(self.sysroot), generation
         return self._gpus
 
     def require_gpus(self) -> list[Gpu]:
@@ -95,6 +103,10 @@ class Host:
         from vgpu.simulator.runtime import find_runtime
 
         return self.machine.find_runtime(self.environ) if self.machine else find_runtime(self.environ)
+
+    def driver_environment(self) -> Mapping[str, str]:
+        """For a helper process that opens this machine's devices, and loads no runtime."""
+        return self.machine.driver_environment(os.environ) if self.machine else os.environ
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """What a program needs to use this machine, and a vgpu command to find the same one."""

@@ -101,7 +101,8 @@ def join(
         # The mounts of a slice's containers would lose their files.
         is_in_use = entry.is_held or offer.record.has_containers
         is_outdated = entry.record is None or _terms(offer.record) != _terms(entry.record)
-        if entry.grant is None or (is_outdated and not is_in_use):
+        is_useless = entry.grant is None or _has_old_gpu_ids(entry, offer.record.allocations)
+        if is_useless or (is_outdated and not is_in_use):
             change.renew(entry, offer.record)
         elif entry.record and entry.record.end_reason != offer.record.end_reason:
             change.update(entry, entry.record._replace(end_reason=None, end_reason_at=None))
@@ -112,6 +113,11 @@ def join(
     return when_there_is_room(
         host, lambda live, _: _offer(host, live, name), take, wait_seconds, on_wait, wish
     )
+
+
+def _has_old_gpu_ids(entry: Entry, present: Sequence[Allocation]) -> bool:
+    """A GPU that KFD has removed and added again, as in a switch and back, may have another."""
+    return [one.gpu.gpu_id for one in entry.allocations] != [one.gpu.gpu_id for one in present]
 
 
 def _terms(content: record.Record) -> bytes:
@@ -140,7 +146,13 @@ def _offer(host: Host, live: Sequence[Entry], name: str) -> Offer:
     if entry.grant_inode is None:
         allocations = [_after_reboot(host, allocation, others) for allocation in allocations]
     _check_within_reach(host, entry, allocations)
-    if entry.is_held or (content.has_containers and entry.grant):
+    has_old_gpu_ids = _has_old_gpu_ids(entry, allocations)
+    if entry.is_held and has_old_gpu_ids:
+        raise VgpuError(
+            f"cannot join slice {name!r}: the driver has renumbered its GPU",
+            "end its processes, and try again",
+        )
+    if entry.is_held or (content.has_containers and entry.grant and not has_old_gpu_ids):
         content = content._replace(allocations=tuple(allocations))
     else:
         # An idle slice gets a fresh grant if a resize or a reboot has outdated its variables.

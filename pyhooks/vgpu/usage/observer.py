@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from vgpu.base.users import owner_name
 from vgpu.hardware.pids import PidMap
 from vgpu.hardware.readings import KfdProcesses
+from vgpu.hardware.sysfs import read_generation
 from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.registry import agents
 from vgpu.registry.locations import state_errors
@@ -19,7 +20,7 @@ from vgpu.usage.builder import Builder
 from vgpu.usage.snapshot import Snapshot
 from vgpu.usage.sources import read_registry
 
-# Switching a card's partitions may send no uevent.
+# KFD's generation does not count a render node that comes or goes.
 RESCAN_SECONDS = 60.0
 
 _Ledgers = list[tuple[unregistered.Mapped, Mapping[str, str]]]
@@ -32,6 +33,7 @@ class Observer:
         self._host = host
         self._gpus: dict[str, Gpu] | None = None
         self._rescan_at = 0.0
+        self._generation: int | None = None
         self._pids = PidMap()
         self._meter = BusyMeter()
         self._ledgers: dict[tuple[int, int], _Ledgers] = {}
@@ -46,7 +48,8 @@ class Observer:
         Without the lists of processes and refusals it is faster, and its totals are the same.
         """
         sysroot = self._host.usage_root()
-        if self._gpus is None or time.monotonic() >= self._rescan_at:
+        earlier, self._generation = self._generation, read_generation(sysroot)
+        if self._gpus is None or earlier != self._generation or time.monotonic() >= self._rescan_at:
             # Forget the old list first, so that a scan that fails is tried again at the next snapshot.
             self._gpus, self._rescan_at = None, time.monotonic() + RESCAN_SECONDS
             self._gpus = {gpu.id: gpu for gpu in read_gpus(sysroot)}

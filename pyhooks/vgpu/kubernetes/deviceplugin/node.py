@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from vgpu.hardware.topology import Gpu
+from vgpu.hardware.topology import Gpu, is_repartitioned
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.cluster import Cluster
 from vgpu.kubernetes.deviceplugin import checkpoint
@@ -33,7 +33,7 @@ class Node:
         self.kubelet_folder = kubelet_folder
         self.host = open_host()
         self.gpus: dict[str, Gpu] = {}
-        """By id: all that were ever offered, so also the lost ones."""
+        """By id: all that were offered, also the lost ones, but not those of an earlier partition mode."""
         self.health = Health()
         self.names = takeover.GpuNames()
         self.legacy: takeover.Legacy | None = None
@@ -47,16 +47,18 @@ class Node:
         self.rescan()
 
     def rescan(self) -> bool:
-        """True if a GPU came, or changed its health."""
+        """True if a GPU came, or changed its health or its partition mode."""
         host = self._open_host()
         policy = host.policy()
-        self.gpus = self.gpus | {gpu.id: gpu for gpu in host.gpus() if not policy.excludes(gpu)}
+        kept = {name: gpu for name, gpu in self.gpus.items() if not is_repartitioned(gpu, host.gpus())}
+        has_switched = len(kept) < len(self.gpus)
+        self.gpus = kept | {gpu.id: gpu for gpu in host.gpus() if not policy.excludes(gpu)}
         self.host = host
         before, self._troubles = self._troubles, {name: self.trouble(gpu) for name, gpu in self.gpus.items()}
         for name, trouble in self._troubles.items():
             if trouble != before.get(name):
                 _log.warning("%s %s", name, trouble or "is healthy again")
-        return self._troubles != before
+        return has_switched or self._troubles != before
 
     def trouble(self, gpu: Gpu) -> str | None:
         """Why no new container may have this GPU, worded to follow its name."""

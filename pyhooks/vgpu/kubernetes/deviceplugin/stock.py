@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from vgpu.errors import NoRoomError, VgpuError
+from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.deviceplugin.deliveries import answer_for
 from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
@@ -15,7 +16,7 @@ from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot, cho
 from vgpu.kubernetes.deviceplugin.node import Node
 from vgpu.kubernetes.retries import retry_while_room_is_held
 from vgpu.placement.allocation import Allocation, Booking
-from vgpu.placement.place import verify
+from vgpu.placement.place import on_present_gpus, verify
 from vgpu.placement.room import bookings_by_gpu
 from vgpu.registry.entry import Entry, bookings_of
 from vgpu.slices.elastic import with_lending
@@ -30,7 +31,7 @@ class StockMode:
         self._node = node
         self._layouts = layouts
         self._slots: dict[str, Slot] = {}
-        self._divided: set[str] = set()
+        self._divided: dict[str, Gpu] = {}
         misfits = self._divide_new_gpus()
         if misfits and not self._slots:
             raise misfits[0]
@@ -72,7 +73,8 @@ class StockMode:
 
     def _book(self, slots: Sequence[Slot]) -> Answer:
         host, names = self._node.host, [slot.id for slot in slots]
-        allocations = self._merge(slots)
+        # On the GPUs as they are now, since a switch of another card renumbers them.
+        allocations = on_present_gpus(merge_slots(slots), host.current_gpus(), slots[0].resource)
         content = claims.new_pod_record(slots[0].resource.partition("/")[2], allocations, host.policy())
         content = with_lending(content, slots[0].lend)._replace(labels={_SLOTS: " ".join(names)})
         with host.transaction() as change:
@@ -87,17 +89,20 @@ class StockMode:
         _log.info("made %s of %s", content.name, ", ".join(names))
         return answer_for(host, slice_id, content)
 
-    def _merge(self, slots: Sequence[Slot]) -> list[Allocation]:
-        """On the GPUs as they are now, since a reset may renumber them."""
-        return [one._replace(gpu=self._node.gpus[one.gpu.id]) for one in merge_slots(slots)]
-
     def _divide_new_gpus(self) -> list[LayoutError]:
         """One GPU that its layout does not fit, such as a display adapter, must not stop the others."""
-        misfits = []
-        for name, gpu in self._node.gpus.items():
+        misfits, gpus = [], self._node.gpus
+        # A change of partition mode ends a card's slots.
+        self._divided = {
+            name: gpu for name, gpu in self._divided.items() if name in gpus and gpus[name].is_same_as(gpu)
+        }
+        self._slots = {
+            name: slot for name, slot in self._slots.items() if slot.allocation.gpu.id in self._divided
+        }
+        for name, gpu in gpus.items():
             if name in self._divided:
                 continue
-            self._divided.add(name)
+            self._divided[name] = gpu
             try:
                 slots = self._layouts.divide(self._node.cluster.node, gpu, self._node.host.policy())
             except LayoutError as error:
@@ -124,7 +129,7 @@ class StockMode:
         """What the kubelet does not count: an earlier layout or plugin, vgpu-run, resizes and loans."""
         bookings = bookings_of(entry for entry in live if not self._has_slots(entry))
         for entry in filter(self._has_slots, live):
-            slots = self._merge([self._slots[name] for name in _slots_of(entry)])
+            slots = merge_slots(self._slots[name] for name in _slots_of(entry))
             slots_bytes = {one.gpu.id: one.memory_bytes for one in slots}
             for one in (booking.allocation for booking in bookings_of([entry])):
                 if (added_bytes := one.held_bytes - slots_bytes.get(one.gpu.id, 0)) > 0:
