@@ -13,7 +13,7 @@ MODES = ("SPX", "DPX", "TPX", "QPX", "CPX")
 
 
 def available_modes(sysroot: Path, pci_address: str) -> list[str]:
-    """None are listed for a card that cannot be switched, such as a virtual function."""
+    """Empty for a card that has no modes, or whose driver cannot switch them."""
     text = sysfs.read_text(sysroot / sysfs.PCI_DEVICES / pci_address / "available_compute_partition") or ""
     return [word for word in text.replace(",", " ").split() if word in MODES]
 
