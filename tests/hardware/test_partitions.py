@@ -8,14 +8,10 @@ import shutil
 import pytest
 
 from cli.commands import assert_refused, host_of
-from compatibility.stored import container_variables
-from support import hip, wait_for
-from support.bench import Launcher
-from support.client import GIB, MIB, OUT_OF_MEMORY
+from support.partitions import assert_gets_no_gpu, container_of, where_it_runs
 from vgpu.diagnosis import doctor
 from vgpu.errors import VgpuError
 from vgpu.hardware import partitions
-from vgpu.hardware.topology import read_gpus
 from vgpu.host import open_host
 from vgpu.registry import record
 from vgpu.request.parse import parse_request
@@ -23,35 +19,10 @@ from vgpu.slices import book, partition, standing, update
 from vgpu.usage.observer import Observer
 
 OTHER_MODE = "whose card is now in another partition mode"
-REFUSED = "are not here, as after a change of partition mode"
 
 
 def create(host, name, gpu, **sizing):
     standing.create(host, parse_request(gpu=gpu.id, **{"memory": "1G", **sizing}), book.Description(name))
-
-
-def where_it_runs(bench, client):
-    """By the driver's books: the id and CU count of the GPU that a client fills to 1 GiB, and its masks."""
-    hip.stream(client)
-    assert client.fill(first_bytes=256 * MIB, last_bytes=256 * MIB, most_blocks=8).error == OUT_OF_MEMORY, (
-        client.stderr
-    )
-    books = bench.machine.books()
-    (used,) = [gpu for gpu in books.gpus if gpu.vram_bytes]
-    assert GIB // 2 < used.vram_bytes <= GIB
-    masks = {queue.mask for queue in books.compute_queues if queue.live}
-    client.finish()
-    wait_for(lambda: not bench.machine.books().processes, "the client to leave the driver")
-    return read_gpus(bench.sysroot)[used.index].id, used.cus, masks
-
-
-def assert_gets_no_gpu(bench, client):
-    bench.machine.reset()
-    assert client.try_allocate(MIB) != 0
-    assert any(REFUSED in message for message in client.messages), client.stderr
-    client.finish()
-    books = bench.machine.books()
-    assert (books.queues, {gpu.peak_vram_bytes for gpu in books.gpus}) == ([], {0})
 
 
 def test_old_grants_stay_off_the_new_nodes_and_work_again_after_a_switch_back(make_bench):
@@ -61,9 +32,7 @@ def test_old_grants_stay_off_the_new_nodes_and_work_again_after_a_switch_back(ma
     done = bench.vgpu("create", "web", "--gpu=1", "--memory=1G", "--cus=16", "--cdi-dir=cdi")
     assert done.returncode == 0, done.stderr
     edits = json.loads((bench.folder / "cdi/vgpu-web.json").read_text())["devices"][0]["containerEdits"]
-    variables = dict(variable.split("=", 1) for variable in edits["env"])
-    mounts = {mount["containerPath"]: mount["hostPath"] for mount in edits["mounts"]}
-    container = Launcher(bench, container_variables(bench.folder, variables, mounts))
+    container = container_of(bench, edits)
     # Two shells in slices: neither has opened the driver, so neither keeps anyone from switching.
     shell, neighbour = (
         bench.run_client("--gpu", gpu.id, "--memory=1G", "--cu-mask=0:16-31") for gpu in (old, other)

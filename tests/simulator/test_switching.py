@@ -74,9 +74,9 @@ def test_a_failed_reset_silences_the_hive_and_locks_kfd(make_bench):
     machine.hang(1)
     machine.refresh_sysfs()
     assert answers() == [False, False, True]
-    assert read_gpus(bench.sysroot) == bench.gpus
+    assert [gpu.gpu_id for gpu in read_gpus(bench.sysroot)] == [gpu.gpu_id for gpu in bench.gpus]
     assert open_error(client, "/dev/kfd") == errno.EINVAL
-    assert refusal(machine, 0, "CPX") == errno.EBUSY
+    assert refusal(machine, 0, "CPX") == errno.EPERM
     machine.reset()
     assert answers() == [True] * 3
     assert open_error(client, "/dev/kfd") == 0

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,15 +29,30 @@ def switch(machine: Machine, address: str, mode: str) -> None:
         raise _error(errno.EACCES)
     if mode not in available:
         raise _error(errno.EINVAL)
-    if mode == _mode(sysroot, address):
+    present = sysfs.read_text(sysroot / sysfs.PCI_DEVICES / address / MODE_FILE)
+    if present is None:  # it is being reset
+        raise _error(errno.EPERM)
+    if mode == present:
         return
     if not os.access(sysroot / sysfs.TOPOLOGY, os.W_OK):  # the machine's maker stands in for root
         raise _error(errno.EACCES)
     groups = parse_spec(machine.spec).cards
-    cards = {card_address(card): card for card in range(len(each_card(groups)))}
     with _kfd_locked(machine), tempfile.TemporaryDirectory(prefix=".draft-", dir=machine.folder) as draft:
-        others = {cards[one]: _mode(sysroot, one) for one in machine.card_addresses() if one != address}
-        _replace_nodes(machine, Path(draft), groups, others | {cards[address]: mode}, address)
+        modes = _modes_after(each_card(groups), machine.card_addresses(), address, mode)
+        _replace_nodes(machine, Path(draft), groups, modes, address)
+
+
+def _modes_after(
+    cards: Sequence[Cards], node_addresses: Sequence[str], address: str, mode: str
+) -> dict[int, str | None]:
+    """By card, in KFD's new order. The other cards' modes follow from their numbers of nodes."""
+    numbers = {card_address(number): number for number in range(len(cards))}
+    modes: dict[int, str | None] = {}
+    for other, count in Counter(one for one in node_addresses if one != address).items():
+        model = cards[numbers[other]].model
+        fitting = (name for name, xcds in model.xcds_per_partition.items() if xcds * count == model.xcds)
+        modes[numbers[other]] = next(fitting, None)
+    return modes | {numbers[address]: mode}
 
 
 def _replace_nodes(
@@ -75,10 +91,6 @@ def _kfd_locked(machine: Machine) -> Iterator[None]:
         yield
     finally:
         lock.unlink(missing_ok=True)
-
-
-def _mode(sysroot: Path, address: str) -> str | None:
-    return sysfs.read_text(sysroot / sysfs.PCI_DEVICES / address / MODE_FILE)
 
 
 def _error(number: int) -> OSError:

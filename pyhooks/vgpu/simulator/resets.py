@@ -10,7 +10,8 @@ from vgpu.hardware import sysfs
 from vgpu.hardware.topology import read_gpus
 from vgpu.simulator import layout
 
-_SENSORS = ("gpu_busy_percent", "gpu_metrics", "hwmon/*/*_input", "hwmon/*/*_average")
+# Linux 7.2 refuses the partition modes too, though only until the reset has ended.
+_SENSORS = ("gpu_busy_percent", "gpu_metrics", "hwmon/*/*_input", "hwmon/*/*_average", "current_*_partition")
 _KEPT = ".answer"
 
 
