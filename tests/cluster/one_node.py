@@ -66,9 +66,10 @@ class OneNode:
         eventually(lambda: self.api.answers(default_account) and self.api.answers(NODE), "the node")
         eventually(lambda: not self.api.call(NODE)["spec"].get("taints"), "the node to be ready")
 
-    def restart_kubelet(self):
+    def restart_kubelet(self, meanwhile=lambda: None):
         os.killpg(self._daemons["kubelet"].pid, signal.SIGKILL)
         self._daemons["kubelet"].wait()
+        meanwhile()
         self._start_kubelet()
 
     def logs(self):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import select
 import shutil
 import socket
 import sys
@@ -82,7 +83,8 @@ class Rig(OneNode):
         file = self.folder / "values.yaml"
         file.write_text(json.dumps({**setup, **values}))
         self.run("helm", "upgrade", "--install", "vgpu", CHART, "-n", NAMESPACE, "-f", file, "--wait")
-        eventually(lambda: self.allocatable(resource), f"the node to offer {resource}")
+        if resource:
+            eventually(lambda: self.allocatable(resource), f"the node to offer {resource}")
         self._values = values
 
     def allocatable(self, resource):
@@ -150,6 +152,10 @@ class Rig(OneNode):
         metadata = {"name": name, "annotations": annotations, "labels": labels or {}}
         self.api.call(PODS, "POST", {"metadata": metadata, "spec": {**settings, **spec}})
 
+    def is_calling(self, pod, container="app"):
+        """Whether `client` would return at once."""
+        return bool(select.select([self._listeners[self._sockets / f"{pod}.{container}"]], [], [], 0)[0])
+
     def client(self, pod, container="app"):
         """Waits for the container to start, or to start again."""
         channel, _ = self._listeners[self._sockets / f"{pod}.{container}"].accept()
@@ -168,6 +174,20 @@ class Rig(OneNode):
         wanted = f'labels."io.kubernetes.pod.name"=={pod},labels."io.cri-containerd.kind"==sandbox'
         (sandbox,) = self.run("ctr", "--namespace=k8s.io", "containers", "list", "--quiet", wanted).split()
         self.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", sandbox)
+
+    def reboot(self):
+        """Every container dies, what the node keeps in memory goes, and the kubelet starts anew."""
+
+        def lose_everything():
+            tasks = self.run("ctr", "--namespace=k8s.io", "tasks", "list", "--quiet").split()
+            for task in tasks:  # some end with their sandbox
+                self.sandbox.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", task)
+            eventually(lambda: not self.run("ctr", "--namespace=k8s.io", "tasks", "list", "-q"), "their end")
+            shutil.rmtree(self._registry.folder)
+            for spec in self.sandbox.path("/run/cdi").glob("*"):
+                spec.unlink()
+
+        self.restart_kubelet(lose_everything)
 
     def pod(self, name):
         return self.api.call(f"{PODS}/{name}")

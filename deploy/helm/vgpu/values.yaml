@@ -39,10 +39,19 @@ imagePullSecrets: []
 hostPaths:
   devicePlugins: /var/lib/kubelet/device-plugins
   renderNodes: /dev/dri
+  # With scheduler=dra: the kubelet's --root-dir, and where the container runtime looks for CDI specs.
+  kubelet: /var/lib/kubelet
+  cdi: /var/run/cdi
 
 # Each DaemonSet's block also takes podAnnotations, podLabels, startupProbe, readinessProbe and livenessProbe.
 # A probe is {enabled: false}, or timings such as {periodSeconds: 30}.
 plugin:
+  resources:
+    requests: {cpu: 10m, memory: 160Mi}
+
+# The driver of docs/dra.md, which takes the plugin's place.
+dra:
+  deviceClass: true # make the DeviceClass gpu.amd.com. Only one release in a cluster can
   resources:
     requests: {cpu: 10m, memory: 160Mi}
 

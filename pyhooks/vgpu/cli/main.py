@@ -35,6 +35,7 @@ COMMANDS = {
     "doctor": "check this machine, and say how to fix what is wrong",
     "sim": "manage simulated machines and the ROCm runtime they run",
     "device-plugin": "offer this node's GPUs to Kubernetes",
+    "dra": "offer them to Kubernetes' ResourceClaims, in any size",
     "shim-path": "print the path of the LD_AUDIT library",
     "completion": "print a completion script for bash, zsh or fish",
 }

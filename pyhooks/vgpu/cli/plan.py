@@ -1,7 +1,8 @@
 """Show what each container of Kubernetes manifests would get on this machine. Nothing is booked.
 
 It finds the pods in objects of any kind, in YAML or JSON, and places them in order beside the slices
-that exist. The status is 1 if a container does not fit or has a mistake.
+that exist. A pod's ResourceClaim or its template may be in any of the files.
+The status is 1 if a container does not fit or has a mistake.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from vgpu.errors import VgpuError
 from vgpu.hardware.geometry import aligned_count
 from vgpu.host import open_host
 from vgpu.kubernetes.deviceplugin.layouts import read_layouts
+from vgpu.kubernetes.plan.claim_allocator import Allocator
 from vgpu.kubernetes.plan.manifests import read_manifest
 from vgpu.kubernetes.plan.plan import Outcome, make_plan
 from vgpu.kubernetes.plan.slots import Stock
@@ -29,6 +31,7 @@ from vgpu.views.cu_map import describe_holding, draw_gpu
 EXAMPLES = """
   vgpu plan deployment.yaml job.json
   vgpu plan --simulate mi300x:8 --policy spread deployment.yaml
+  vgpu plan claims.yaml deployment.yaml
   vgpu plan --layouts layouts.yaml rayjob.yaml
   helm template chart | vgpu plan --json -
 """
@@ -51,22 +54,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     layouts = None if arguments.layouts is None else read_layouts(arguments.layouts)
-    manifests = [read_manifest(file, arguments.policy, arguments.align, layouts) for file in arguments.files]
+    manifest = read_manifest(
+        *arguments.files, policy=arguments.policy, align=arguments.align, layouts=layouts
+    )
     host = open_host(arguments.simulate)
     gpus, policy = host.gpus(), host.policy()
     if not gpus:
         raise VgpuError("there is no AMD GPU to plan for", "name a machine, such as --simulate mi300x:8")
-    workloads = [workload for manifest in manifests for workload in manifest.workloads]
     stock = Stock(gpus, policy, layouts, arguments.node_name or own_node_name())
-    plan = make_plan(workloads, gpus, host.bookings(), policy, stock)
+    allocator = Allocator(gpus, policy, host.sysroot)
+    plan = make_plan(manifest.workloads, gpus, host.bookings(), policy, stock, allocator)
     rooms = [room for gpu in gpus if (room := find_room(gpu, plan.bookings, policy)).rivals]
-    notes = [note for manifest in manifests for note in manifest.notes]
-    notes += stock.misfits
+    notes = [*manifest.notes, *stock.misfits]
     notes += filter(None, (crowding_warning(room.gpu, room.rivals) for room in rooms))
     if arguments.json:
         print_json([_describe(outcome) for outcome in plan.outcomes])
     else:
-        lines = list(_report(plan.outcomes, any(manifest.may_want_gpu for manifest in manifests)))
+        lines = list(_report(plan.outcomes, manifest.may_want_gpu))
         for room in rooms:
             lines += [Text(), *draw_gpu(room)]
         console().print(Text("\n").join(lines), soft_wrap=True)
@@ -81,7 +85,9 @@ def _spare_cus(allocation: Allocation) -> int:
 
 
 def _request_notes(outcome: Outcome) -> Sequence[str]:
-    return outcome.container.request.notes if isinstance(outcome.container.request, Request) else ()
+    return (
+        outcome.container.request.notes if isinstance(outcome.container.request, Request) else outcome.notes
+    )
 
 
 def _describe(outcome: Outcome) -> dict[str, object]:

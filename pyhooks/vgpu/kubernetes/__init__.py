@@ -1,1 +1,1 @@
-"""The kubelet device plugin: slices for pods, under HAMi's scheduler or the stock one."""
+"""Slices for pods: the device plugin, the DRA driver, what they share, and `vgpu plan`."""

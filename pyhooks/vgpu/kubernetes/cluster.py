@@ -86,6 +86,12 @@ class Cluster(NamedTuple):
     def watch_pods(self, on_change: Callable[[], None], stopping: threading.Event) -> None:
         self._watch(self.api.list_pod_for_all_namespaces, self._here, on_change, stopping)
 
+    def version(self) -> str:
+        """The API server's, such as `v1.34.3`."""
+        return str(
+            self._call("read the version", client.VersionApi(self.api.api_client).get_code)["gitVersion"]
+        )
+
     def node_uid(self) -> str:
         return str(self._node_metadata()["uid"])
 

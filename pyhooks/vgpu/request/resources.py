@@ -77,8 +77,8 @@ def with_defaults(sizing: Sizing, limits: Mapping[str, object]) -> Sizing:
     return sizing if sizing.memory else sizing._replace(memory=WHOLE, cores=sizing.cores or WHOLE)
 
 
-def parse_quantity(value: object) -> int | None:
-    """A Kubernetes quantity (`16k`, `4Ki`, `1e3`, `2000m`) that is a whole number, else None."""
+def parse_quantity(value: object, rounds_up: bool = False) -> int | None:
+    """A Kubernetes quantity (`16k`, `4Ki`, `1e3`, `2000m`) that is or becomes a whole number, else None."""
     if isinstance(value, int) and not isinstance(value, bool):
         return value
     match = re.fullmatch(_QUANTITY, str(value).strip()) if isinstance(value, (str, float)) else None
@@ -88,7 +88,7 @@ def parse_quantity(value: object) -> int | None:
     power = (int(exponent) if exponent else _DECIMAL_EXPONENTS[decimal]) - len(fraction)
     digits = int(sign + integer + fraction) << (10 * " KMGTPE".index(binary or " "))
     number, remainder = divmod(digits * 10 ** max(power, 0), 10 ** max(-power, 0))
-    return None if remainder else int(number)
+    return None if remainder and not rounds_up else int(number) + bool(remainder)
 
 
 def _is_mthreads(limits: Mapping[str, object]) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from types import MappingProxyType
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
@@ -11,6 +12,9 @@ from vgpu.base.units import format_count
 from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes.deviceplugin.layouts import CHART_SIZES, Layouts
 from vgpu.kubernetes.documents import ManifestError, read_documents
+from vgpu.kubernetes.dra.devices import DRIVER
+from vgpu.kubernetes.plan.claim_specs import CLAIM_KINDS, ClaimSpec, gpu_classes, read_claim_spec
+from vgpu.kubernetes.plan.claim_uses import PodClaims, Use
 from vgpu.kubernetes.plan.kinds import (
     CORE_KINDS,
     KINDS,
@@ -29,7 +33,7 @@ from vgpu.request.values import RequestError, show
 
 MAX_CONTAINERS = 2000
 
-_KINDS_BY_LOWER_CASE = {kind.lower(): kind for kind in KINDS}
+_KINDS_BY_LOWER_CASE = {kind.lower(): kind for kind in (*KINDS, *CLAIM_KINDS)}
 
 
 class Workload(NamedTuple):
@@ -37,6 +41,7 @@ class Workload(NamedTuple):
     replicas: int
     containers: list[Container]  # those that ask for a GPU, init containers first
     annotations: Mapping[str, str]
+    uses: Mapping[str, Use] = MappingProxyType({})  # by name, the containers that have a claim for a request
 
     def accepts(self, gpu: Gpu) -> bool:
         """Apply HAMi's selectors: types match in part and in any case, ids exactly."""
@@ -65,30 +70,64 @@ class Manifest(NamedTuple):
 
 
 def read_manifest(
-    file: str, policy: str | None = None, align: str | None = None, layouts: Layouts | None = None
+    *files: str, policy: str | None = None, align: str | None = None, layouts: Layouts | None = None
 ) -> Manifest:
-    """`policy` and `align` apply to every container, unless its pod names HAMi's policy."""
+    """A pod's claim may be in any of the files.
+
+    `policy` and `align` apply to every container without a claim, unless its pod names HAMi's policy.
+    """
     reader = Reader(layouts.sizes if layouts else CHART_SIZES, layouts is not None, policy, align)
-    objects = list(_objects(read_documents(file), file))
+    contents = [(file, list(_objects(read_documents(file), file))) for file in files]
+    everything = [one for _, objects in contents for one in objects]
+    classes = gpu_classes(everything)
+    claims = {
+        _name(one): read_claim_spec(one, _name(one), classes)
+        for one in everything
+        # A pod's own claim, as `kubectl get` lists it, is planned from its template.
+        if one["kind"] in CLAIM_KINDS and not any(name.startswith("Pod/") for name in _owner_names(one))
+    }
+    parts = [part for file, objects in contents for part in _read_file(file, objects, reader, claims)]
+    workloads = [one for part in parts for one in part.workloads]
+    notes = [one for part in parts for one in part.notes]
+    used = {use.spec.name for workload in workloads for use in workload.uses.values()}
+    mistakes = {container.mistake for workload in workloads for container in workload.containers}
+    for name, spec in claims.items():
+        notes += [] if spec.mistake else spec.notes
+        if spec.mistake and spec.mistake not in mistakes:
+            notes.append(spec.mistake)
+        elif spec.requests and not spec.mistake and name not in used:
+            notes.append(f"{name} is passed over: it asks for the class {DRIVER}, but no planned pod uses it")
+    return Manifest(workloads, notes)
+
+
+def _read_file(
+    file: str, objects: Sequence[dict[str, Any]], reader: Reader, claims: Mapping[str, ClaimSpec]
+) -> list[Manifest]:
     if not objects:
         raise ManifestError(f"{file} holds no Kubernetes object", "give Pod, Deployment or Job manifests")
     scalers = {target: one["spec"] for one in objects if (target := _scaled_name(one))}
-    found = [(one, _read_object(one, scalers.get(_name(one)), reader, file)) for one in objects]
+    found = [
+        (one, _read_object(one, scalers.get(_name(one)), reader, claims, file))
+        for one in objects
+        if one["kind"] not in CLAIM_KINDS
+    ]
     # `kubectl get all` lists a Deployment, its ReplicaSet and its Pods.
     counted = {_name(one) for one, own in found if own.workloads}
-    kept = [own for one, own in found if counted.isdisjoint(_owner_names(one))]
-    return Manifest(
-        [one for own in kept for one in own.workloads], [one for own in kept for one in own.notes]
-    )
+    return [own for one, own in found if counted.isdisjoint(_owner_names(one))]
 
 
 def _read_object(
-    document: dict[str, Any], scaler: dict[str, Any] | None, reader: Reader, file: str
+    document: dict[str, Any],
+    scaler: dict[str, Any] | None,
+    reader: Reader,
+    claims: Mapping[str, ClaimSpec],
+    file: str,
 ) -> Manifest:
     manifest, kind, name = Manifest([], []), document["kind"], _name(document)
     meant = _KINDS_BY_LOWER_CASE.get(normalize("NFKC", kind).lower().strip(" ."), kind)
     if meant != kind:
         raise ManifestError(f"{file}: there is no kind {show(kind)}", f"write {meant}")
+    namespace = _text(within(document, "metadata").get("namespace"))
     try:
         _check_core_kind(document)
         for found in search(Part(_scaled(document, scaler), kind)):
@@ -96,7 +135,7 @@ def _read_object(
                 why = f"it asks for {found.what} at {found.path}, which is no container's limit"
                 manifest.notes.append(f"{name} is passed over: {why}")
             else:
-                _add_pod(manifest, found, name, reader)
+                _add_pod(manifest, found, name, reader, PodClaims(found.part.table, namespace, claims))
     except ManifestError as error:
         raise ManifestError(f"{file}: {name}: {error.problem}", error.hint) from error
     return manifest
@@ -172,18 +211,26 @@ def _check_core_kind(document: dict[str, Any]) -> None:
             raise ManifestError(f"{key} must be a list of containers", "start each with '- name:'")
 
 
-def _add_pod(manifest: Manifest, pod: FoundPod, owner: str, reader: Reader) -> None:
+def _add_pod(manifest: Manifest, pod: FoundPod, owner: str, reader: Reader, claims: PodClaims) -> None:
     name = "/".join((owner, *pod.labels))
     annotations = {str(key): _text(value) for key, value in pod.annotations.items()}
     if policy := {"binpack": "pack", "spread": "spread"}.get(
         annotations.get("hami.io/gpu-scheduler-policy", "")
     ):
         reader = reader._replace(policy=policy)
-    containers = []
+    containers, uses = [], {}
+    manifest.notes.extend(f"{name}: {one} is passed over: it is not in these files" for one in claims.missing)
     for role, entry in pod.entries:
         container_name = _text(entry.get("name")) or "unnamed"
         try:
-            if request := reader.read(entry):
+            request, use = reader.read(entry), claims.use_of(entry)
+            if request and use:
+                raise ManifestError(
+                    "it asks for a GPU both in its limits and with a claim", "keep one of them"
+                )
+            if use:
+                uses[container_name] = use
+            if request or use:
                 containers.append(Container(container_name, role, request=request))
             elif why := reader.why_passed_over(entry):
                 manifest.notes.append(f"{name}/{container_name} is passed over: {why}")
@@ -191,6 +238,14 @@ def _add_pod(manifest: Manifest, pod: FoundPod, owner: str, reader: Reader) -> N
             containers.append(Container(container_name, role, mistake=str(error)))
         if len(manifest.workloads) + len(containers) > MAX_CONTAINERS:
             raise ManifestError(f"the plan has more than {MAX_CONTAINERS} containers", "plan fewer at a time")
+    if not any(container.mistake for container in containers):
+        named = {use.alias for use in uses.values()}
+        # The scheduler allocates these all the same.
+        for alias, spec in claims.specs.items():
+            if spec and spec.wants_gpu and alias not in named:
+                manifest.notes.append(f"{name}: no container names the claim {alias} in resources.claims")
+                uses[f"({alias})"] = Use(alias, spec)
+                containers.append(Container(f"({alias})", "app", mistake=spec.mistake))
     if not containers:
         return
     if any(fnmatchcase(pod.part.lineage()[0].kind, kind) for kind in TEMPLATE_KINDS):
@@ -200,4 +255,4 @@ def _add_pod(manifest: Manifest, pod: FoundPod, owner: str, reader: Reader) -> N
     if count.doubts or not count.pods:
         planned = f"{name} is planned as {format_count(count.pods, 'pod')}"
         manifest.notes.append(f"{planned}: {'; '.join(count.doubts) or 'it is scaled to none'}")
-    manifest.workloads.append(Workload(name, count.pods, containers, annotations))
+    manifest.workloads.append(Workload(name, count.pods, containers, annotations, uses))

@@ -1,0 +1,1 @@
+"""The driver for Dynamic Resource Allocation: a slice of any size for each ResourceClaim. See docs/dra.md."""
