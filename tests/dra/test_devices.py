@@ -60,7 +60,7 @@ def test_attributes_are_spelt_as_amds_driver_spells_them(tmp_path):
     (tmp_path / "sys/bus/pci/devices" / gpu.pci_address).symlink_to(card)
 
     device = devices.describe(gpu, devices.whole(gpu, POLICY), POLICY, tmp_path)
-    assert device["name"] == "pci-0000-01-00-0-p3-cpx-nps4"
+    assert device["name"] == "pci-0000-01-00-0-p3-38cu"
     assert device["attributes"] == {
         "type": {"string": "amdgpu-partition"},
         "uuid": {"string": gpu.id},

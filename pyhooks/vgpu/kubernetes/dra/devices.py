@@ -38,9 +38,12 @@ class Amounts(NamedTuple):
 
 
 def device_name(gpu: Gpu) -> str:
-    """A DNS label. A partition's has the modes too: in other modes, one of the same number is another GPU."""
-    modes = () if gpu.partition is None else (gpu.compute_partition or f"{gpu.cus}cu", gpu.memory_partition)
-    return re.sub(r"[^a-z0-9]", "-", "-".join(filter(None, (gpu.id, *modes))).lower())
+    """A DNS label. A partition's has its size too: in another mode, one of the same number is another GPU.
+
+    The mode's own name would not do, since the driver hides it during a reset.
+    """
+    name = gpu.id if gpu.partition is None else f"{gpu.id}-{gpu.cus}cu"
+    return re.sub(r"[^a-z0-9]", "-", name.lower())
 
 
 def whole(gpu: Gpu, policy: Policy) -> Amounts:
