@@ -244,9 +244,9 @@ def test_a_reset_or_lost_gpu_leaves_the_nodes_allocatable(stock):
 
     stock.send_uevent(f"/devices/pci0000:00/{stock.bench.gpus[0].pci_address}/drm/card0", "WEDGED=none")
     eventually(lambda: stock.allocatable(QUARTER) == 0, "the reset GPU to turn unhealthy")
-    assert stock.allocatable(SMALL) == 2
+    eventually(lambda: stock.allocatable(SMALL) == 0, "the rest of its hive to turn unhealthy")
     stock.api.call(stock.chart_pod("device-plugin"), "DELETE")
-    eventually(lambda: stock.allocatable(QUARTER) == 4, "a new plugin")
+    eventually(lambda: (stock.allocatable(QUARTER), stock.allocatable(SMALL)) == (4, 2), "a new plugin")
 
 
 def helm(*words):
