@@ -16,6 +16,8 @@ from vgpu_shim.tuples import NamedTuple
 ADMIN_REGISTRY = Path("/run/vgpu")
 FALLBACK_REGISTRY = Path("/dev/shm/vgpu")
 ADMIN_STORE = Path("/var/lib/vgpu")
+SETUP_FOLDER = Path("/usr/local/lib/vgpu")
+LOGIN_SHIM = SETUP_FOLDER / "vgpu-login.so"
 
 # glibc silently skips an LD_AUDIT entry of 255 bytes or more.
 _LONGEST_AUDIT_PATH = 254

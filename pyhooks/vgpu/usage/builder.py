@@ -243,7 +243,8 @@ class Builder:
             )
             if uses:
                 name, user = processes.describe(pid)
-                yield Process(pid, None, name, user, uses, unenforced_in=self._unenforced_in.get(pid))
+                unenforced_in, has_escaped = self._unenforced_in.get(pid), processes.should_be_limited(pid)
+                yield Process(pid, None, name, user, uses, None, unenforced_in, has_escaped)
 
     def _outside_use(self, pid: int, gpu_id: int, held_bytes: int) -> ProcessGpu:
         cus = self.kfd.occupied_cus(pid, gpu_id)

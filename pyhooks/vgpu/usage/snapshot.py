@@ -88,6 +88,8 @@ class Process(NamedTuple):
     pinned_host_bytes: int | None = None
     unenforced_in: str | None = None
     """For an outside process: the slice of the container that it runs in."""
+    has_escaped_login: bool = False
+    """For an outside process: `vgpu setup --all-users` should have limited it."""
 
 
 class Refusal(NamedTuple):

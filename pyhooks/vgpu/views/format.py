@@ -127,6 +127,9 @@ def warnings(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
         if held_bytes := sum(share.unenforced_bytes or 0 for share in slice_.gpus):
             cause = "its container holds {} without the shim, as a musl or static program does"
             yield slice_.name, f"unenforced: {cause.format(size(held_bytes))}"
+    for process in snapshot.outside_processes or ():
+        if process.has_escaped_login and any(map(snapshot.is_escape, process.gpus)):
+            yield f"{process.user}/login", f"escaped: process {process.pid} uses the GPU with no limit"
 
 
 def summary(snapshot: Snapshot) -> str:
