@@ -7,8 +7,8 @@ import os
 import time
 from pathlib import Path
 
-from cli.commands import folder_of, host_of
-from support import unshare
+from cli.commands import ALICE, BOB, folder_of, host_of
+from support import need_root, unshare
 from support.bench import Bench, Launcher
 from support.client import GIB, MIB, Client, Route
 from vgpu.base import files
@@ -19,6 +19,7 @@ from vgpu.registry.folder import open_to_containers
 from vgpu.request.parse import parse_request
 from vgpu.slices import standing
 from vgpu.slices.book import Description
+from vgpu.slices.time_limits import TimeLimits
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import Slice, Snapshot
 from vgpu.views import metrics
@@ -74,6 +75,26 @@ def nasty_scene(bench: Bench) -> None:
     os.rename(folder, folder.with_name(f"{NASTY.replace('/', '|')}@1"))
     for kept in bench.state.glob("standing/*/plain@*/record.json"):
         kept.unlink()
+
+
+def full_scene(bench: Bench) -> list[Client]:
+    """30 slices on five GPUs. Returns the processes, the largest first. Three users have a `train`."""
+    need_root()
+    host, clients = host_of(bench), []
+    for number in range(30):
+        name = "train" if number < 3 else f"job-{number:02}"
+        request = {"memory": "8G", "cus": 16, "gpu": number % 5}
+        if number % 10 == 0:
+            launcher = make_slice(bench, name, **request)
+            clients.append(holder(launcher, (3 - len(clients)) * GIB)[0])
+            continue
+        terms = {
+            1: {"is_locked": True, "time_limits": TimeLimits(time_seconds=9 * 3600)},
+            2: {"priority": "high", "time_limits": TimeLimits(idle_timeout_seconds=3 * 3600)},
+        }
+        description = Description(name, **terms.get(number, {}))
+        standing.create(host, parse_request(**request), description, ALICE if number % 2 else BOB)
+    return clients
 
 
 def give_occupancy(bench: Bench, client: Client, cus: int, gpu: int = 0) -> None:

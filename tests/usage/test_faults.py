@@ -6,6 +6,7 @@ import gc
 import itertools
 import json
 import os
+import re
 import resource
 import socket
 import sys
@@ -134,7 +135,8 @@ def test_ps_that_is_short_of_descriptors_prints_everything_or_one_line(bench):
         if done.returncode == 0:
             break
         assert_refused(done, "Too many open files", status=1)
-    assert (limit > 4, done.stdout, done.stderr) == (True, whole, "")
+    first, last = (re.sub(r" +\d+s\b", " AGE", text).split() for text in (whole, done.stdout))
+    assert (limit > 4, last, done.stderr) == (True, first, "")
 
 
 def test_vgpud_that_is_short_of_descriptors_says_so_and_recovers(bench):

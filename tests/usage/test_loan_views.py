@@ -73,12 +73,12 @@ def test_the_listings_show_who_borrows_from_whom(bench):
 def test_the_cu_map_and_the_memory_bar_show_loans(bench):
     lending_scene(bench)
     snapshot = snapshot_of(bench)
-    screen = "\n".join(line.plain for line in top.draw(snapshot, 80, 60))
+    screen = "\n".join(line.plain for line in top.draw(snapshot, 80, 60).lines)
     cu_map = "".join(re.findall(r"^  (?:CUs|   ) \[(.*)]", screen, re.MULTILINE))
     assert [cu_map.count(symbol) for symbol in "AB+."] == [0, 76, 228, 0]
     # 52 cells for 192 GiB. The lender has 64 GiB of them, and the borrower its own 64 and then its loan.
     assert "mem [" + "A" * 13 + "-" * 4 + "B" * 9 + "-" * 9 + "+" * 8 + "-" * 5 + "." * 4 + "]" in screen
-    assert max(line.cell_len for line in (*top.draw(snapshot, 80, 22), top.footer(True))) <= 80
+    assert max(line.cell_len for line in top.draw(snapshot, 80, 22).lines) <= 80
 
     document = page.render(snapshot, {}, "node")
     assert [document.count(f": {owner}, lent to train") for owner in ("serve", "free")] == [152, 76]

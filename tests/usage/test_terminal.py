@@ -7,10 +7,11 @@ import subprocess
 import psutil
 import pytest
 
-from cli.commands import assert_refused
-from support import need_program, wait_for
+from admin.jobs import STUBBORN, Job, end_reasons
+from cli.commands import ALICE, BOB, assert_refused
+from support import DEADLINE_SECONDS, need_program, wait_for
 from support.client import GIB
-from usage.scenes import holder, make_slice, nasty_scene, snapshot_of
+from usage.scenes import full_scene, holder, make_slice, nasty_scene, snapshot_of
 from vgpu.views.top import draw
 
 
@@ -67,9 +68,11 @@ def test_ps_shows_every_part_and_keeps_text_as_text(bench):
     assert done.stdout.replace("\n", "").isprintable()
 
 
-def test_top_refuses_a_pipe_and_a_wrong_interval(bench):
+def test_top_refuses_a_pipe_and_wrong_options(bench):
     assert_refused(bench.vgpu("top"), "needs a terminal", "vgpu ps", status=2)
     assert_refused(bench.vgpu("top", "--interval", "nan"), "0.1 to 3600", status=2)
+    assert_refused(bench.vgpu("top", "--only", "7"), "no GPU 7", status=2)
+    assert_refused(bench.vgpu("top", "--user", "no one"), "no user 'no one'", status=2)
 
 
 @pytest.mark.parametrize("spec", ["mi300x", "mi210:8", "w7900"])
@@ -78,7 +81,7 @@ def test_a_frame_fits_80_columns(make_bench, spec):
     nasty_scene(bench)
     make_slice(bench, "x" * 63, memory="10G")
     for height in (22, 60):
-        assert max(line.cell_len for line in draw(snapshot_of(bench), 80, height)) <= 80
+        assert max(line.cell_len for line in draw(snapshot_of(bench), 80, height).lines) <= 80
 
 
 @pytest.mark.slow
@@ -103,17 +106,15 @@ def test_top_follows_the_machine_in_colour_and_gives_the_terminal_back(bench, op
 
 
 @pytest.mark.slow
-def test_top_without_colour_scrolls_resizes_stops_and_dies_cleanly(make_bench, open_terminal):
+def test_top_without_colour_resizes_stops_and_dies_cleanly(make_bench, open_terminal):
     bench = make_bench(count=8)
     nasty_scene(bench)
     terminal = open_terminal(bench, NO_COLOR="1")
     terminal.type("vgpu top --interval 3600", "Enter")
-    terminal.wait_for("GPU 0.*scroll")
+    assert r"<b>\x1b[2J" in terminal.wait_for(r"GPU 0.*GPU 7.*\(no slice\).*q quit")
     assert not re.search(r"\x1b\[([0-9;]*;)?(3[0-8]|9[0-7])[m;]", terminal.screen("-e"))
-    terminal.type("PageDown")
-    assert r"<b>\x1b[2J" in terminal.wait_for(r"\(no slice\)")
     terminal.tmux("resize-window", "-x", "120", "-y", "50")
-    terminal.wait_for(r"GPU 0.*\(no slice\)")
+    terminal.wait_for(r"GPU 7 MI.*\(no slice\)")
     terminal.type("C-z")
     terminal.wait_for("Stopped")
     assert terminal.modes() == "0 1"
@@ -135,6 +136,40 @@ def test_top_shows_no_figures_while_it_cannot_read_the_machine(bench, open_termi
     assert "GiB" not in terminal.wait_for(r"open\s+files.*trying\s+again.*q quit")
     terminal.program().rlimit(psutil.RLIMIT_NOFILE, usual)
     assert "again" not in terminal.wait_for(r"A train +\S+ +0 +64 MiB")
+
+
+@pytest.mark.slow
+@pytest.mark.driver_only
+def test_top_on_a_full_machine_sorts_filters_and_kills(make_bench, open_terminal):
+    bench = make_bench(count=5)
+    largest, *others = full_scene(bench)
+    job = Job(bench, "--name stubborn --memory 1G", STUBBORN).started()
+    terminal = open_terminal(bench)
+    terminal.type(f"vgpu top --interval 3600 --user root {ALICE} {BOB}; echo status $?", "Enter")
+    terminal.wait_for(rf"GPU 4.*SLICE.*PID.*{largest.pid}.*slices 1-\d+/31")
+    terminal.type("o", "g", "Tab", "Down", "K")
+    terminal.wait_for(f"SIGKILL to PID {largest.pid}")
+    terminal.type("n")
+    terminal.wait_for("cancelled")
+    assert largest.process.poll() is None
+    terminal.type("T")
+    terminal.wait_for(f"SIGTERM to PID {largest.pid}")
+    terminal.type("y")
+    assert largest.process.wait(DEADLINE_SECONDS) == -signal.SIGTERM
+    terminal.wait_for("sent SIGTERM")
+
+    terminal.type("BTab", "\\", "stubb", "Enter", "Down")
+    assert "train" not in terminal.wait_for(r"\[slices 1]")
+    terminal.type("Ky")  # pasted text answers no question
+    terminal.wait_for("end all processes of slice stubborn")
+    assert job.process.poll() is None
+    terminal.type("y")
+    assert job.finish()[0] == 128 + signal.SIGKILL
+    terminal.wait_for("stubborn: ended")
+    terminal.type("q")
+    terminal.wait_for("status 0")
+    assert end_reasons(bench) == {"stubborn": "killed"}
+    assert {client.process.poll() for client in others} == {None}
 
 
 @pytest.mark.slow

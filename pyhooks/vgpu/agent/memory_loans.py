@@ -18,14 +18,13 @@ from vgpu.base.units import format_size
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Turn
 from vgpu.placement.room import find_room, peak_total
-from vgpu.registry import loans
+from vgpu.registry import loans, record
 from vgpu.registry.entry import Entry
 from vgpu.registry.transaction import Transaction
 from vgpu.slices.census import take_census
 from vgpu_shim import GpuGrant, Usage, changes
 from vgpu_shim.ledger import Tick
 
-_RANKS = {"low": 0, None: 1, "high": 2}
 # Programs allocate while the agent decides, so a plan may have to be made again.
 _MOST_PLANS = 6
 
@@ -193,7 +192,7 @@ class MemoryLoans:
             one.lent_bytes,
             offered_bytes,
             tuple(tick.wanted_bytes for tick in asked),
-            _RANKS[entry.record.priority],
+            record.PRIORITY_RANKS[entry.record.priority],
             entry.grant.is_recalled,
         )
 

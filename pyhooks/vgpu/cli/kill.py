@@ -11,7 +11,7 @@ from vgpu.cli.frame import plain, say
 from vgpu.errors import VgpuError
 from vgpu.host import open_host
 from vgpu.request.durations import parse_duration
-from vgpu.slices.ending import GRACE_SECONDS
+from vgpu.slices.ending import GRACE_SECONDS, Ended
 from vgpu.slices.kill import kill
 
 EXAMPLES = """
@@ -41,11 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
             say("vgpu", error)
             status = 1
             continue
-        if ended is None:
-            result = "cancelled the request that waited"
-        else:
-            count = ended.process_count
-            result = f"ended {count} process{'es' * (count != 1)}" if count else "has no process"
-            result += f", {ended.killed_count} by SIGKILL" * bool(ended.killed_count)
-        print(plain(f"{name}: {result}"), flush=True)
+        print(plain(f"{name}: {describe_result(ended)}"), flush=True)
     return status
+
+
+def describe_result(ended: Ended | None) -> str:
+    if ended is None:
+        return "cancelled the request that waited"
+    count = ended.process_count
+    result = f"ended {count} process{'es' * (count != 1)}" if count else "has no process"
+    return result + f", {ended.killed_count} by SIGKILL" * bool(ended.killed_count)

@@ -2,7 +2,8 @@
 
 A dash is a figure that is not known, and ~ marks CUs that are shared. OUTSIDE is memory that no slice
 holds. BUSY covers the last 10 seconds, and IDLE is the time since the last GPU work. A loan is + where
-it is borrowed, and - where it is lent. In the history, > marks a slice whose end nobody saw.
+it is borrowed, and - where it is lent. ENDS is the time left, with * if GPU work would put the end off.
+In the history, > marks a slice whose end nobody saw.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import sys
 
 from rich.text import Text
 
+from vgpu.base.text import plain
 from vgpu.base.units import format_count
 from vgpu.cli.frame import UsageError, add_json_argument, print_json, print_lines, say, terminal_width
 from vgpu.host import open_host
@@ -19,7 +21,7 @@ from vgpu.slices.host import Host
 from vgpu.usage.accounts import clear_dead_slices, read_accounts
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import as_json
-from vgpu.views import format, tables
+from vgpu.views import format, processes, tables
 from vgpu.views.csv import write_csv
 
 EXAMPLES = """
@@ -31,6 +33,9 @@ EXAMPLES = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--history", action="store_true", help="list finished slices instead")
+    parser.add_argument(
+        "--all", action="store_true", help="in a terminal too, list all of a slice's many processes"
+    )
     add_json_argument(parser)
     parser.add_argument("--csv", action="store_true", help="print the history as CSV")
 
@@ -50,14 +55,24 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _show_present(host: Host, arguments: argparse.Namespace) -> None:
     host.require_gpus()
-    snapshot = Observer(host).take()
+    snapshot = Observer(host, with_holders=True).take()
     if arguments.json:
         print_json(snapshot.to_json())
         return
-    print_lines(tables.gpu_table(snapshot, terminal_width()))
-    for table in (tables.slice_table, tables.loan_table, tables.process_table):
-        if len(lines := table(snapshot, terminal_width())) > 1:
+    snapshot, width = snapshot.with_full_names(), terminal_width()
+    rows = processes.all_rows(snapshot)
+    rows, notes = (rows, []) if arguments.all or width is None else processes.shorten(rows)
+    print_lines(tables.gpu_table(snapshot, width))
+    for lines, least_rows in (
+        (tables.slice_table(snapshot, width), 1),
+        (tables.loan_table(snapshot, width), 1),
+        (tables.user_table(snapshot, width), 2),
+        (tables.process_table(snapshot, rows, width), 1),
+    ):
+        if len(lines) > least_rows:
             print_lines([Text(), *lines])
+    if notes := [*notes, *processes.hidden_notes(snapshot)]:
+        print_lines([Text(), *(Text(plain(note)) for note in notes)])
     for name, message in format.warnings(snapshot):
         say("vgpu", f"slice {name}: {message}")
 

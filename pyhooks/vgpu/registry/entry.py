@@ -11,7 +11,7 @@ from pathlib import Path
 import vgpu_shim
 from vgpu.base import files
 from vgpu.base.units import mask_of
-from vgpu.base.users import find_uid, user_name
+from vgpu.base.users import find_uid, owner_name, user_name
 from vgpu.errors import VgpuError
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking, Turn
@@ -123,7 +123,7 @@ def is_named(name: str, slice_id: str, uid: int) -> bool:
 
 
 def full_name(name: str, uid: int) -> str:
-    return f"{user_name(uid).removeprefix('uid ')}/{name}"
+    return f"{owner_name(uid).removeprefix('uid ')}/{name}"
 
 
 def _listed(names: Sequence[str]) -> str:

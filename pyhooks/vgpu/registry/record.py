@@ -34,6 +34,8 @@ KILLED = "killed"  # by vgpu kill
 TIME_LIMIT = "time-limit"
 IDLE_TIMEOUT = "idle-timeout"
 
+PRIORITY_RANKS = {"low": 0, None: 1, "high": 2}
+
 LONGEST_NAME = 63
 _MOST_LABELS = 32
 _LONGEST_LABEL = 512

@@ -7,9 +7,7 @@ import os
 
 from vgpu.errors import VgpuError
 from vgpu.registry.entry import Entry
-from vgpu.registry.record import Record
-
-_PRIORITY_RANKS = {"low": 0, None: 1, "high": 2}
+from vgpu.registry.record import PRIORITY_RANKS, Record
 
 
 def require_root() -> None:
@@ -31,7 +29,7 @@ def is_raised(entry: Entry, new: Record) -> bool:
 
 def _amounts(content: Record) -> list[float]:
     amounts = [
-        _PRIORITY_RANKS[content.priority],
+        PRIORITY_RANKS[content.priority],
         content.time_limit_seconds or math.inf,
         content.idle_timeout_seconds or math.inf,
         not content.lends_cores,

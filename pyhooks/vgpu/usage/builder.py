@@ -12,6 +12,8 @@ from vgpu.hardware.pids import PidMap
 from vgpu.hardware.readings import KfdProcesses
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.room import peak_total
+from vgpu.registry import record
+from vgpu.registry.entry import full_name
 from vgpu.usage import processes, unregistered, untrusted
 from vgpu.usage.activity import BusyMeter
 from vgpu.usage.snapshot import GpuState, Problem, Process, ProcessGpu, Refusal, Slice, SliceGpu, Snapshot
@@ -97,6 +99,12 @@ class Builder:
                 self._unenforced_in[pid] = names[slice_id]
                 self._unenforced_bytes[slice_id].update(self.driver_bytes(pid))
         slices = [self._slice(source, names, with_processes) for source in sources]
+        if with_processes:  # no metric needs these
+            full_names = _full_names(sources, names)
+            slices = [
+                _with_end(slice_, source.usage)._replace(full_name=full_names.get(source.id))
+                for source, slice_ in zip(sources, slices, strict=True)
+            ]
         shares = defaultdict(list)
         for source, slice_ in zip(sources, slices, strict=True):
             for share in slice_.gpus if slice_.parent is None else ():
@@ -300,8 +308,35 @@ class Builder:
         return slices_bytes + outside_bytes, slices_bytes, outside_bytes
 
 
+def _with_end(slice_: Slice, usage: Usage | None) -> Slice:
+    """As slices/countdown.py counts: a process that opens the GPU starts the idle timeout again."""
+    ends = []
+    if slice_.time_limit_seconds and slice_.created_at:
+        ends.append((slice_.created_at + slice_.time_limit_seconds, record.TIME_LIMIT))
+    idle = [share.idle_seconds for share in slice_.gpus if share.idle_seconds is not None]
+    if slice_.idle_timeout_seconds and usage and idle and len(idle) == len(slice_.gpus):
+        now = time.time()
+        active_at = max([now - min(idle), *(slot.joined_at_ns / 1e9 for slot in usage.processes)])
+        ends.append((min(active_at, now) + slice_.idle_timeout_seconds, record.IDLE_TIMEOUT))
+    if not ends:
+        return slice_
+    ends_at, ends_by = min(ends)
+    return slice_._replace(ends_at=round(ends_at, 3), ends_by=ends_by)
+
+
+def _full_names(sources: Sequence[Source], names: Mapping[str, str]) -> dict[str, str]:
+    """By id, for the slices whose own name is not unique, and which USER/NAME tells apart."""
+    full_names = {
+        source.id: full_name(source.outline.name, source.entry.uid)
+        for source in sources
+        if source.entry and names[source.id] != source.outline.name
+    }
+    counts = Counter(full_names.values())
+    return {slice_id: name for slice_id, name in full_names.items() if counts[name] == 1}
+
+
 def _unique_names(sources: Sequence[Source]) -> dict[str, str]:
-    """By id. Slices of different users can have the same name, and are then shown by their ids."""
+    """By id. Slices of different users can have the same name, and are then named by their ids."""
     counts = Counter(source.outline.name for source in sources)
     taken = {name for name, count in counts.items() if count == 1}
     names = {}

@@ -16,6 +16,7 @@ from vgpu.slices.host import Host
 from vgpu.usage import unregistered
 from vgpu.usage.activity import BusyMeter
 from vgpu.usage.builder import Builder
+from vgpu.usage.holders import HolderFinder
 from vgpu.usage.snapshot import Snapshot
 from vgpu.usage.sources import read_registry
 
@@ -28,8 +29,10 @@ _Ledgers = list[tuple[unregistered.Mapped, Mapping[str, str]]]
 class Observer:
     """Keeps only long kernels, and what stays the same while a process lives. For one thread at a time."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, with_holders: bool = False) -> None:
+        """`with_holders` is not for vgpud: see holders.py."""
         self._host = host
+        self._holders = HolderFinder(host.registry) if with_holders else None
         self._gpus: dict[str, Gpu] | None = None
         self._rescan_at = 0.0
         self._pids = PidMap()
@@ -61,6 +64,9 @@ class Observer:
                 builder.add(source)
             self._add_bare_slices(builder)
             snapshot = builder.snapshot(with_processes, resets)
+        if self._holders:
+            entries = [source.entry for source in builder.sources.values() if source.entry]
+            snapshot = self._holders.add_to(snapshot, entries)
         return snapshot._replace(agents=tuple(map(owner_name, agent_uids)), recalls=recalls)
 
     def _add_bare_slices(self, builder: Builder) -> None:

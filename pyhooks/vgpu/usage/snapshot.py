@@ -90,6 +90,21 @@ class Process(NamedTuple):
     """For an outside process: the slice of the container that it runs in."""
     has_escaped_login: bool = False
     """For an outside process: `vgpu setup --all-users` should have limited it."""
+    started_at: float | None = None
+    command: str | None = None
+    """It and `started_at` come from holders.py, so they are never in vgpud's snapshots."""
+
+
+class Holder(NamedTuple):
+    """A process that keeps a slice booked, whether or not it has opened a GPU."""
+
+    pid: int
+    role: str
+    """As in slices/members.py."""
+    name: str
+    user: str
+    started_at: float
+    command: str
 
 
 class Refusal(NamedTuple):
@@ -119,6 +134,22 @@ class Slice(NamedTuple):
     has_agent: bool | None = None
     is_recalled: bool | None = None
     """Its GPU processes are being ended, for the memory that they borrowed."""
+    id: str | None = None
+    """Its id in the registry. A bare environment has none."""
+    full_name: str | None = None
+    """USER/NAME, where another user has a slice of the same name. `name` is then its id."""
+    priority: str | None = None
+    is_locked: bool | None = None
+    time_limit_seconds: float | None = None
+    idle_timeout_seconds: float | None = None
+    ends_at: float | None = None
+    """The earlier of its time limit and, if it does no more GPU work, its idle timeout."""
+    ends_by: str | None = None
+    """Which of the two that is, named as in the history."""
+    holders: tuple[Holder, ...] | None = None
+    """It and `has_hidden_holder` come from holders.py, so they are never in vgpud's snapshots."""
+    has_hidden_holder: bool | None = None
+    """It is held, and the reader can see none of the processes that hold it."""
 
 
 class GpuState(NamedTuple):
@@ -165,6 +196,16 @@ class Snapshot(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         return {"version": JSON_VERSION, **as_json(self)}
+
+    def with_full_names(self) -> Snapshot:
+        """For people, who read `alice/train` better than an id. JSON and metrics keep the id."""
+        names = {one.name: one.full_name for one in self.slices if one.full_name}
+        slices = (
+            one._replace(name=one.full_name or one.name, parent=names.get(one.parent or "", one.parent))
+            for one in self.slices
+        )
+        errors = (one._replace(slice=names.get(one.slice, one.slice)) for one in self.errors)
+        return self._replace(slices=tuple(sorted(slices, key=lambda one: one.name)), errors=tuple(errors))
 
     def gpu_indexes(self) -> dict[str, int]:
         return {gpu.id: gpu.index for gpu in self.gpus}

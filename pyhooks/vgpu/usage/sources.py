@@ -38,6 +38,7 @@ class Source(NamedTuple):
     """Its maker was under a limit, which may be a bare environment's."""
     resized_at: float | None = None
     """A resize may have cleared the ledger, and with it the time of the slice's last activity."""
+    entry: Entry | None = None
 
 
 def read_registry(registry: Registry, gpus: Sequence[Gpu], agent_uids: Container[int]) -> Iterator[Source]:
@@ -63,7 +64,7 @@ def read_registry(registry: Registry, gpus: Sequence[Gpu], agent_uids: Container
             problem = ledger_problem(error)
         is_capped = entry.record is not None and any(share.cap_bytes for share in entry.record.allocations)
         resized_at = untrusted.moment(entry.record.resized_at or 0) if entry.record else None
-        yield Source(entry.id, outline, usage, problem, entry.turn, is_capped, resized_at)
+        yield Source(entry.id, outline, usage, problem, entry.turn, is_capped, resized_at, entry)
 
 
 def read_usage(ledger: int, shares: Iterable[SliceGpu], gpus: Mapping[str, Gpu]) -> Usage:
@@ -114,6 +115,11 @@ def _outline(entry: Entry, agent_uids: Container[int]) -> Slice:
         parent=entry.parent,
         created_at=untrusted.moment(content.created_at) if content else None,
         gpus=tuple(shares.values())[: vgpu_shim.MAX_GPUS],
+        id=untrusted.text(entry.id),
+        priority=content.priority if content else None,
+        is_locked=content.is_locked if content else None,
+        time_limit_seconds=content.time_limit_seconds if content else None,
+        idle_timeout_seconds=content.idle_timeout_seconds if content else None,
     )
     if not has_loans:
         return outline

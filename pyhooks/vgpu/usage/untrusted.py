@@ -10,9 +10,9 @@ _MOST_LABELS = 64
 _LATEST_TIME = 1e11
 
 
-def text(value: str) -> str:
+def text(value: str, longest: int = _LONGEST_TEXT) -> str:
     """File names and JSON can hold lone surrogates, which no encoder takes."""
-    value = value[:_LONGEST_TEXT]
+    value = value[:longest]
     return value if value.isascii() else value.encode(errors="backslashreplace").decode()
 
 

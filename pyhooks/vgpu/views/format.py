@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from vgpu.base.units import cus_of, format_count
+from vgpu.registry.record import IDLE_TIMEOUT
 from vgpu.usage.snapshot import GpuState, Process, ProcessGpu, Slice, SliceGpu, Snapshot
 
 UNKNOWN = "-"
@@ -176,6 +177,18 @@ def idle(seconds: float | None) -> str:
         if seconds >= 2 * unit_seconds:
             return f"{int(seconds / unit_seconds)}{unit}"
     return f"{int(seconds)}s"
+
+
+def age(started_at: float | None, now: float) -> str:
+    return idle(started_at and max(now - started_at, 0))
+
+
+def time_left(slice_: Slice, now: float, if_idle: str) -> str:
+    """`if_idle` marks an end that GPU work would put off."""
+    if slice_.ends_at is None:
+        return UNKNOWN
+    left = idle(slice_.ends_at - now) if slice_.ends_at > now else "due"
+    return left + if_idle * (slice_.ends_by == IDLE_TIMEOUT)
 
 
 def number(value: float | None, unit: str = "") -> str:

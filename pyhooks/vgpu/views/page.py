@@ -10,16 +10,19 @@ from pathlib import Path
 from vgpu.base.text import plain
 from vgpu.base.units import format_count, format_cu_list
 from vgpu.usage.snapshot import TIMELINE_SECONDS, GpuState, Point, Slice, SliceGpu, Snapshot
-from vgpu.views import format
+from vgpu.views import format, users
 from vgpu.views.format import Cu, Mark
 
 _STYLE = Path(__file__).with_name("page.css").read_text()
 _REFRESH_SECONDS = 5
-_COLOUR_COUNT = 8
+_COLOUR_COUNT = 40
 _ROW_CUS = 38
 _SHOWN_REFUSALS = 10
 _SHOWN_PROCESSES = 500
 _CHART_HEIGHT = 100
+# More of these would push the slices off the first screen.
+_MOST_OVERVIEW_GPUS = 10
+_FIRST_PROBLEMS = 3
 
 
 class Html(str):
@@ -38,6 +41,7 @@ def tag(name: str, /, *children: str | Iterable[str], **attributes: object) -> H
 
 
 def render(snapshot: Snapshot, timeline: Mapping[str, Iterable[Point]], node: str) -> str:
+    snapshot = snapshot.with_full_names()
     marks = format.marks(snapshot)
     head = tag(
         "head",
@@ -53,12 +57,16 @@ def render(snapshot: Snapshot, timeline: Mapping[str, Iterable[Point]], node: st
         tag("nav", tag("a", "metrics", href="metrics"), tag("a", "JSON", href="api/v1/snapshot")),
     )
     cards = [_card(snapshot, gpu, marks, timeline.get(gpu.id, ())) for gpu in snapshot.gpus]
+    problems = [tag("p", f"{name}: {text}", class_="problem") for name, text in format.warnings(snapshot)]
     body = tag(
         "body",
         header,
-        (tag("p", f"{name}: {message}", class_="problem") for name, message in format.warnings(snapshot)),
-        tag("div", cards or "This machine has no AMD GPU that vgpud can see.", class_="cards"),
+        problems[:_FIRST_PROBLEMS],
+        _overview(snapshot, marks),
         _slice_table(snapshot, marks),
+        problems[_FIRST_PROBLEMS:],
+        tag("div", cards or "This machine has no AMD GPU that vgpud can see.", class_="cards"),
+        _table("Users", users.HEADINGS, users.user_rows(snapshot)),
         _loan_table(snapshot, marks),
         _process_table(snapshot, marks),
         _refusal_table(snapshot, marks),
@@ -74,7 +82,25 @@ def _named(slice_: Slice | None, marks: Mapping[str, Mark]) -> Html:
     if slice_ is None:
         return tag("span", tag("i", class_="key outside"), "outside any slice", class_="warning")
     within = tag("span", f" in {slice_.parent}", class_="dim") if slice_.parent else ""
-    return tag("span", tag("i", class_=f"key {_colour(marks[slice_.name])}"), slice_.name, within)
+    mark = marks[slice_.name]
+    return tag("span", tag("i", mark.symbol, class_=f"key mark {_colour(mark)}"), slice_.name, within)
+
+
+def _overview(snapshot: Snapshot, marks: Mapping[str, Mark]) -> str:
+    """Each GPU's memory in little room. Its card comes after the slices."""
+    if not 0 < len(snapshot.gpus) <= _MOST_OVERVIEW_GPUS:
+        return ""
+    parts = (
+        tag(
+            "div",
+            tag("b", f"GPU {gpu.index} "),
+            tag("small", f"{format.size(gpu.used_bytes)} used"),
+            tag("small", f", {gpu.busy_percent} % busy") if gpu.busy_percent is not None else "",
+            tag("div", _memory_bar(gpu, snapshot.tenants(gpu), marks), class_="bar"),
+        )
+        for gpu in snapshot.gpus
+    )
+    return tag("section", parts, class_="overview")
 
 
 def _card(snapshot: Snapshot, gpu: GpuState, marks: Mapping[str, Mark], points: Iterable[Point]) -> Html:
@@ -116,6 +142,7 @@ def _memory_bar(
         yield tag(
             "div",
             tag("div", style=_width(part.own_used_bytes, part.own_bytes)),
+            tag("span", marks[slice_.name].symbol),
             class_=f"limit {colour}",
             style=_width(part.own_bytes, gpu.memory_bytes),
             title=f"{slice_.name}: {format.size(share.used_bytes)} of {format.limit(share)}{lent}",
@@ -191,10 +218,22 @@ def _table(name: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) ->
 def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
     indexes = snapshot.gpu_indexes()
     memory = ("", "Used", "Limit", "Peak", "Spilled", "Refusals")
-    headings = ("Name", "Owner", "GPU", *memory, "CUs", "Busy", "Idle", "Labels")
+    headings = (
+        "Name",
+        "Owner",
+        "GPU",
+        *memory,
+        "CUs",
+        "Busy",
+        "Idle",
+        "Age",
+        "Priority",
+        "Ends in",
+        "Labels",
+    )
     rows = (
         (
-            _named(slice_, marks),
+            tag("span", _named(slice_, marks), tag("small", " locked") if slice_.is_locked else ""),
             slice_.owner or format.UNKNOWN,
             format.number(indexes.get(share.gpu)),
             tag(
@@ -210,6 +249,9 @@ def _slice_table(snapshot: Snapshot, marks: Mapping[str, Mark]) -> Html:
             _describe_cus(share),
             format.percent(share.busy_ratio),
             format.idle(share.idle_seconds),
+            format.age(slice_.created_at, snapshot.taken_at),
+            slice_.priority or format.UNKNOWN,
+            format.time_left(slice_, snapshot.taken_at, if_idle=" if idle"),
             tag("span", format.labels(slice_.labels), class_="dim"),
         )
         for slice_ in snapshot.slices
