@@ -125,6 +125,11 @@ def test_an_idle_borrower_is_left_alone_until_a_busy_one_wants_its_cus():
     assert counts(settled(beside(idle._replace(loan_mask=span(144, 8)), busy, idle_cus=160))) == [0, 160]
 
 
+def test_unbooked_cus_are_lent_before_an_idle_owners():
+    holders = [Holder(span(0, 152), is_offered=True)]
+    assert divide(CuState(MI300X, holders, [Borrower("job", 0, 0, 80)], {}), 8) == {"job": span(152, 80)}
+
+
 def test_best_effort_slices_take_turns_where_only_one_fits():
     running, waiting = Borrower("a", 0, 0, 304, span(296, 8)), Borrower("b", 0, 0, 304, turn_seconds=1)
     assert divide(beside(running, waiting, idle_cus=8), 8) == {"a": span(296, 8), "b": 0}

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import operator
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from functools import reduce
 
-from vgpu.agent import cu_policy
+from vgpu.agent import cu_policy, cu_sets
 from vgpu.agent.cu_policy import Borrower, CuState, Holder
 from vgpu.agent.host import FAILURES, AgentHost, is_served
 from vgpu.agent.log import Log, list_names
@@ -189,11 +187,11 @@ class CuLoans:
             except FAILURES:
                 # Its next check reports that. A grant that cannot be written is not renewed either.
                 stuck_mask |= lost.pop(name)
-        here.lent_mask = _union(part.loan_mask for part in here.parts.values())
+        here.lent_mask = cu_sets.union(part.loan_mask for part in here.parts.values())
         return {name: cu_mask for name, cu_mask in lost.items() if cu_mask}
 
     def _log_recall(self, here: _GpuSlices, gpu: Gpu, lost: dict[str, int]) -> None:
-        lost_mask = _union(lost.values())
+        lost_mask = cu_sets.union(lost.values())
         owners = [
             part.slice.name
             for part in here.parts.values()
@@ -203,7 +201,3 @@ class CuLoans:
         whom = f" for {list_names(owners)}" if owners else ""
         cus = format_count(lost_mask.bit_count(), "CU")
         self._log.say(f"GPU {gpu.index}: recalled {cus} from {borrowers}{whom}")
-
-
-def _union(cu_masks: Iterable[int]) -> int:
-    return reduce(operator.or_, cu_masks, 0)

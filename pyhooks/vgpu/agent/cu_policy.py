@@ -108,6 +108,7 @@ class _Division:
         self.kept = recall(state)
         self._state = state
         self._idle_mask = state.idle_mask
+        self._unbooked_mask = ~cu_sets.union(holder.cu_mask for holder in state.holders)
         self._most_changes = most_changes
         self._shares = shares_of(state)
         self._has_idle_loans = any(self.kept[one.id] for one in state.borrowers if not one.is_busy)
@@ -153,7 +154,9 @@ class _Division:
                 allowed_cus = self._state.allowed_cus.get(one.uid, LENDABLE_CUS) - borrowed_cus[one.uid]
                 most_cus = min(goal_cus - loans[one.id].bit_count(), allowed_cus)
                 have_mask = one.own_mask | loans[one.id]
-                added = cu_sets.grow(gpu, have_mask, free_mask & one.cap_mask, most_cus, self.kept[one.id])
+                # Unbooked CUs come before an owner's, which would be recalled whenever it wakes.
+                prefer_masks = self.kept[one.id], self._unbooked_mask
+                added = cu_sets.grow(gpu, have_mask, free_mask & one.cap_mask, most_cus, prefer_masks)
                 # Less than a CU on each XCD speeds up nothing, so it is not worth a change of its own.
                 if added and (
                     one.id in changed

@@ -6,10 +6,16 @@ one pair where the hardware masks pairs. A unit is named by its first bit.
 
 from __future__ import annotations
 
-from functools import cache
+import operator
+from collections.abc import Iterable, Sequence
+from functools import cache, reduce
 
 from vgpu.hardware.geometry import atom_cus
 from vgpu.hardware.topology import Gpu
+
+
+def union(cu_masks: Iterable[int]) -> int:
+    return reduce(operator.or_, cu_masks, 0)
 
 
 def whole_units(gpu: Gpu, cu_mask: int) -> int:
@@ -34,8 +40,11 @@ def useful_cus(gpu: Gpu, have_mask: int, free_mask: int) -> int:
     return gpu.cus_per_wgp * sum(max(0, min(most, top) - now) for now, most in zip(have, reach, strict=True))
 
 
-def grow(gpu: Gpu, have_mask: int, free_mask: int, most_cus: int, prefer_mask: int = 0) -> int:
-    """The free CUs to add, poorest XCD first. No XCD is taken more than one unit past the poorest."""
+def grow(gpu: Gpu, have_mask: int, free_mask: int, most_cus: int, prefer_masks: Sequence[int] = ()) -> int:
+    """The free CUs to add, poorest XCD first. No XCD is taken more than one unit past the poorest.
+
+    Within an XCD they come from the first of `prefer_masks` that has any left.
+    """
     if most_cus < gpu.cus_per_wgp:
         return 0
     have, free = _counts(gpu, have_mask), _units_by_xcd(gpu, free_mask & ~have_mask)
@@ -43,7 +52,7 @@ def grow(gpu: Gpu, have_mask: int, free_mask: int, most_cus: int, prefer_mask: i
     for _ in range(min(most_cus, useful_cus(gpu, have_mask, free_mask)) // gpu.cus_per_wgp):
         # Among equals, draw on the XCD with most to spare, which leaves the rest usable by others.
         _, _, xcd = min((have[at], -units.bit_count(), at) for at, units in enumerate(free) if units)
-        choice = free[xcd] & prefer_mask or free[xcd]
+        choice = next(filter(None, (free[xcd] & preferred for preferred in prefer_masks)), free[xcd])
         unit = choice & -choice
         free[xcd] ^= unit
         have[xcd] += 1
