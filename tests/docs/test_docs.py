@@ -1,5 +1,9 @@
-"""The manual is true: its commands run or at least parse, its Python runs, and its links lead somewhere."""
+"""The manual is true: its commands run or at least parse, its Python runs, and its links lead somewhere.
 
+test_guides.py runs the guides.
+"""
+
+import argparse
 import contextlib
 import inspect
 import os
@@ -13,15 +17,15 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from markdown_it import MarkdownIt
 
+from docs.guide import PROMPT
+from docs.pages import GUIDES, PAGES, blocks_of, tokens_of
 from support import CHECKOUT, DEADLINE_SECONDS
 from support.bench import changed
 from vgpu.cli import daemon, main, run, slice_options
 from vgpu.cli.frame import UsageError
 from vgpu.errors import VgpuError
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 PROGRAMS = ("vgpu", "vgpu-run", "vgpud")
 # To these, "vgpu" is the name of a folder, a package, a release or a unit.
 NOT_LAUNCHERS = ("cd", "git", "helm", "pip", "pipx", "printf", "systemctl")
@@ -30,6 +34,7 @@ ROOT_PROMPT = "# "
 # A command in a block must match one of these, and is then only parsed; or else RUNNABLE, and is run.
 REASONS_NOT_TO_RUN = {
     r"^# |\bsudo ": "needs root, and changes root's folders",
+    r"\bvgpu setup\b(?!.* --dry-run)": "changes the machine",
     r"\b(podman|docker|apptainer) ": "needs a container engine",
     r"^(helm|kubectl) ": "needs a Kubernetes cluster",
     r"^srun ": "needs a Slurm cluster",
@@ -62,21 +67,12 @@ assert hip.hipMemset(memory, 0, size) == 0
 WORKLOAD_NAMES = ("train.py", "app.py", "my-hip-program", "bin/vllm", "bin/llama-server")
 
 
-def tokens_of(text):
-    blocks = MarkdownIt("commonmark").enable("table").parse(text)
-    return [token for block in blocks for token in (block, *(block.children or ()))]
-
-
-def blocks_of(text):
-    return [token for token in tokens_of(text) if token.type in ("fence", "code_block")]
-
-
 def commands_of(text):
     """The shell commands of a page's blocks, in order. One for root keeps its prompt."""
     for block in blocks_of(text):
         lines = [line.strip() for line in block.content.replace("\\\n", " ").splitlines() if line.strip()]
         if block.info == "console" or lines[0].startswith("$ "):
-            yield from (line.removeprefix("$ ") for line in lines if line.startswith(("$ ", ROOT_PROMPT)))
+            yield from (re.sub(r"^[a-z]*\$ ", "", line) for line in lines if PROMPT.fullmatch(line))
         elif block.info in ("sh", "bash", "shell") or block.type == "code_block":
             messages = tuple(f"{program}: " for program in PROGRAMS)
             yield from (line for line in lines if not line.startswith(("#", *messages)))
@@ -209,7 +205,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
             page, id=page.name, marks=() if page.stem in ("README", "commands") else pytest.mark.slow
         )
         for page in PAGES
-        if runnable_commands(page.read_text())
+        if page.parent != GUIDES and runnable_commands(page.read_text())
     ],
 )
 def test_commands_succeed(page, bench):
@@ -245,6 +241,7 @@ def test_commands_named_in_the_text_exist(page):
     [
         pytest.param(block.content, id=f"{page.name}:{block.map[0] + 1}")
         for page in PAGES
+        if page.parent != GUIDES
         for block in blocks_of(page.read_text())
         if block.info == "python"
     ],
@@ -264,6 +261,34 @@ def test_python_examples_run(code, bench, request, monkeypatch):
 @each_page
 def test_links_resolve(page):
     assert list(dead_links(page)) == []
+
+
+def options_of(parser):
+    for action in parser._actions:
+        if action.help != argparse.SUPPRESS:
+            yield from (option for option in action.option_strings if option.startswith("--"))
+        if isinstance(action.choices, dict):
+            for action_parser in action.choices.values():
+                yield from options_of(action_parser)
+
+
+def test_every_command_and_option_is_documented():
+    """An option must stand on a page that names its command."""
+    parsers = {f"vgpu {name}": main.command_parser(name) for name in main.COMMANDS}
+    parsers |= {"vgpu-run": run.make_parser(), "vgpud": daemon._parser()}
+    texts = [page.read_text() for page in PAGES]
+    missing = [
+        f"{command} {option}"
+        for command, parser in parsers.items()
+        for option in options_of(parser)
+        if not any(command in text and re.search(rf"{option}(?![\w-])", text) for text in texts)
+    ]
+    assert missing == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (CHECKOUT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(CHECKOUT)})" not in readme] == []
 
 
 def test_troubleshooting_quotes_real_messages():
