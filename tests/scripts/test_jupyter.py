@@ -195,6 +195,12 @@ def test_install_list_and_remove(bench):
     assert "someone else" in (folder / "kernel.json").read_text()
 
 
+def test_install_warns_of_a_size_that_never_fits(bench):
+    done = bench.vgpu("jupyter", "install", "--memory", "800G")
+    assert (done.returncode, "added" in done.stdout) == (0, True)
+    assert "cannot get a slice here: cannot reserve 800 GiB" in done.stderr
+
+
 def test_sys_prefix_is_that_of_the_kernel_s_python(bench):
     import ipykernel
 

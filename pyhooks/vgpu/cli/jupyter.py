@@ -23,10 +23,11 @@ from vgpu.base import files
 from vgpu.base.text import did_you_mean
 from vgpu.cli import run as vgpu_run
 from vgpu.cli import slice_options
-from vgpu.cli.frame import UsageError, add_json_argument, add_simulate_argument, plain, print_json
-from vgpu.errors import VgpuError
+from vgpu.cli.frame import UsageError, add_json_argument, add_simulate_argument, plain, print_json, say
+from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.registry.record import check_name
+from vgpu.slices import book
 
 EXAMPLES = """
   vgpu jupyter install --memory 8G
@@ -121,6 +122,20 @@ def _install(arguments: argparse.Namespace) -> None:
             f"cannot write {folder}: {error.strerror}", "use --user, or another --prefix"
         ) from error
     print(plain(f'{name}: added "{spec["display_name"]}" for {python.spec["argv"][0]}, in {folder}'))
+    _warn_if_too_large(arguments)
+
+
+def _warn_if_too_large(arguments: argparse.Namespace) -> None:
+    """Only a warning, since the kernel may be meant for another machine or user."""
+    host = open_host(arguments.simulate)
+    if arguments.slice is None and host.gpus():
+        try:
+            book.preview(
+                host, slice_options.request_from(arguments), slice_options.description_from(arguments)
+            )
+        except VgpuError as error:
+            if not (isinstance(error, NoRoomError) and error.waiting_helps):
+                say("vgpu", f"warning: this kernel cannot get a slice here: {error}")
 
 
 def _list(arguments: argparse.Namespace) -> None:
