@@ -49,6 +49,9 @@ def test_a_full_machine_in_top_in_ps_and_on_the_page(make_bench):
     for width, height in ((80, 22), (80, 5), (100, 35), (200, 70)):
         lines = top.draw(snapshot, width, height).lines
         assert (len(lines) <= height, max(line.cell_len for line in lines) <= width) == (True, True)
+    kept = tuple(sorted(snapshot.slices, key=lambda one: not one.processes))[:14]
+    row_counts = top.draw(snapshot._replace(slices=kept), 80, 22).row_counts
+    assert (row_counts[SLICES], row_counts[PROCESSES]) == (14, 3)
     screen = Screen(snapshot)
     for shown in (*(f"GPU {index}" for index in range(5)), "IDLE", "AGE", "PRIO", "ENDS", "LOCK", "COMMAND"):
         assert shown in screen.press()

@@ -79,6 +79,8 @@ class Killer:
     def _run(self, plan: Plan) -> None:
         try:
             result = plan.action()
+        except PermissionError:
+            result = "you may not signal it (ask its owner or root)"
         except (VgpuError, OSError) as error:
             result = str(error)
         self._results.put(f"{plan.subject}: {result}")
