@@ -5,7 +5,9 @@ import math
 import os
 import signal
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 import vgpu
@@ -67,6 +69,30 @@ def test_the_time_limit_needs_no_agent_and_warns_first(bench):
     assert account["ended_at"] - account["started_at"] >= 3
 
 
+@pytest.mark.slow
+def test_a_job_that_is_stopped_gets_its_warning_stays_stopped_and_ends(bench):
+    job = Job(bench, "--name job --memory 1G --time 4").started()
+    supervisor, command = psutil.Process(job.process.pid), psutil.Process(job.pid)
+    wait_for(Path(f"/proc/{supervisor.pid}/timers").read_text, "the supervisor's alarm")
+    for process in (supervisor, command):
+        process.suspend()
+    assert "slice 'job' ends in" in job.process.stderr.readline()
+    wait_for(lambda: supervisor.status() == command.status() == psutil.STATUS_STOPPED)
+    assert job.finish()[0] == 128 + signal.SIGTERM
+    assert (booked(bench), end_reasons(bench)) == ([], {"job": "time-limit"})
+
+
+@pytest.mark.slow
+def test_the_agent_frees_a_slice_that_got_its_limit_while_it_was_stopped(bench, start_agent):
+    job = Job(bench, "--name job --memory 1G").started()
+    for pid in (job.process.pid, job.pid):
+        os.kill(pid, signal.SIGSTOP)
+    assert bench.vgpu("resize", "job", "--idle-timeout=1").returncode == 0
+    start_agent()
+    assert job.finish()[0] == 128 + signal.SIGTERM
+    wait_for(lambda: end_reasons(bench) == {"job": "idle-timeout"})
+
+
 def test_a_warning_always_has_its_time_and_an_extension_takes_it_back(bench, monkeypatch):
     bench.vgpu("create", "web", "--memory=1G", "--time=1h")
     host, warnings, began = host_of(bench), [], time.time()
@@ -93,7 +119,9 @@ def test_a_warning_always_has_its_time_and_an_extension_takes_it_back(bench, mon
 def test_an_idle_slice_ends_but_not_one_that_works_or_runs_one_long_kernel_or_has_no_ticks(make_bench):
     bench = make_bench(clock=True)
     options = ["--memory=1G", "--cores=20", "--idle-timeout=unlimited"]
-    busy, long = (bench.load(["vgpu-run", f"--name={name}", *options, "--"]) for name in ("busy", "long"))
+    # Work in a slice inside counts for the one outside.
+    busy = bench.load(["vgpu-run", "--name=busy", *options, "--", "vgpu-run", "--name=inner", "--"])
+    long = bench.load(["vgpu-run", "--name=long", *options, "--"])
     busy.start(workgroups=100, rest_seconds=0.2)
     long.launch(10_000_000)
     blind = bench.run_client("--name=blind", *options, HSA_ENABLE_INTERRUPT="0")
@@ -110,7 +138,7 @@ def test_an_idle_slice_ends_but_not_one_that_works_or_runs_one_long_kernel_or_ha
     assert "unless it uses the GPU" in stopped.stderr
     assert stopped.stderr.endswith("slice 'stopped' was ended after 2s with no GPU work\n")
     time.sleep(5)  # every supervisor has seen its new timeout by now
-    assert booked(bench) == ["blind", "busy", "long"]
+    assert booked(bench) == ["blind", "busy", "inner", "long"]
     assert end_reasons(bench) == {"stopped": "idle-timeout"}
 
 

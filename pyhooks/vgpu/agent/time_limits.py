@@ -16,7 +16,7 @@ from vgpu.base import files
 from vgpu.base.text import plain
 from vgpu.registry.entry import Entry
 from vgpu.slices.countdown import Countdown
-from vgpu.slices.ending import end_processes
+from vgpu.slices.ending import end_processes, wait_for_supervisors
 from vgpu.slices.members import find_holders
 
 _LONGEST_SLEEP_SECONDS = 60.0
@@ -70,6 +70,7 @@ class TimeLimitWorker:
         self._log.say(f"ending {entry.name}: {reason}")
         try:
             end_processes(self._host, entry, reason)
+            wait_for_supervisors(entry)  # a stopped one would keep the slice booked
             with self._host.transaction():
                 pass  # its sweep clears the slice, and wakes the waiters
         except FAILURES as error:

@@ -107,6 +107,11 @@ class TimeKeeper:
         self._slice_id = slice_id
         self._countdown = Countdown(host, warn)
 
+    @property
+    def check_at(self) -> float:
+        """When the next warning or the end is due, by the wall clock. Infinity with no limit."""
+        return self._countdown.check_at
+
     def keep(self) -> float | None:
         """The seconds until the next call, or None if the slice has ended. It blocks while it ends it."""
         entry = self._host.registry.entry(self._slice_id)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 _SI_KERNEL = 0x80
+_SI_TIMER = -2
 _FROM_TERMINAL = STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 # A real fault is delivered even while blocked, so SIGSEGV and its kin are safe to wait for.
 _WAITED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
@@ -133,6 +134,9 @@ class Child:
             while received is not None and received.si_signo in _WAITED:
                 if received.si_signo == signal.SIGIO and received.si_code == _SI_KERNEL:
                     next_scan = soonest
+                elif received.si_signo == signal.SIGCONT and received.si_code == _SI_TIMER:
+                    scan()  # alarm.py has woken us for a time limit
+                    self._stop_again()
                 elif received.si_signo != signal.SIGCHLD:
                     self._take(received)
                 else:
@@ -197,6 +201,14 @@ class Child:
         os.kill(os.getpid(), number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
         signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+
+    def _stop_again(self) -> None:
+        """A shell continues only a job that it sees as stopped."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error, OSError):
+            if self._code is None and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED:
+                os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def _has_living_children() -> bool:

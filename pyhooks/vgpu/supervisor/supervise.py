@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from vgpu.hardware import dmem
@@ -16,6 +17,7 @@ from vgpu_shim.tuples import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vgpu.slices.countdown import TimeKeeper
+    from vgpu.supervisor.alarm import Alarm
     from vgpu.supervisor.escapes import Watch
 
 # A command that ends sooner never pays for importing psutil.
@@ -63,6 +65,12 @@ def run_watched(
 
         return TimeKeeper(lease.host, lease.id, report)
 
+    @functools.cache
+    def alarm() -> Alarm:
+        from vgpu.supervisor.alarm import Alarm
+
+        return Alarm()
+
     def scan() -> Pace:
         nonlocal is_watching
         pace = None
@@ -73,6 +81,8 @@ def run_watched(
         seconds = _RETRY_SECONDS
         with only_reported(report_once, "cannot check the slice's time limits"):
             seconds = keeper().keep() or seconds
+            if keeper().check_at < math.inf:
+                alarm().set(keeper().check_at)
         return Pace(*(min(one, seconds) for one in pace or (seconds, seconds)))
 
     outcome, usage = child.wait(scan, _FIRST_SCAN_SECONDS), None
