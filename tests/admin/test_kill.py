@@ -1,5 +1,6 @@
 """vgpu kill, and the queue that it cancels from."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -154,6 +155,16 @@ def test_the_queue_is_listed_in_order_of_turn_with_high_priority_first(bench):
     running.finish()
     urgent.started()
     assert booked(bench) == ["c"]
+
+
+def test_a_request_that_waits_to_join_a_standing_slice_can_be_cancelled(bench):
+    bench.vgpu("create", "web", "--memory=1G")
+    with contextlib.closing(
+        queue.Ticket(host_of(bench).registry.state, queue.Wish("web", "its room"))
+    ) as ticket:
+        assert bench.vgpu("kill", "web").stdout == "web: cancelled the request that waited\n"
+        ticket.begin_try()
+        assert ticket.is_cancelled
 
 
 def test_a_cancelled_waiter_leaves_at_once_even_if_it_is_stopped(bench, alice, bob):

@@ -24,7 +24,7 @@ def test_an_owner_cannot_undo_what_root_has_locked(bench, alice):
     assert client.try_allocate(2 * GIB) == OUT_OF_MEMORY
     assert alice.vgpu("resize", "train", "--memory=1G").returncode == 0
     assert_refused(alice.vgpu("resize", "train", "--memory=2G"), "root has locked it", status=1)
-    assert bench.vgpu("resize", "train", "--unlock").returncode == 0
+    assert bench.vgpu("resize", "train", "--unlock", "--time=2h").stdout.endswith("time limit 2h, unlocked\n")
     assert alice.vgpu("resize", "train", "--memory=8G").returncode == 0
     client.allocate(4 * GIB)
 
@@ -33,11 +33,28 @@ def test_a_locked_standing_slice_stays_so_when_it_is_used(bench, alice):
     assert_refused(alice.vgpu("create", "thesis", "--lock"), "only root", status=1)
     bench.vgpu("create", "thesis", "--memory=2G", "--time=2d", f"--user={ALICE}", "--lock")
     assert alice.vgpu_run("--slice=thesis", "--", "true").returncode == 0
-    for command in (["remove"], ["resize", "--time=3d"], ["create", "--memory=4G", "--ensure"]):
+    for command in (
+        ["remove"],
+        ["resize", "--time=3d"],
+        ["resize", "--time=1h"],
+        ["resize", "--idle-timeout=1"],
+        ["create", "--memory=4G", "--ensure"],
+    ):
         assert_refused(alice.vgpu(*command, "thesis"), "root has locked it", status=1)
     assert bench.vgpu("remove", "thesis").returncode == 0
     assert bench.vgpu("remove", "thesis", "--if-exists").stdout == "thesis: already absent\n"
     assert_refused(bench.vgpu("remove", "thesis"), "no slice named", status=1)
+
+
+def test_a_repeated_remove_never_goes_on_to_another_user_s_slice(bench, bob):
+    for owner in (0, ALICE):
+        bench.vgpu("create", "web", "--memory=1G", f"--user={owner}")
+    first, second = (bench.vgpu("remove", "web", "--if-exists") for _ in range(2))
+    assert (first.returncode, second.returncode, entry_of(bench, "web").uid) == (0, 0, ALICE)
+    assert f"{ALICE}/web is another user's" in second.stderr
+    assert bob.vgpu("remove", "web", "--if-exists").stdout == "web: already absent\n"
+    assert bench.vgpu("remove", f"{ALICE}/web", "--if-exists").returncode == 0
+    assert booked(bench) == []
 
 
 def test_ensure_can_be_repeated_and_reaches_running_programs(bench):

@@ -6,8 +6,10 @@ Lowering kills nothing: what the programs still hold stays booked until they let
 from __future__ import annotations
 
 import argparse
+import math
+from collections.abc import Iterator
 
-from vgpu.base.units import format_count, format_cu_list, format_size
+from vgpu.base.units import format_count, format_cu_list, format_duration, format_size
 from vgpu.cli import slice_options
 from vgpu.cli.frame import UsageError, plain, say
 from vgpu.host import open_host
@@ -53,9 +55,19 @@ def run(arguments: argparse.Namespace) -> int:
     for allocation in allocations:
         amounts = _describe(allocation, with_cus=request.names_cus)
         print(plain(f"{arguments.slice}: GPU {allocation.gpu.index}: {amounts}"))
+    if changes := ", ".join(_describe_terms(terms)):
+        print(plain(f"{arguments.slice}: {changes}"))
     for warning in warnings:
         say("vgpu", f"warning: {warning}")
     return 0
+
+
+def _describe_terms(terms: Terms) -> Iterator[str]:
+    for name, seconds in zip(("time limit", "idle timeout"), terms.time_limits, strict=True):
+        if seconds is not None:
+            yield f"no {name}" if seconds == math.inf else f"{name} {format_duration(seconds)}"
+    if terms.is_locked is not None:
+        yield "locked" if terms.is_locked else "unlocked"
 
 
 def _describe(allocation: Allocation, with_cus: bool) -> str:

@@ -30,7 +30,8 @@ def kill(host: Host, name: str, grace_seconds: float) -> Ended | None:
         f"{one.wish.name}@{one.ticket}": one for one in queue.read_queue(host.registry.folder) if one.wish
     }
     waiting = [Entry(slice_id, one.uid, None) for slice_id, one in waiters.items()]
-    entry = find_entry([*host.registry.live_entries(), *waiting], name)
+    # Waiters first: one that waits to join a standing slice has that slice's name.
+    entry = find_entry([*waiting, *host.registry.live_entries()], name)
     entry.check_is_ours("kill")
     if entry.id in waiters:
         queue.cancel(host.registry.folder, waiters[entry.id].ticket)

@@ -156,6 +156,8 @@ def _with_terms(content: Record, entry: Entry, terms: Terms, policy: Policy) -> 
         raise VgpuError(
             f"slice {entry.name!r} is a pod's, and Kubernetes ends it", "set activeDeadlineSeconds"
         )
+    if entry.is_standing:  # a shorter limit would remove it
+        locking.check_unlocked(entry, "change the time limits of")
     if os.geteuid() != 0 and entry.parent is None:
         time_limits.check_maxima(terms.time_limits, policy.caps_for(entry.uid), entry.uid)
     content = time_limits.with_time_limits(content, terms.time_limits)
