@@ -3,6 +3,7 @@
 #include "compute/tick.h"
 #include "grant.h"
 #include "log.h"
+#include "login.h"
 #include "resolve.h"
 #include "slices.h"
 
@@ -90,11 +91,25 @@ static bool take_slots(struct vgpu_text *problem)
     return true;
 }
 
+/* Under process.lock. A process asks once, and a forked child may ask again. */
+static void enter_login_slice(const struct library *library)
+{
+    if (!slices.is_login || slices.count || process.has_asked_for_slice)
+        return;
+    process.has_asked_for_slice = true;
+    login_enter(library);
+}
+
 static void advance(const struct library *library, enum process_stage stage)
 {
     char buffer[640];
     struct vgpu_text problem = vgpu_text_in(buffer, sizeof buffer);
     bool joining = stage == PROCESS_JOINED;
+    /* PyTorch counts its GPUs with an SMI library. A tool that has no HIP books nothing, and sees the whole machine. */
+    if (joining || library_has_hip())
+        enter_login_slice(library);
+    if (!joining && !slices.count)
+        return;
     if (slices.problem)
         vgpu_text_format(&problem, "%s", slices.problem);
     if (slices.problem || !open_ledgers(&problem) || !resolve_gpus(library, joining, &problem) ||
@@ -162,6 +177,14 @@ void process_unwatch(void)
 
 const char *process_visible_devices(const struct library *library, const char *value)
 {
+    /* ROCr reads the variable as it starts, before its first call to the driver. */
+    if (must_notice_forks)
+        forget_parent();
+    mutex_lock(&process.lock);
+    enter_login_slice(library);
+    mutex_unlock(&process.lock);
+    if (!slices.count)
+        return value;
     if (!process_watch(library))
         return value ? value : slice_visible_devices(&slices.list[0]);
     value = resolve_visible_devices(value);

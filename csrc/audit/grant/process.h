@@ -70,7 +70,7 @@ struct process {
     uint64_t fault_events[4]; /* one for each runtime that is up; see events.c */
     uint64_t ticked_at_ns;
     struct cu_settings cu_settings;
-    bool has_warned_of_spills, has_warned_of_sharing;
+    bool has_warned_of_spills, has_warned_of_sharing, has_asked_for_slice;
     uint64_t managed_count, lingering_count, save_area_count, prefetch_count; /* of records */
     const struct site *kfd_site; /* how the last prefetch reached the driver */
     int kfd_fd;

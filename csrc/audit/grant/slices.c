@@ -2,6 +2,7 @@
 
 #include "bare.h"
 #include "grant.h"
+#include "login.h"
 
 STARTUP_STATE struct slices slices;
 
@@ -111,7 +112,7 @@ static void enter_bare_environment(void)
         refuse("ledger", chosen, result, hint);
 }
 
-/* Enters the slice of each link in LD_AUDIT, and returns how many links there are. */
+/* Enters the slice of each link in LD_AUDIT, and returns how many entries are links or the login's shim. */
 static uint32_t enter_folders(const char *entry)
 {
     const size_t name_length = sizeof VGPU_LINK_NAME - 1;
@@ -122,6 +123,9 @@ static uint32_t enter_folders(const char *entry)
             length++;
         if (length > name_length && vgpu_after(entry + length - name_length - 1, "/" VGPU_LINK_NAME)) {
             enter_folder(entry, length - name_length);
+            count++;
+        } else if (length == sizeof LOGIN_SHIM - 1 && vgpu_after(entry, LOGIN_SHIM)) {
+            slices.is_login = true;
             count++;
         }
         entry += length + (entry[length] == ':');
@@ -137,4 +141,12 @@ void slices_enter(char *const *environment, uint32_t shim_instance_count)
     /* An instance that no link accounts for is the installed shim, named directly. */
     if (enter_folders(settings_get(&slices.at_start, "LD_AUDIT")) < shim_instance_count)
         enter_bare_environment();
+    slices.is_login &= !slices.count && !slices.problem;
+}
+
+void slices_enter_late(const char *folder)
+{
+    paths = vgpu_text_in(short_path_storage, sizeof short_path_storage);
+    slices.problem = NULL;
+    enter_folder(folder, vgpu_length(folder));
 }

@@ -1,4 +1,4 @@
-/* The slices that this process is in. They are settled before the program's first instruction, and fork keeps them. */
+/* The slices that this process is in. Fork keeps them. All but a login's are settled before the program starts. */
 #ifndef VGPU_SLICES_H
 #define VGPU_SLICES_H
 
@@ -20,6 +20,7 @@ struct slices {
     size_t count;
     struct slice list[VGPU_MAX_NESTING]; /* innermost first; every allocation is charged to all */
     const char *problem;                 /* not NULL: why the GPU is refused */
+    bool is_login;                       /* it started with the login's shim alone; see login.h */
 };
 
 extern struct slices slices;
@@ -47,5 +48,8 @@ static inline struct environment slices_environment(const struct library *librar
 
 /* Silent, whatever goes wrong: most processes never touch the GPU. */
 void slices_enter(char *const *environment, uint32_t shim_instance_count);
+
+/* For a process that is in no slice yet. `folder` ends in a slash. */
+void slices_enter_late(const char *folder);
 
 #endif

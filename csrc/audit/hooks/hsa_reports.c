@@ -181,7 +181,7 @@ const char *rocr_getenv_hook(const char *name, SITE_AFTER_1)
         log_line(LOG_WARNING, "ignoring HSA_USE_UDMABUF: that memory would not count towards the limit (unset it)");
         return "0";
     }
-    if (slices.count && vgpu_equal(name, VISIBLE_VARIABLE))
+    if (vgpu_equal(name, VISIBLE_VARIABLE))
         return process_visible_devices(site->library, value);
     return value;
 }

@@ -1,5 +1,6 @@
 /* The entry points that the dynamic loader calls. */
 #include "grant/hip_devices.h"
+#include "grant/login.h"
 #include "grant/process.h"
 #include "grant/slices.h"
 #include "hooks/cu_callers.h"
@@ -60,6 +61,8 @@ static void hook_if_rocm(struct image *image)
     bool is_amdgpu = IMAGE_DEFINES(image, "amdgpu_query_info");
     if (!calls_driver && !is_smi && !is_amdgpu)
         return;
+    if (slices.is_login && !login_is_limited())
+        return;
 
     process_prepare();
     if (!has_loaded_rocm)
@@ -107,12 +110,17 @@ unsigned la_objopen(struct loaded_object *object, long namespace_id, UNUSED uint
         program = object;
         slices_enter(command.environment, (uint32_t)*instance_counter);
         hip_devices_update_at_start(command.environment);
+        if (slices.is_login)
+            login_leave_if_unlimited(command.environment);
     }
     struct image image;
     if (!image_open(&image, object))
         return 0;
-    if (!has_loaded_program && object != program)
-        tls_make_room(&image, &command);
+    if (!has_loaded_program && object != program && !tls_make_room(&image, &command) && slices.is_login)
+        login_restart_without_shim(&command, object->path);
+    /* People run libc.so.6 to learn its version, and under any auditor the loader then fails an assertion. */
+    if (object == program && slices.is_login && IMAGE_DEFINES(&image, "gnu_get_libc_version"))
+        login_restart_without_shim(&command, NULL);
     if (has_loaded_rocm)
         objects_add(object);
     if (has_loaded_program)

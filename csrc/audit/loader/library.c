@@ -104,6 +104,14 @@ struct library *library_hip_at(const void *address)
     return library && library->is_hip ? library : NULL;
 }
 
+bool library_has_hip(void)
+{
+    for (size_t i = 0, count = __atomic_load_n(&library_count, __ATOMIC_ACQUIRE); i < count; i++)
+        if (libraries[i].object && libraries[i].is_hip)
+            return true;
+    return false;
+}
+
 bool library_is_smi_or_shim_at(const void *address)
 {
     const struct library *library = library_at(address);

@@ -110,6 +110,9 @@ void *library_hook(struct library *library, const struct hook *hook, void *real,
 /* The copy of HIP whose code this is, or NULL. */
 struct library *library_hip_at(const void *address);
 
+/* Whether a copy of HIP is loaded. */
+bool library_has_hip(void);
+
 /* Whether the code is an SMI library's, or the shim's own. */
 bool library_is_smi_or_shim_at(const void *address);
 

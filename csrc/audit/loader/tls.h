@@ -8,7 +8,8 @@
 #include "image.h"
 
 /* For each library that the program starts with. If there is too little room, this starts the program again with more;
- * none of its code has run yet. */
-void tls_make_room(const struct image *image, const struct vgpu_command *command);
+ * none of its code has run yet.
+ * False if the library aligns its static TLS so that no audited program can start with it. */
+bool tls_make_room(const struct image *image, const struct vgpu_command *command);
 
 #endif

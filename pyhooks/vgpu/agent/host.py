@@ -62,10 +62,7 @@ class AgentHost(Host):
             result = "nothing is lent" if self._policy is None else "its earlier rules stay in force"
             self._log.warn(f"{error}; {result}")
             return
-        if policy.caps_by_user:
-            by_uid = {str(uid): policy.caps_for(uid) for uid in set(uids)}
-            policy = policy._replace(caps_by_user={**policy.caps_by_user, **by_uid})
-        self._policy = policy
+        self._policy = policy._replace(caps_by_uid={uid: policy.caps_for(uid) for uid in set(uids)})
 
 
 def is_served(entry: Entry) -> bool:

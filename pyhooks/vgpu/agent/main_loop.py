@@ -17,6 +17,7 @@ from vgpu.agent.agent_file import AgentFile
 from vgpu.agent.cu_loans import CuLoans
 from vgpu.agent.host import AgentHost, serves_everyone
 from vgpu.agent.log import Log
+from vgpu.agent.logins import LoginWorker
 from vgpu.agent.monitor import Monitor
 from vgpu.agent.occupancy import OccupancyReader
 from vgpu.agent.registry_worker import RegistryWorker
@@ -25,6 +26,7 @@ from vgpu.agent.threads import Threads
 from vgpu.agent.time_limits import TimeLimitWorker
 from vgpu.agent.watches import Watches
 from vgpu.base.users import owner_name
+from vgpu.registry.locations import ADMIN_REGISTRY
 
 _TOUCH_SECONDS = 0.5
 # An agent that has just been told to stop may hold the file for so long.
@@ -68,6 +70,8 @@ def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop:
         threads.start(time_limits, lambda _: None)
         threads.start(worker, monitor.note_scan, time_limits.note_scan)
         threads.start(occupancy, monitor.note_occupancy)
+        if serves_everyone() and host.registry.folder == ADMIN_REGISTRY:
+            threads.start(LoginWorker(host, log))
         whose = "every user's" if serves_everyone() else f"{owner_name(os.geteuid())}'s"
         log.say(f"serving {whose} slices in {host.registry.folder}")
         if not host.gpus():

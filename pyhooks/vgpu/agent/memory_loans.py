@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 import vgpu_shim
 from vgpu.agent import heartbeat, ledgers, memory_policy
 from vgpu.agent.host import FAILURES, AgentHost, is_served
-from vgpu.agent.log import Log, list_names
+from vgpu.agent.log import Log, list_names, name_of
 from vgpu.agent.memory_policy import Account, MemoryState
 from vgpu.agent.processes import SliceProcesses
 from vgpu.agent.recalls import owed_bytes
@@ -151,7 +151,9 @@ class MemoryLoans:
                     self._renew(old.id)
                     self._set_borrowed(old.id, gpu, new.loan_bytes)
                     more, total = format_size(new.loan_bytes - old.loan_bytes), format_size(new.loan_bytes)
-                    self._log.say(f"GPU {gpu.index}: lent {more} to {entry.name}, whose loan is now {total}")
+                    self._log.say(
+                        f"GPU {gpu.index}: lent {more} to {name_of(entry)}, whose loan is now {total}"
+                    )
                 if new.limit_bytes > old.limit_bytes:
                     self.served.add(old.id)
 
@@ -291,10 +293,10 @@ class MemoryLoans:
             for one in after
             if one.lent_bytes and (one.wanted_bytes or one.lent_bytes > one.offered_bytes)
         ]
-        names = list_names([self._entries[one.id].name for one in owners]) or "the guarantees"
+        names = list_names([name_of(self._entries[one.id]) for one in owners]) or "the guarantees"
         size = format_size(account.owed_bytes)
         self._log.say(
-            f"GPU {gpu.index}: recalled {size} from {entry.name} for {names}; ending its GPU processes"
+            f"GPU {gpu.index}: recalled {size} from {name_of(entry)} for {names}; ending its GPU processes"
         )
 
     @staticmethod

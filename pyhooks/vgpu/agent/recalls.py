@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from vgpu.agent import ledgers
 from vgpu.agent.host import FAILURES, AgentHost, is_served
-from vgpu.agent.log import Log
+from vgpu.agent.log import Log, name_of
 from vgpu.agent.processes import SliceProcesses, send_signal
 from vgpu.placement.allocation import Allocation
 from vgpu.registry.entry import Entry
@@ -101,5 +101,5 @@ class Recalls:
             elif now >= recall.kill_at and send_signal(entry, pid, signal.SIGKILL) and not recall.has_killed:
                 recall.has_killed = True
                 self._log.say(
-                    f"killed {entry.name}: it kept its loan for {self._grace_seconds:g} s after SIGTERM"
+                    f"killed {name_of(entry)}: it kept its loan for {self._grace_seconds:g} s after SIGTERM"
                 )

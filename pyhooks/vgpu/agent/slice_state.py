@@ -7,6 +7,7 @@ import time
 
 from vgpu.agent import ledgers
 from vgpu.agent.host import is_served
+from vgpu.agent.log import name_of
 from vgpu.agent.rate_limit import RateLimit
 from vgpu.placement.allocation import Allocation
 from vgpu.registry.entry import Entry
@@ -103,7 +104,7 @@ class SliceState:
 
     @property
     def name(self) -> str:
-        return self.id.rpartition("@")[0]
+        return name_of(self.entry) if self.entry else self.id.rpartition("@")[0]
 
     @property
     def offers_cus(self) -> bool:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from vgpu.agent.host import FAILURES, AgentHost
-from vgpu.agent.log import Log
+from vgpu.agent.log import Log, name_of
 from vgpu.base import files
 from vgpu.base.text import plain
 from vgpu.registry.entry import Entry
@@ -67,7 +67,7 @@ class TimeLimitWorker:
         return float("inf")
 
     def _end(self, entry: Entry, reason: str) -> None:
-        self._log.say(f"ending {entry.name}: {reason}")
+        self._log.say(f"ending {name_of(entry)}: {reason}")
         try:
             end_processes(self._host, entry, reason)
             wait_for_supervisors(entry)  # a stopped one would keep the slice booked

@@ -1,6 +1,8 @@
-"""From a uid to a user name, and back."""
+"""From a uid to a user name and groups, and back."""
 
+import contextlib
 import functools
+import os
 import pwd
 import time
 
@@ -24,6 +26,25 @@ def owner_name(uid: int) -> str:
 @functools.lru_cache(maxsize=1024)
 def _cached_name(uid: int, _period: float) -> str:
     return user_name(uid).encode(errors="backslashreplace").decode()
+
+
+def group_names(uid: int) -> frozenset[str]:
+    """The user's groups, each by its name and by its number. Cached, as a name is."""
+    return _cached_groups(uid, time.monotonic() // _CACHE_SECONDS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_groups(uid: int, _period: float) -> frozenset[str]:
+    import grp
+
+    names = set()
+    with contextlib.suppress(KeyError, OverflowError):
+        user = pwd.getpwuid(uid)
+        for gid in os.getgrouplist(user.pw_name, user.pw_gid):
+            names.add(str(gid))
+            with contextlib.suppress(KeyError):
+                names.add(grp.getgrgid(gid).gr_name)
+    return frozenset(names)
 
 
 def find_uid(user: str) -> int | None:

@@ -28,6 +28,7 @@ COMMANDS = {
     "queue": "show the requests that wait for room",
     "remove": "remove a standing slice",
     "agent": "lend idle CUs and memory between slices, and get them back",
+    "setup": "prepare a machine that several users share, and limit every login",
     "container-args": "print the options that put a container in a standing slice",
     "jupyter": "add, list and remove Jupyter kernels that run in a slice",
     "probe": "show what a HIP program sees here, and whether a limit is live",

@@ -22,7 +22,7 @@ from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware import dmem
 from vgpu.hardware.topology import count_hidden_gpus
 from vgpu.preflight.shim import check_shim
-from vgpu.registry import agents, record
+from vgpu.registry import agents, logins, record
 from vgpu.registry.locations import (
     ADMIN_REGISTRY,
     ADMIN_STORE,
@@ -32,16 +32,14 @@ from vgpu.registry.locations import (
 )
 from vgpu.registry.shim_copy import is_open_to_all
 from vgpu.request.parse import parse_request
+from vgpu.setup.checks import find_flaws, is_set_up
 from vgpu.slices import book
 from vgpu.slices.host import Host
 from vgpu.slices.lease import Lease
 
 _OLDEST_GLIBC = (2, 17)
 _TRIAL_MEMORY = "256M"
-_MAKE_SHARED_FOLDERS = (
-    f"as root: printf 'd %s 1777 root root\\n' {ADMIN_REGISTRY} {ADMIN_STORE} > /etc/tmpfiles.d/vgpu.conf"
-    " && systemd-tmpfiles --create"
-)
+_SET_UP = "sudo vgpu setup"
 
 
 class Result(NamedTuple):
@@ -62,6 +60,7 @@ def examine(host: Host) -> Iterator[tuple[str, Result]]:
         ("admin file", _admin_file),
         ("slices", _slices),
         ("agent", _agent),
+        ("setup", _setup),
         ("kernel cap", _kernel_cap),
         ("selinux", _selinux),
     ]
@@ -162,13 +161,13 @@ def _state_folder(host: Host) -> Result:
         return Result("warning", problem, "chmod o+x it and each folder above it")
     if registry == FALLBACK_REGISTRY:
         weakness = "its first user owns it, and logind's RemoveIPC deletes a user's slices at logout"
-        return Result("warning", f"{registry} is fine for one user, but {weakness}", _MAKE_SHARED_FOLDERS)
+        return Result("warning", f"{registry} is fine for one user, but {weakness}", _SET_UP)
     if status.st_uid not in (0, os.geteuid()):
         problem = f"{registry} belongs to {user_name(status.st_uid)}, who can remove or replace your slices"
         return Result("warning", problem, f"sudo chown root {registry}")
     if registry == ADMIN_REGISTRY and os.geteuid() != 0 and not os.access(ADMIN_STORE, os.W_OK):
         problem = "after a reboot, other users do not see your standing slices until you use them"
-        return Result("warning", problem, _MAKE_SHARED_FOLDERS)
+        return Result("warning", problem, _SET_UP)
     return Result("ok", str(registry))
 
 
@@ -181,6 +180,11 @@ def _admin_file(host: Host) -> Result:
     for name in policy.caps_by_user:
         if find_uid(name) is None:
             return Result("warning", f"users.{name} names no user", "write a user name or a numeric uid")
+    for name in policy.caps_by_group:
+        try:
+            grp.getgrgid(int(name)) if name.isdecimal() else grp.getgrnam(name)
+        except (KeyError, ValueError, OverflowError):
+            return Result("warning", f"groups.{name} names no group", "write a group name or a numeric gid")
     return Result("ok", "valid, or absent")
 
 
@@ -214,6 +218,14 @@ def _agent(host: Host) -> Result:
     if is_running:
         return Result("ok", f"running, for {format_count(len(elastic), 'elastic slice')}")
     return Result("skipped", "none is running, and no slice lends or borrows")
+
+
+def _setup(host: Host) -> Result:
+    if host.machine or not is_set_up():
+        return Result("skipped", "vgpu setup has not prepared this machine")
+    if flaw := next(find_flaws(), None):
+        return Result("warning", *flaw)
+    return Result("ok", "every ordinary user is limited" if logins.is_on() else "done, without --all-users")
 
 
 def _kernel_cap(host: Host) -> Result:

@@ -39,10 +39,22 @@ _KEYS = (
     "overtake_seconds",
     "card_cus_for",
     "each_user",
+    "groups",
     "users",
 )
 _TIME_KEYS = ("time", "max_time", "idle_timeout", "max_idle_timeout")
-_CAP_KEYS = ("memory", "cores", "slices", "max_memory", "max_cores", "lend", "best_effort", *_TIME_KEYS)
+_LOGIN_KEYS = ("login_memory", "login_cores", "login_gpus")
+_CAP_KEYS = (
+    "memory",
+    "cores",
+    "slices",
+    "max_memory",
+    "max_cores",
+    "lend",
+    "best_effort",
+    *_TIME_KEYS,
+    *_LOGIN_KEYS,
+)
 _MOST_PERCENT = 100_000
 _PCI_ADDRESS = r"[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _GPU_NAME = rf"0|[1-9][0-9]*|gpu-[0-9a-f]{{16}}(-\w+)*|pci-[0-9a-f.-]+(-\w+)*|[0-9a-f]{{4,8}}:{_PCI_ADDRESS}"
@@ -96,9 +108,14 @@ def read_admin_file(path: str) -> Policy:
 
 def _parse(document: dict[str, Any]) -> Policy:
     _check_table(document, "the file", _KEYS)
-    default_caps = _parse_caps(document.get("each_user", {}), "each_user", UserCaps())
-    users = _check_table(document.get("users", {}), "users")
-    caps = {name: _parse_caps(table, f"users.{name}", default_caps) for name, table in users.items()}
+    default_caps = UserCaps(**_parse_caps(document.get("each_user", {}), "each_user"))
+    groups, users = (
+        {
+            name: _parse_caps(table, f"{kind}.{name}")
+            for name, table in _check_table(document.get(kind, {}), kind).items()
+        }
+        for kind in ("groups", "users")
+    )
     return Policy(
         held_back=_parse_held_back(document["held_back_memory"]) if "held_back_memory" in document else None,
         shared_cores_percent=parse_percent(document.get("shared_cores", 100), "shared_cores", least=0),
@@ -109,7 +126,9 @@ def _parse(document: dict[str, Any]) -> Policy:
         ),
         excluded_gpus=parse_gpu_names(document.get("excluded_gpus", []), "excluded_gpus"),
         default_caps=default_caps,
-        caps_by_user=caps,
+        caps_by_user={name: default_caps._replace(**fields) for name, fields in users.items()},
+        caps_by_group={name: default_caps._replace(**fields) for name, fields in groups.items()},
+        fields_by_user=users,
         overtake_seconds=parse_count(
             document.get("overtake_seconds", Policy().overtake_seconds), "overtake_seconds", 300, least=0
         ),
@@ -158,30 +177,35 @@ def parse_gpu_names(value: object, option: str) -> frozenset[str]:
     return frozenset(names)
 
 
-def _parse_caps(table: object, where: str, caps: UserCaps) -> UserCaps:
+def _parse_caps(table: object, where: str) -> dict[str, Any]:
+    """The fields of UserCaps that the table sets."""
+    fields: dict[str, Any] = {}
     for key, value in _check_table(table, where, _CAP_KEYS).items():
         option = f"{where}.{key}"
         lifted = isinstance(value, str) and value.strip().lower() == "unlimited"
         if key == "memory":
-            caps = caps._replace(memory_bytes=None if lifted else parse_size(value, option))
+            fields["memory_bytes"] = None if lifted else parse_size(value, option)
         elif key == "cores":
-            caps = caps._replace(
-                cores_percent=None if lifted else parse_percent(value, option, 0, _MOST_PERCENT)
-            )
+            fields["cores_percent"] = None if lifted else parse_percent(value, option, 0, _MOST_PERCENT)
         elif key == "max_memory":
-            caps = caps._replace(max_memory=UNLIMITED if lifted else parse_memory(value, option))
+            fields[key] = UNLIMITED if lifted else parse_memory(value, option)
         elif key == "max_cores":
             percent = _MOST_PERCENT if lifted else parse_percent(value, option, 1, _MOST_PERCENT)
-            caps = caps._replace(max_cores_percent=percent)
+            fields["max_cores_percent"] = percent
         elif key == "lend":
-            caps = caps._replace(lend=parse_lend(value, option))
+            fields[key] = parse_lend(value, option)
         elif key == "best_effort":
-            caps = caps._replace(best_effort=parse_switch(value, option))
+            fields[key] = parse_switch(value, option)
+        elif key == "login_memory":
+            fields[key] = parse_memory(value, option)
+        elif key == "login_cores":
+            fields["login_cores_percent"] = parse_percent(value, option, least=0)
+        elif key == "login_gpus":
+            fields[key] = parse_count(value, option, 2)
         elif key in _TIME_KEYS:
             from vgpu.request.durations import parse_duration
 
-            seconds: dict[str, Any] = {f"{key}_seconds": parse_duration(value, option, least_seconds=1)}
-            caps = caps._replace(**seconds)
+            fields[f"{key}_seconds"] = parse_duration(value, option, least_seconds=1)
         else:
-            caps = caps._replace(slices=None if lifted else parse_count(value, option, 4, least=0))
-    return caps
+            fields[key] = None if lifted else parse_count(value, option, 4, least=0)
+    return fields

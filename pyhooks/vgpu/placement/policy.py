@@ -7,11 +7,14 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
 from vgpu.base.units import MIB, Share
-from vgpu.base.users import user_name
+from vgpu.base.users import group_names, user_name
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation
 from vgpu_shim import OVERDRAFT_BYTES
-from vgpu_shim.tuples import NamedTuple
+from vgpu_shim.tuples import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class UserCaps(NamedTuple):
@@ -29,6 +32,10 @@ class UserCaps(NamedTuple):
     max_time_seconds: float = math.inf
     idle_timeout_seconds: float = math.inf
     max_idle_timeout_seconds: float = math.inf
+    # The guarantee of the slice that a user's logins share. None leaves it to the caps.
+    login_memory: int | Share | None = None
+    login_cores_percent: int | None = None  # 0 is the shared pool
+    login_gpus: int = 1
 
 
 class Policy(NamedTuple):
@@ -40,6 +47,9 @@ class Policy(NamedTuple):
     overtake_seconds: int = 30  # how long later requests may pass one that waits
     card_cus_for: tuple[str, ...] = ()  # more libraries that are told the card's CU count
     least_shared_cores_percent: int = 10  # how far a request for CUs may shrink a shared pool
+    caps_by_group: Mapping[str, UserCaps] = MappingProxyType({})  # each member's; in the file's order
+    fields_by_user: Mapping[str, Mapping[str, Any]] = MappingProxyType({})  # what [users.NAME] itself sets
+    caps_by_uid: Mapping[int, UserCaps] = MappingProxyType({})  # of users who have been looked up already
 
     def bookable_bytes(self, gpu: Gpu) -> int:
         """A GPU's memory less what is held back for overdrafts and a desktop, in whole MiB."""
@@ -78,6 +88,14 @@ class Policy(NamedTuple):
         )
 
     def caps_for(self, uid: int) -> UserCaps:
-        if not self.caps_by_user:
+        """Each key comes from the user's table, else from their first group's, else from [each_user]."""
+        if uid in self.caps_by_uid:
+            return self.caps_by_uid[uid]
+        if not self.caps_by_user and not self.caps_by_group:
             return self.default_caps  # finding a name may ask a directory server
-        return self.caps_by_user.get(str(uid)) or self.caps_by_user.get(user_name(uid), self.default_caps)
+        user = str(uid) if str(uid) in self.caps_by_user else user_name(uid)
+        groups = group_names(uid) if self.caps_by_group else ()
+        for group, caps in self.caps_by_group.items():
+            if group in groups:
+                return caps._replace(**self.fields_by_user.get(user, {}))
+        return self.caps_by_user.get(user, self.default_caps)

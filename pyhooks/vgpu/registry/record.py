@@ -35,6 +35,7 @@ TIME_LIMIT = "time-limit"
 IDLE_TIMEOUT = "idle-timeout"
 
 PRIORITY_RANKS = {"low": 0, None: 1, "high": 2}
+TAKEN_LABEL = "vgpu.taken"  # memory that a login's slice gave up for this one; see slices/login_room.py
 
 LONGEST_NAME = 63
 _MOST_LABELS = 32

@@ -88,6 +88,27 @@ def book(
     on_wait: Callable[[NoRoomError], None] | None = None,
 ) -> Lease:
     """A slice that lives as long as the lease or any process started in it."""
+    if not environment.is_login(host.environ):
+        return _book(host, request, description, wait_seconds, on_wait)
+    from vgpu.slices import login_room
+
+    if taken := login_room.take(host, request):
+        description = description._replace(labels={**description.labels, record.TAKEN_LABEL: taken})
+    try:
+        return _book(host, request, description, wait_seconds, on_wait)
+    except BaseException:
+        if taken:
+            login_room.give_back(host, taken)
+        raise
+
+
+def _book(
+    host: Host,
+    request: Request,
+    description: Description,
+    wait_seconds: float,
+    on_wait: Callable[[NoRoomError], None] | None,
+) -> Lease:
     if len(environment.slice_links(host.environ)) >= vgpu_shim.MAX_NESTING:
         raise VgpuError(f"slices nest at most {vgpu_shim.MAX_NESTING} deep", "start from an outer one")
     request = _sized_for_job(request, host)

@@ -12,6 +12,7 @@ from vgpu.base.units import MIB, format_cu_list
 from vgpu.errors import VgpuError
 from vgpu.placement.allocation import Allocation
 from vgpu.placement.policy import Policy
+from vgpu.registry.locations import LOGIN_SHIM
 from vgpu.registry.record import Record
 from vgpu_shim.tuples import TYPE_CHECKING
 
@@ -86,7 +87,7 @@ def without_grant_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 def shim_variables(link: Path, caller: Mapping[str, str], base: Mapping[str, str]) -> dict[str, str]:
     """The caller's audit libraries stay whatever `base` says: they hold it to the slices that it is in."""
-    libraries = [str(link), *_audit_libraries(caller), *_audit_libraries(base)]
+    libraries = [str(link), *audit_libraries(caller), *audit_libraries(base)]
     return {
         "LD_AUDIT": ":".join(dict.fromkeys(libraries)),
         "GLIBC_TUNABLES": with_static_tls(base.get("GLIBC_TUNABLES", "")),
@@ -95,7 +96,7 @@ def shim_variables(link: Path, caller: Mapping[str, str], base: Mapping[str, str
 
 def slice_links(environ: Mapping[str, str]) -> list[Path]:
     """The slices in LD_AUDIT, innermost first."""
-    return [path for path in map(Path, _audit_libraries(environ)) if path.name == vgpu_shim.LINK_NAME]
+    return [path for path in map(Path, audit_libraries(environ)) if path.name == vgpu_shim.LINK_NAME]
 
 
 def parsed(name: str, text: str, parse: Callable[[str], _T]) -> _T:
@@ -118,7 +119,7 @@ def inherited_oversubscribe(environ: Mapping[str, str]) -> bool:
 def ignored_limit_warnings(environ: Mapping[str, str]) -> list[str]:
     """HAMi's variable has no force without an audit library."""
     value = environ.get(LIMIT, "").strip()
-    is_ignored = value and not environ.get("LD_AUDIT")
+    is_ignored = value and not audit_libraries(environ)
     return [f"ignoring {LIMIT}={value} (set the limit with {option('memory')})"] if is_ignored else []
 
 
@@ -135,5 +136,11 @@ def with_static_tls(tunables: str) -> str:
     return ":".join([*kept, f"{_TLS_TUNABLE}={_TLS_BYTES}"])
 
 
-def _audit_libraries(environ: Mapping[str, str]) -> list[str]:
-    return [path for path in environ.get("LD_AUDIT", "").split(":") if path]
+def is_login(environ: Mapping[str, str]) -> bool:
+    """Whether `vgpu setup --all-users` has set the variables, and no slice has since."""
+    return environ.get("LD_AUDIT") == str(LOGIN_SHIM)
+
+
+def audit_libraries(environ: Mapping[str, str]) -> list[str]:
+    """Without the login's shim: a slice that is booked from a login lies beside the login's, not in it."""
+    return [path for path in environ.get("LD_AUDIT", "").split(":") if path not in ("", str(LOGIN_SHIM))]

@@ -11,7 +11,7 @@ from vgpu.base import files
 from vgpu.errors import VgpuError
 from vgpu.registry import folder as slice_folder
 from vgpu.registry.locations import check_audit_path
-from vgpu.registry.record import Record
+from vgpu.registry.record import TAKEN_LABEL, Record
 from vgpu.registry.store import probe_times
 from vgpu.registry.transaction import Transaction, release
 from vgpu.slices.environment import shim_variables, slice_variables, without_grant_variables
@@ -109,6 +109,10 @@ class Lease:
                 return
             if not (processes_may_remain and any(vgpu_shim.is_held(grant) for _ in probe_times())):
                 release(self.host.registry, self.id, self.record, grant, keep_link=processes_may_remain)
+        if taken := self.record.labels.get(TAKEN_LABEL):
+            from vgpu.slices import login_room
+
+            login_room.give_back(self.host, taken)
         if self.record.is_elastic or any(one.exclusive for one in self.record.allocations):
             settle_if_needed(self.host)
 

@@ -17,7 +17,7 @@ from vgpu.placement.room import Bound
 from vgpu.registry.entry import Entry, granted_allocations
 from vgpu.registry.folder import inode_of
 from vgpu.slices import slurm
-from vgpu.slices.environment import LIMIT, MASK, VISIBLE, parsed, slice_links
+from vgpu.slices.environment import LIMIT, MASK, VISIBLE, audit_libraries, parsed, slice_links
 from vgpu_shim import UNLIMITED, Grant, ShimError
 from vgpu_shim.tuples import NamedTuple
 
@@ -63,7 +63,7 @@ def find_outer_limits(gpus: Sequence[Gpu], sysroot: Path, environ: Mapping[str, 
             bounds[gpu.id] = _tightened(bounds[gpu.id], name, cap_bytes)
     _apply_variables(bounds, visible, environ)
     is_free = listed is None and all(bound == Bound(source) for bound in bounds.values())
-    is_pod = bool(environ.get("LD_AUDIT") and (environ.get(LIMIT) or environ.get(f"{LIMIT}_0")))
+    is_pod = bool(audit_libraries(environ) and (environ.get(LIMIT) or environ.get(f"{LIMIT}_0")))
     return OuterLimits(None if is_free else bounds, None, is_pod, listed is not None and not is_pod)
 
 
@@ -116,7 +116,7 @@ def _apply_variables(bounds: dict[str, Bound], visible: Sequence[Gpu], environ: 
             cu_mask = mask_of(vgpu_shim.repair_cu_set(masks[index], geometry_of(gpu)))
             bounds[gpu.id] = bounds[gpu.id]._replace(source=MASK, cu_mask=cu_mask)
         name = f"{LIMIT}_{index}" if environ.get(f"{LIMIT}_{index}") else LIMIT
-        if environ.get("LD_AUDIT") and (limit_bytes := _size(name, environ.get(name, ""))) is not None:
+        if audit_libraries(environ) and (limit_bytes := _size(name, environ.get(name, ""))) is not None:
             bounds[gpu.id] = _tightened(bounds[gpu.id], name, limit_bytes)
 
 

@@ -1,0 +1,271 @@
+"""A throwaway shared machine: mount, PID and network namespaces, with users, sshd and cron of its own.
+
+The host's files are read-only inside. /etc, /var, /run, /usr/local, /tmp and /home are private.
+"""
+
+import os
+import select
+import shlex
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from support import CHECKOUT, DEADLINE_SECONDS, need_prefix, need_program, need_root, wait_for
+from support.bench import SCRIPTS
+from support.client import Client
+
+STUDENTS = [f"student{number}" for number in range(12)]
+USERS = {"alice": 42001, "bob": 42002, "robot": 942, **{name: 42100 + n for n, name in enumerate(STUDENTS)}}
+SYSTEM_ACCOUNT = "robot"
+STAFF = "teachers"  # bob is in it
+
+_NAMESPACES = ("--mount", "--pid", "--net", "--uts", "--ipc")
+_PRIVATE = {"/run": "tmpfs", "/var": "tmpfs", "/home": "tmpfs", "/etc": "overlay", "/usr/local": "overlay"}
+_SOURCE = "vgpu-test"
+_SSH_OPTIONS = (
+    *("-F", "/dev/null", "-i", "/run/key", "-oBatchMode=yes", "-oLogLevel=ERROR"),
+    *("-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-oKexAlgorithms=curve25519-sha256"),
+)
+_SSHD_CONFIG = """ListenAddress 127.0.0.1
+HostKey /run/key
+AuthorizedKeysFile /run/key.pub
+StrictModes no
+PasswordAuthentication no
+UsePAM yes
+"""
+# Makes a test's socket the client's stdin, since neither ssh nor cron can pass one on.
+_CONNECT = """import os, socket, sys
+channel = socket.socket(socket.AF_UNIX)
+channel.connect(sys.argv[1])
+os.dup2(channel.fileno(), 0)
+os.dup2(os.open(sys.argv[1] + ".err", os.O_WRONLY | os.O_APPEND), 2)
+os.execvp(sys.argv[2], sys.argv[2:])
+"""
+
+
+class Machine:
+    """`bench` gives the simulated GPU, and a folder that both sides can write."""
+
+    def __init__(self, bench):
+        need_root()
+        self.bench, self.tools = bench, need_prefix("logins")
+        self.environment = {"PATH": f"{SCRIPTS}:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/home"}
+        # A real machine has its driver in the kernel, so no vgpu command here is told of the simulator.
+        self.driver = bench.machine.environment({"VGPU_ROCM_PATH": str(bench.runtime.prefix)}, bench.runtime)
+        self._clients, self._launchers = [], []
+        self._program = bench.folder / "client"
+        self._program.write_bytes(bench.program.read_bytes())
+        self._program.chmod(0o755)
+        (bench.folder / "connect.py").write_text(_CONNECT)
+        needed = [Path(sys.base_prefix), CHECKOUT, SCRIPTS, bench.runtime.prefix, self.tools]
+        unshare = [need_program("unshare"), *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
+        self._init = subprocess.Popen(
+            [
+                *unshare,
+                "--propagation=private",
+                sys.executable,
+                __file__,
+                _namespace("self"),
+                bench.folder,
+                *needed,
+            ],
+            env={**self.environment, "PYTHONPATH": str(CHECKOUT / "tests")},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert self._init.stdout.readline() == b"ready\n", "the machine did not start"
+        self.pid = int(Path(f"/proc/{self._init.pid}/task/{self._init.pid}/children").read_text())
+        self._own_namespace = _namespace("self")
+        self._add_users()
+
+    def close(self):
+        self.end_clients()
+        self._init.communicate(timeout=DEADLINE_SECONDS)
+
+    def path(self, inside):
+        _check_is_private(self.pid, self._own_namespace)
+        return Path(f"/proc/{self.pid}/root{inside}")
+
+    def command(self, *words):
+        _check_is_private(self.pid, self._own_namespace)
+        return ["nsenter", f"--target={self.pid}", *_NAMESPACES, "--", *map(str, words)]
+
+    def run(self, *words, check=True, input=""):
+        done = subprocess.run(
+            self.command(*words),
+            env=self.environment,
+            input=input,
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE_SECONDS,
+        )
+        assert not (check and done.returncode), f"{words} gave {done.returncode}:\n{done.stdout}{done.stderr}"
+        return done
+
+    def start(self, *words, **options):
+        """It ends with the machine at the latest."""
+        options.setdefault("stdin", subprocess.DEVNULL)
+        return subprocess.Popen(self.command(*words), env=self.environment, start_new_session=True, **options)
+
+    def on_gpu(self, *words):
+        """The command, with the simulated driver under it."""
+        return ["env", *(f"{name}={value}" for name, value in self.driver.items()), *map(str, words)]
+
+    def vgpu(self, *words, check=True):
+        return self.run(*self.on_gpu(SCRIPTS / "vgpu", *words), check=check)
+
+    def ssh(self, user, *words):
+        return [self.tools / "usr/bin/ssh", *_SSH_OPTIONS, f"{user}@127.0.0.1", *words]
+
+    def start_sshd(self):
+        self.run(self.tools / "usr/bin/ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "/run/key")
+        self.path("/run/sshd").mkdir()
+        self.path("/run/sshd_config").write_text(_SSHD_CONFIG)
+        self._use_debians_pam_rules("sshd")
+        libraries = f"LD_LIBRARY_PATH={self.tools}/usr/lib/x86_64-linux-gnu"
+        self.run(
+            "env", libraries, self.tools / "usr/sbin/sshd", "-f", "/run/sshd_config", "-E", "/run/sshd.log"
+        )
+        wait_for(self.path("/run/sshd.pid").exists, "sshd to listen")
+
+    def run_by_cron(self, user, line):
+        """Once: only the first cron since a boot runs such jobs."""
+        self._use_debians_pam_rules("cron")
+        assert not list(self.path("/etc").glob("*cron*")), "cron must see none of the host's jobs"
+        self.path("/var/spool/cron/crontabs").mkdir(parents=True)
+        self.path("/etc/cron.d").mkdir()
+        self.path("/etc/crontab").write_text(f'MAILTO=""\n@reboot {user} {line}\n')
+        self.run(self.tools / "usr/sbin/cron")
+
+    def install_apptainer(self):
+        """It reads its rules from its own folder, which here is /etc/apptainer."""
+        prefix = need_prefix("apptainer")
+        self.run("cp", "-r", prefix / "etc/apptainer", "/etc/apptainer")
+        self.run("mount", "--no-mtab", "--bind", "/etc/apptainer", prefix / "etc/apptainer")
+        return prefix / "bin/apptainer"
+
+    def client(self, launch, before=()):
+        """`launch` gets a line for a shell, and starts it somehow. It may return a command for that."""
+        path = self.bench.folder / os.urandom(4).hex()
+        output = open(os.devnull, "rb"), path.with_suffix(".err").open("a+b")  # noqa: SIM115
+        os.fchmod(output[1].fileno(), 0o666)
+        connect = [sys.executable, "-IS", self.bench.folder / "connect.py", path]
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            listener.bind(str(path))
+            path.chmod(0o666)
+            listener.listen()
+            listener.settimeout(DEADLINE_SECONDS)
+            if command := launch(shlex.join(self.on_gpu(*connect, *before, self._program))):
+                self._launchers.append(self.start(*command, stderr=output[1]))
+            client = Client(listener.accept()[0], output)
+        self._clients.append((client, output))
+        client._greet()
+        return client
+
+    def su_client(self, user, before=()):
+        return self.client(lambda line: ["su", user, "-c", line], before)
+
+    def end_clients(self):
+        for client, output in self._clients:
+            client.close()
+            for file in output:
+                file.close()
+        for launcher in self._launchers:
+            launcher.wait(DEADLINE_SECONDS)
+        self._clients, self._launchers = [], []
+
+    def _use_debians_pam_rules(self, service):
+        self.path(f"/etc/pam.d/{service}").write_text((self.tools / "etc/pam.d" / service).read_text())
+
+    def _add_users(self):
+        accounts = {"sshd": 941, **USERS}
+        lines = {
+            "passwd": [f"{name}:*:{uid}:{uid}::/home/{name}:/bin/bash" for name, uid in accounts.items()],
+            "group": [f"{STAFF}:x:42000:bob", *(f"{name}:x:{uid}:" for name, uid in accounts.items())],
+        }
+        for name, added in lines.items():
+            path = self.path(f"/etc/{name}")
+            kept = [line for line in path.read_text().splitlines() if line.split(":")[0] not in accounts]
+            path.write_text("\n".join([*kept, *added, ""]))
+        for name, uid in USERS.items():
+            (home := self.path(f"/home/{name}")).mkdir()
+            os.chown(home, uid, uid)
+
+
+def _namespace(pid):
+    return os.readlink(f"/proc/{pid}/ns/mnt")
+
+
+def _check_is_private(pid, hosts_namespace):
+    """Before anything runs or is written."""
+    assert _namespace(pid) != hosts_namespace
+    mounts = {}
+    for line in Path(f"/proc/{pid}/mounts").read_text().splitlines():
+        source, folder, kind, options, *_ = line.split()
+        mounts[folder] = source, kind, options.split(",")
+    assert "ro" in mounts["/"][2]
+    for folder, kind in _PRIVATE.items():
+        assert mounts[folder][:2] == (_SOURCE, kind), folder
+
+
+def _mount(*words):
+    subprocess.run(["mount", "--no-mtab", *words], check=True)
+
+
+def _overlay(folder):
+    """Its top folder is then open to all."""
+    upper, work = (Path("/dev/shm", f"{name}{str(folder).replace('/', '-')}") for name in ("upper", "work"))
+    upper.mkdir()
+    work.mkdir()
+    _mount("-t", "overlay", "-o", f"lowerdir={folder},upperdir={upper},workdir={work}", _SOURCE, folder)
+
+
+def _be_init(hosts_namespace, shared_folder, *needed):
+    """The first process. It ends, and so all others do, when the test closes its stdin."""
+    assert os.getpid() == 1
+    assert _namespace("self") != hosts_namespace
+    os.umask(0o022)
+    _mount("-t", "tmpfs", _SOURCE, "/dev/shm")
+    _mount("-t", "devpts", "-o", "newinstance,ptmxmode=666,mode=620", _SOURCE, "/dev/pts")
+    os.mkdir("/dev/shm/shared")
+    _mount("--bind", shared_folder, "/dev/shm/shared")
+    _overlay("/tmp")  # cron writes there
+    os.chmod("/tmp", 0o1777)
+    _mount("--move", "/dev/shm/shared", shared_folder)
+    # The users must be able to run this Python, which may lie in root's home.
+    on_the_way = {step for path in needed for step in (Path(path).resolve(), *Path(path).resolve().parents)}
+    for folder in sorted(on_the_way):
+        if not folder.stat().st_mode & stat.S_IXOTH:
+            _overlay(folder)
+    for folder, kind in _PRIVATE.items():
+        if kind == "overlay":
+            _overlay(folder)
+        else:
+            _mount("-t", "tmpfs", "-o", "mode=755", _SOURCE, folder)
+    # vgpu setup checks every file of the installation, and these have most of them.
+    for name in ("torch", "vllm", "ray", "kubernetes", "sympy", "scipy", "cupy", "numpy", "jax", "mypy"):
+        if (package := Path(sysconfig.get_path("purelib"), name)).is_dir():
+            _mount("-t", "tmpfs", "-o", "mode=755", _SOURCE, package)
+    _mount("-o", "remount,bind,ro", "/")
+    _check_is_private("self", hosts_namespace)
+    for folder in ("/var/lib", "/var/log", "/var/tmp"):
+        os.mkdir(folder)
+    os.symlink("/run", "/var/run")
+    inherited = [*Path("/etc").glob("*cron*"), *Path("/usr/local").glob("*/vgpu*"), "/etc/ssh", "/etc/vgpu"]
+    inherited.append("/etc/update-motd.d")
+    subprocess.run(["rm", "-rf", "--one-file-system", *inherited], check=True)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    socket.sethostname("localhost")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps orphans
+    print("ready", flush=True)
+    select.select([sys.stdin], [], [])
+
+
+if __name__ == "__main__":
+    _be_init(*sys.argv[1:])
