@@ -1,8 +1,8 @@
 """Follows a guide as its reader would, in one shell, and compares what is printed with what the guide shows.
 
 A `console` block has commands, each followed by its output. A block whose first line is `# PATH` is a file to
-save. In shown output, `...` stands for any text in a line, and a table may leave out columns. A number with
-a fraction may be 2 % off, since the runtime's own memory differs between ROCm releases.
+save. In shown output, `...` stands for any text, or alone for any lines, and a table may leave out columns.
+A number with a fraction may be 2 % off, since the runtime's own memory differs between ROCm releases.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from docs.pages import blocks_of
 from support import DEADLINE_SECONDS, kill_descendants, wait_for
 
 STAND_INS = ("train.py", "batch.py", "evaluate.py", "serve.py", "send_requests.py")
+CHANGES_THE_MACHINE = r"\bvgpu setup\b(?!.* --dry-run)"
 PROMPT = re.compile(r"(?:(?P<user>[a-z]*)\$|#) (?P<command>.*)")
 # These change nothing, so they are run again until what happens in the background shows in them.
 _LISTINGS = re.compile(r"(cat|vgpu (ps|queue|devices|report))\b")
@@ -57,6 +58,9 @@ def is_shown(shown, printed):
     """Tables are compared by their cells. Other lines may come in any order, as from several programs."""
     shown_tables, shown_lines = _split(shown)
     tables, lines = _split(printed)
+    if "..." in shown_lines:
+        shown_lines = [line for line in shown_lines if line != "..."]
+        shown_lines += ["..."] * (len(lines) - len(shown_lines))
     return _pair_off(shown_lines, lines, _is_same_text) and all(
         any(_is_same_table(one, table) for table in tables) for one in shown_tables
     )
@@ -115,7 +119,7 @@ class Reader:
     """A shell, started by `launcher`. `as_user(name, command)` words a command for another user's prompt."""
 
     def __init__(self, environment, folder, launcher=(), as_user=None):
-        self._as_user = as_user
+        self._as_user, self._is_on_this_machine = as_user, not launcher
         self._terminal = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self._seen = 0
         self._shell = subprocess.Popen(
@@ -150,6 +154,7 @@ class Reader:
 
     def _type(self, step):
         command = step.command.removesuffix(" &")
+        assert not (self._is_on_this_machine and re.search(CHANGES_THE_MACHINE, command))
         line = self._as_user(step.user, command) if step.user else command
         end = "&" if command != step.command else ";"
         self._shell.stdin.write(f"{{ {line}\n}} </dev/null {end} printf '\\0'\n")

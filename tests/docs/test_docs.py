@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from docs.guide import PROMPT
+from docs.guide import CHANGES_THE_MACHINE, PROMPT
 from docs.pages import GUIDES, PAGES, blocks_of, tokens_of
 from support import CHECKOUT, DEADLINE_SECONDS
 from support.bench import changed
@@ -34,7 +34,7 @@ ROOT_PROMPT = "# "
 # A command in a block must match one of these, and is then only parsed; or else RUNNABLE, and is run.
 REASONS_NOT_TO_RUN = {
     r"^# |\bsudo ": "needs root, and changes root's folders",
-    r"\bvgpu setup\b(?!.* --dry-run)": "changes the machine",
+    CHANGES_THE_MACHINE: "changes the machine",
     r"\b(podman|docker|apptainer) ": "needs a container engine",
     r"^(helm|kubectl) ": "needs a Kubernetes cluster",
     r"^srun ": "needs a Slurm cluster",

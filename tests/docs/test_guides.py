@@ -1,11 +1,13 @@
 """Each guide prints what it shows, and the simulated driver's books agree with what it says."""
 
 import contextlib
+import shlex
 
 import pytest
 
 from docs.guide import Reader, is_shown, put_stand_ins
 from docs.pages import GUIDES
+from shared_machine.machine import Machine
 from support import need_module, wait_for
 from support.bench import changed
 from support.client import GIB
@@ -26,10 +28,15 @@ def hip_of(bench):
     return str(min(bench.runtime.library_folder.glob("libamdhip64.so*")))
 
 
-def follow(reader, guide, bench, states):
-    """`states` has, in order, the starts of some commands and what must be on the GPU after each."""
+def follow(reader, guide, bench, states, actions=None):
+    """`states` has, in order, the starts of some commands and what must be on the GPU after each.
+
+    `actions` has what to do after some commands.
+    """
     with contextlib.closing(reader):
         for command in reader.follow((GUIDES / guide).read_text()):
+            if actions and command in actions:
+                actions[command]()
             if states and command.startswith(states[0][0]):
                 expected = states.pop(0)[1]
                 wait_for(lambda: on_the_gpu(bench) == expected, f"{expected} after {command}")  # noqa: B023
@@ -63,6 +70,35 @@ def test_serving_beside_batch_work(make_bench):
     follow(reader_on(bench), "serving.md", bench, states)
 
 
+@pytest.mark.slow
+@pytest.mark.driver_only
+def test_a_labs_shared_server(make_bench):
+    """In namespaces of its own, since the guide sets the machine up."""
+    bench = make_bench("w7900")
+    put_stand_ins(bench.folder)
+    with contextlib.closing(Machine(bench)) as machine:
+
+        def as_user(name, command):
+            line = f"cd {bench.folder} && exec {shlex.join(machine.on_gpu(*variables))} {command} 2>&1"
+            return f"su - {name} -c {shlex.quote(line)} 2>/dev/null"  # su itself reports a killed command
+
+        def start_services():
+            """In place of systemd."""
+            log = machine.path("/run/agent.log")
+            with log.open("w") as file:
+                machine.start(*machine.on_gpu("vgpu", "agent"), stderr=file)
+            wait_for(lambda: "booking a slice" in log.read_text(), "the agent to listen")
+
+        variables = [f"PATH={machine.environment['PATH']}", f"STAND_IN_HIP={hip_of(bench)}"]
+        reader = Reader(machine.environment, "/", machine.command(*machine.on_gpu()), as_user)
+        states = [
+            ("vgpu ps", {(30, 96), (10, 96)}),
+            ("python train.py --gib 10", {(30, 96), (10, 96)}),
+            ("vgpu kill", {(10, 96)}),
+        ]
+        follow(reader, "lab-server.md", bench, states, {"vgpu setup --all-users": start_services})
+
+
 PRINTED = [
     "GPU  MEMORY",
     "  0  48 GiB",
@@ -79,6 +115,8 @@ PRINTED = [
     [
         (["ok ...", "SLICE  CUS", "b      8", "a      48"], True),
         (["ok 8"], False),
+        (["..."], True),
+        (["...", "ok 8"], False),
         (["ok 7.1"], True),
         (["ok 7.5"], False),
         ([], False),
