@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from placement.machines import make_gpu
-from vgpu.base.units import GIB
+from support import CHECKOUT
+from vgpu.base.units import GIB, Share
 from vgpu.errors import VgpuError
 from vgpu.placement import admin_file
 from vgpu.placement.admin_file import load_policy
@@ -92,3 +95,40 @@ def test_mistakes_name_the_file_and_the_fix(load, text, message):
 def test_other_encodings_are_refused(load):
     with pytest.raises(VgpuError, match="UTF-8"):
         load(EXAMPLE, "utf-16")
+
+
+def test_each_key_comes_from_the_user_then_their_first_group_then_each_user(load):
+    policy = load("""
+        [each_user]
+        memory = "4G"
+        slices = 2
+        [groups.not-on-this-machine]
+        slices = 0
+        [groups.root]
+        memory = "16G"
+        login_memory = "25%"
+        login_gpus = 2
+        [groups.0]
+        slices = 9
+        [users.root]
+        login_gpus = 3
+        login_cores = 0
+    """)
+    assert policy.caps_for(54321) == UserCaps(4 * GIB, slices=2)
+    assert policy.caps_for(0) == UserCaps(
+        16 * GIB, slices=2, login_memory=Share(25), login_cores_percent=0, login_gpus=3
+    )
+
+
+@pytest.mark.parametrize(
+    "line", ['login_memory = "much"', "login_cores = 101", "login_gpus = 0", "logins = 1"]
+)
+def test_a_mistake_in_a_groups_table_is_named(load, line):
+    with pytest.raises(VgpuError, match=r"groups\.staff"):
+        load(f"[groups.staff]\n{line}")
+
+
+def test_the_file_of_vgpu_setup_sets_nothing_and_its_examples_are_valid(load):
+    text = (CHECKOUT / "pyhooks/vgpu/setup/admin.toml").read_text()
+    assert load(text) == Policy()
+    assert load(re.sub(r"(?m)^#(?=\S)", "", text)).caps_by_group["staff"].login_memory == 8 * GIB

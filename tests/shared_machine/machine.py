@@ -8,10 +8,10 @@ import select
 import shlex
 import signal
 import socket
-import stat
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from support import CHECKOUT, DEADLINE_SECONDS, need_prefix, need_program, need_root, wait_for
@@ -61,7 +61,7 @@ class Machine:
         self._program.write_bytes(bench.program.read_bytes())
         self._program.chmod(0o755)
         (bench.folder / "connect.py").write_text(_CONNECT)
-        needed = [Path(sys.base_prefix), CHECKOUT, SCRIPTS, bench.runtime.prefix, self.tools]
+        needed = [sys.base_prefix, sys.prefix, CHECKOUT, self.tools.parent, bench.runtime.prefix]
         unshare = [need_program("unshare"), *_NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
         self._init = subprocess.Popen(
             [
@@ -218,12 +218,34 @@ def _mount(*words):
     subprocess.run(["mount", "--no-mtab", *words], check=True)
 
 
-def _overlay(folder):
-    """Its top folder is then open to all."""
-    upper, work = (Path("/dev/shm", f"{name}{str(folder).replace('/', '-')}") for name in ("upper", "work"))
-    upper.mkdir()
-    work.mkdir()
-    _mount("-t", "overlay", "-o", f"lowerdir={folder},upperdir={upper},workdir={work}", _SOURCE, folder)
+def _overlay(folder, target):
+    """Its top folder is then root's, and open to all."""
+    layers = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    for name in ("upper", "work"):
+        (layers / name).mkdir()
+    options = f"lowerdir={folder},upperdir={layers}/upper,workdir={layers}/work"
+    _mount("--mkdir", "-t", "overlay", "-o", options, _SOURCE, target)
+
+
+def _mount_folders(shared_folder, needed):
+    """Wherever the needed folders lie, as in root's home, the way to them becomes root's and open to all."""
+    _mount("-t", "tmpfs", _SOURCE, "/dev/shm")
+    _mount("-t", "devpts", "-o", "newinstance,ptmxmode=666,mode=620", _SOURCE, "/dev/pts")
+    kept = {Path(path).resolve() for path in needed} - {Path("/usr"), Path("/usr/local")}
+    kept = {path for path in kept if kept.isdisjoint(path.parents)}
+    for folder in kept:
+        _overlay(folder, f"/dev/shm/kept{folder}")
+    _mount("--mkdir", "--bind", shared_folder, "/dev/shm/shared")
+    tops = {f"/{path.parts[1]}": "tmpfs" for path in (*kept, Path(shared_folder), Path("/tmp"))}
+    tops.pop("/usr", None)
+    for folder, kind in (tops | _PRIVATE).items():
+        if kind == "overlay":
+            _overlay(folder, folder)
+        else:
+            _mount("-t", "tmpfs", "-o", "mode=1777" if folder == "/tmp" else "mode=755", _SOURCE, folder)
+    for folder in kept:
+        _mount("--mkdir", "--move", f"/dev/shm/kept{folder}", folder)
+    _mount("--mkdir", "--move", "/dev/shm/shared", shared_folder)
 
 
 def _be_init(hosts_namespace, shared_folder, *needed):
@@ -231,23 +253,7 @@ def _be_init(hosts_namespace, shared_folder, *needed):
     assert os.getpid() == 1
     assert _namespace("self") != hosts_namespace
     os.umask(0o022)
-    _mount("-t", "tmpfs", _SOURCE, "/dev/shm")
-    _mount("-t", "devpts", "-o", "newinstance,ptmxmode=666,mode=620", _SOURCE, "/dev/pts")
-    os.mkdir("/dev/shm/shared")
-    _mount("--bind", shared_folder, "/dev/shm/shared")
-    _overlay("/tmp")  # cron writes there
-    os.chmod("/tmp", 0o1777)
-    _mount("--move", "/dev/shm/shared", shared_folder)
-    # The users must be able to run this Python, which may lie in root's home.
-    on_the_way = {step for path in needed for step in (Path(path).resolve(), *Path(path).resolve().parents)}
-    for folder in sorted(on_the_way):
-        if not folder.stat().st_mode & stat.S_IXOTH:
-            _overlay(folder)
-    for folder, kind in _PRIVATE.items():
-        if kind == "overlay":
-            _overlay(folder)
-        else:
-            _mount("-t", "tmpfs", "-o", "mode=755", _SOURCE, folder)
+    _mount_folders(shared_folder, needed)
     # vgpu setup checks every file of the installation, and these have most of them.
     for name in ("torch", "vllm", "ray", "kubernetes", "sympy", "scipy", "cupy", "numpy", "jax", "mypy"):
         if (package := Path(sysconfig.get_path("purelib"), name)).is_dir():
@@ -255,7 +261,13 @@ def _be_init(hosts_namespace, shared_folder, *needed):
     _mount("-o", "remount,bind,ro", "/")
     _check_is_private("self", hosts_namespace)
     for folder in ("/var/lib", "/var/log", "/var/tmp"):
-        os.mkdir(folder)
+        os.makedirs(folder, exist_ok=True)
+    # vgpu setup refuses code that a user can change. These changes stay in the overlay.
+    for code in (CHECKOUT / "pyhooks", CHECKOUT / "shim"):
+        for path in (code, *code.rglob("*")):
+            if (status := path.stat()).st_uid or status.st_mode & 0o022:
+                os.chown(path, 0, 0)
+                path.chmod(status.st_mode & 0o755)
     os.symlink("/run", "/var/run")
     inherited = [*Path("/etc").glob("*cron*"), *Path("/usr/local").glob("*/vgpu*"), "/etc/ssh", "/etc/vgpu"]
     inherited.append("/etc/update-motd.d")

@@ -22,7 +22,7 @@ from support.client import GIB, MIB, OUT_OF_MEMORY, Out
 from support.images import Image
 from vgpu.registry.locations import LOGIN_SHIM
 
-pytestmark = [pytest.mark.slow, pytest.mark.driver_only]
+pytestmark = [pytest.mark.slow, pytest.mark.driver_only, pytest.mark.xdist_group("logins")]
 
 NO_DEVICE = 100
 RULES = f"""
@@ -221,6 +221,18 @@ def test_twelve_students_each_have_most_of_the_card_alone_and_their_guarantee_to
     assert_refused(machine.su_client("alice"), "vgpu ps shows who")
 
 
+def test_with_lending_a_borrower_lives_until_a_newcomer_allocates_what_it_has(machine):
+    set_rules(machine, '[each_user]\nmemory = "4G"\nmax_memory = "100%"\nlend = ["memory"]\n')
+    borrower, newcomer = machine.su_client("alice"), machine.su_client("bob")
+    borrower.allocate(45 * GIB)
+    route = machine.bench.open_driver(newcomer)
+    newcomer.allocate(512 * MIB, route)
+    assert borrower.memory_info()[1] > 45 * GIB
+    newcomer.allocate(3 * GIB, route)
+    borrower.wait_until_dead()
+    assert "keep within your guarantee" in borrower.stderr
+
+
 def test_on_another_gpu_programs_count_the_slices_and_tools_the_machines(machine):
     set_rules(machine, RULES, excluded_gpu=0)
     preloads = f"LD_PRELOAD={need_prefix('rocm-smi')}/lib/librocm_smi64.so:{machine.driver['LD_PRELOAD']}"
@@ -233,6 +245,11 @@ def test_on_another_gpu_programs_count_the_slices_and_tools_the_machines(machine
     program.fill()
     assert machine.bench.used_bytes(0) == 0
     assert 3.7 * GIB < machine.bench.used_bytes(1) <= 4 * GIB
+    machine.path("/etc/vgpu/admin.toml").write_text('[each_user]\nmemory = "16G"\ncores = 50\nlogin_gpus = 2')
+    both = machine.su_client("bob")
+    assert (both.check("hipGetDeviceCount", Out(4)).value, both.memory_info()[1]) == (2, 8 * GIB)
+    hip.stream(both)
+    assert min(len(queue.mask) for queue in machine.bench.machine.books().compute_queues) == 24
     by_habit = machine.su_client("alice", ["env", "CUDA_VISIBLE_DEVICES=1"])
     assert by_habit.call("hipGetDeviceCount", Out()).status == NO_DEVICE
     assert "CUDA_VISIBLE_DEVICES=1 selects no GPU: your login has 1" in by_habit.stderr

@@ -3,23 +3,16 @@
 import os
 import re
 import stat
-import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
 
-from shared_machine.machine import USERS
-from support import need_program, need_root
+from support import need_program
 from support.bench import SCRIPTS
-from vgpu.errors import VgpuError
-from vgpu.placement.admin_file import read_admin_file
-from vgpu.placement.policy import Policy
 from vgpu.registry import logins
-from vgpu.setup import installation, layout
+from vgpu.setup import layout
 from vgpu_shim import shim_path
 
-pytestmark = [pytest.mark.slow, pytest.mark.driver_only]
+pytestmark = [pytest.mark.slow, pytest.mark.driver_only, pytest.mark.xdist_group("setup")]
 
 _WATCHED = (
     *(
@@ -137,9 +130,6 @@ def test_what_setup_refuses_changes_nothing(machine):
         assert words in done.stderr
 
     assert_refused("use sudo", "runuser", "-u", "alice", SCRIPTS / "vgpu", "setup")
-    assert_refused(
-        "/home/alice belongs to alice (as root: ", "env", "PYTHONPATH=/home/alice", "vgpu", "setup"
-    )
     machine.client(lambda line: ["sh", "-c", line], ["vgpu-run", "--memory", "1G", "--"])
     assert_refused("would be lost", "vgpu", "setup")
     machine.end_clients()
@@ -148,30 +138,13 @@ def test_what_setup_refuses_changes_nothing(machine):
     machine.path("/etc/environment").write_text("")
 
 
-@pytest.mark.parametrize("flaw", ["owner", "group", "link"])
-def test_one_file_that_others_can_change_spoils_an_installation(tmp_path, monkeypatch, flaw):
-    need_root()
-    library = tmp_path / "site" / "package" / "module.py"
-    library.parent.mkdir(parents=True)
-    library.touch(0o644)
-    sysconfig.get_paths()  # it imports from the real path
-    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
-    assert installation.scripts_folder() == SCRIPTS
-    if flaw == "owner":
-        os.chown(library, USERS["alice"], -1)
-    elif flaw == "group":
-        os.chown(library, -1, USERS["alice"])
-        library.chmod(0o664)
-    else:
-        (tmp_path / "open").mkdir()
-        (tmp_path / "open").chmod(0o777)
-        library.symlink_to(library.rename(tmp_path / "open/module.py"))
-    with pytest.raises(VgpuError, match=r"others can change: .*(module\.py|open) "):
-        installation.scripts_folder()
-
-
-def test_the_admin_file_sets_nothing_and_its_examples_are_valid(tmp_path):
-    template = Path(layout.__file__).with_name("admin.toml")
-    assert read_admin_file(str(template)) == Policy()
-    (tmp_path / "admin.toml").write_text(re.sub(r"(?m)^#(?=\S)", "", template.read_text()))
-    assert read_admin_file(str(tmp_path / "admin.toml")).caps_by_group["staff"].login_memory == 8 << 30
+def test_one_file_that_others_can_change_spoils_an_installation(machine):
+    for flaw, words in (
+        ("chown alice module.py", "module.py belongs to alice"),
+        ("chgrp alice module.py; chmod g+w module.py", "module.py can be written by its group"),
+        ("ln -sf /home/bob/module.py .", "/home/bob belongs to bob"),
+    ):
+        machine.run("sh", "-c", f"mkdir -p /run/site/package; cd /run/site/package; touch module.py; {flaw}")
+        done = machine.run("env", "PYTHONPATH=/run/site", "vgpu", "setup", "--dry-run", check=False)
+        machine.run("rm", "-r", "/run/site")
+        assert (done.returncode, words in done.stderr) == (1, True)

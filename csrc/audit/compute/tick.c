@@ -132,9 +132,9 @@ static void announce_recall(void)
             recalled = slice;
     if (recalled && !process.has_announced_recall)
         log_line(LOG_ERROR,
-                 "this process is being ended: slice '%q' borrowed GPU memory, and its owner needs it back (raise "
-                 "--memory, which is never taken back)",
-                 recalled->grant->name);
+                 "this process is being ended: slice '%q' borrowed GPU memory, and its owner needs it back (%s, "
+                 "which is never taken back)",
+                 recalled->grant->name, slices.is_login ? "keep within your guarantee" : "raise --memory");
     process.has_announced_recall = recalled != NULL;
 }
 

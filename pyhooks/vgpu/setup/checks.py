@@ -23,9 +23,10 @@ def find_flaws() -> Iterator[tuple[str, str]]:
                 yield f"logins are not limited: {path} is missing", _ALL_USERS
         for line in reversed(entrances.missing_lines()):
             yield f"some programs are not limited: {line.path} lacks vgpu's line", _ALL_USERS
-        if not agents.has_agent(ADMIN_REGISTRY, 0):
+        # The agent of an older installation makes no socket.
+        if not (agents.has_agent(ADMIN_REGISTRY, 0) and logins.SOCKET.exists()):
             fix = "sudo systemctl restart vgpu-agent"
-            yield "logins are refused the GPU: root's agent is not running", fix
+            yield "logins are refused the GPU: no agent of root's serves them", fix
         yield from entrances.open_entrances()
     if not layout.has_this_installation():
         yield "the machine was set up with another version of vgpu", "sudo vgpu setup, after each upgrade"

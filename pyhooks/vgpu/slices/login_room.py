@@ -25,6 +25,8 @@ def take(host: Host, request: Request) -> str | None:
     """Lowers the login's guarantee if the request needs that. Returns what `give_back` needs to undo it."""
     if request.memory is None or (entry := _own_login(host)) is None:
         return None
+    if entry.record is None or entry.record.is_locked:  # only root could raise it again
+        return None
     policy = host.policy()
     held = [booking for booking in bookings_of(host.registry.live_entries()) if booking.uid == entry.uid]
     if (left_bytes := find_allowance(entry.uid, held, request, policy).memory_bytes) is None:
