@@ -66,7 +66,7 @@ def test_a_dry_run_tells_what_setup_does_and_undo_takes_it_all_back(machine):
     assert "nothing to change" in machine.vgpu("setup").stdout
     planned = machine.vgpu("setup", "--undo", "--dry-run").stdout
     assert files_of(machine) == after
-    assert machine.vgpu("setup", "--undo").stdout == planned.replace("would ", "")
+    assert machine.run("sudo", "vgpu", "setup", "--undo").stdout == planned.replace("would ", "")
     assert files_of(machine) == before
 
 

@@ -14,7 +14,7 @@ import vgpu_shim
 from vgpu.base import files
 from vgpu.base.units import format_count
 from vgpu.errors import VgpuError
-from vgpu.hardware.pids import read_proc
+from vgpu.hardware.pids import read_proc, read_status
 from vgpu.placement.admin_file import ADMIN_FILE
 from vgpu.preflight.shim import check_shim
 from vgpu.registry import agents, logins
@@ -205,11 +205,10 @@ def _held_slices(folder: Path) -> list[Entry]:
 
 def _count_users_of(shim: Path) -> int:
     """A daemon may have overwritten its environment, and a static program maps no shim."""
-    name = os.fsencode(shim)
-    return sum(
-        name in read_proc(pid, "environ") or os.fsencode(SHIM) in read_proc(pid, "maps")
-        for pid in psutil.pids()
-    )
+    # Root's programs, such as this one under sudo, do not pass the shim on.
+    pids = [pid for pid in psutil.pids() if (status := read_status(pid)) and status.uid != 0]
+    name, mapped_name = os.fsencode(shim), os.fsencode(SHIM)
+    return sum(name in read_proc(pid, "environ") or mapped_name in read_proc(pid, "maps") for pid in pids)
 
 
 def _has_systemd() -> bool:
