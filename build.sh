@@ -121,7 +121,8 @@ test)
     done
     [ -z "$option" ] || die "--rocm needs a prefix, such as /opt/rocm"
     case " $* " in *" --rocm="*) ;; *) fetch_runtime ;; esac
-    exec "$python" -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"
+    # One more than the cores, since many tests spend time waiting.
+    exec "$python" -m pytest --numprocesses $(($(nproc) + 1)) --maxprocesses 8 --dist loadgroup "$@"
     ;;
 lint)
     install lint

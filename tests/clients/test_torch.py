@@ -69,6 +69,7 @@ def test_a_refusal_makes_it_empty_its_cache_and_try_again(bench, start_torch):
 
 
 @pytest.mark.parametrize(("start_method", "allocator"), [("fork", "expandable"), ("spawn", "native")])
+@pytest.mark.driver_only
 def test_data_loader_workers_take_nothing_and_free_nothing(bench, start_torch, start_method, allocator):
     job = start_torch(allocator)
     job.keep(GIB)

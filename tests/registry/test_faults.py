@@ -91,6 +91,16 @@ class Scene:
         assert self.limits_gib() == {}
 
 
+def files_in(state: Path):
+    def content(path):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                return file.read(1 << 16)  # a ledger is mostly a hole
+
+    identity = operator.attrgetter("st_ino", "st_mode", "st_size", "st_mtime_ns")
+    return {path: (identity(path.lstat()), content(path)) for path in state.rglob("*")}
+
+
 BEFORE = {"job": 100, "web": 20}
 # For each: what to prepare, the operation, and the limits once it has succeeded and its process has gone.
 OPERATIONS = {
@@ -125,16 +135,22 @@ def test_a_fault_at_each_system_call(name, fault, monkeypatch):
     prepare, operation, after = OPERATIONS[name]
     with tempfile.TemporaryDirectory(dir="/dev/shm") as root:
         machine = open_host("mi300x", {"VGPU_STATE_DIR": root})
+        state, scene = Path(root, "state"), None
         for position in itertools.count():
-            scene = Scene(machine, Path(root, "state"))
-            if prepare:
-                prepare(scene)
+            if scene is None:
+                scene = Scene(machine, state)
+                if prepare:
+                    prepare(scene)
+                before = files_in(state)
             outcome, call = run_with_fault(lambda scene=scene: operation(scene), FAULTS[fault], position)
             print(f"{fault} at call {position}, {call}: {outcome}")
             assert outcome != "crashed"
             assert outcome != "done" or after is not None
+            if call and outcome != "done" and files_in(state) == before:
+                continue  # most faults strike before the first change, so the scene serves again
             scene.check([after] if outcome == "done" else [BEFORE, after])
-            shutil.rmtree(Path(root, "state"))
+            shutil.rmtree(state)
+            scene = None
             if call is None:
                 break
     assert position > 5

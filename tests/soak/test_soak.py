@@ -14,6 +14,7 @@ def run(script, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.driver_only
 def test_forty_slices_keep_their_grants_while_others_lend_and_borrow(rocm):
     # Other tests share the cores, so here only a hang counts as a stall.
     done = run("soak.py", "20", "--seed", "1", "--stall", "60")
