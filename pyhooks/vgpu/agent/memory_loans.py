@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 import vgpu_shim
 from vgpu.agent import heartbeat, ledgers, memory_policy
 from vgpu.agent.host import FAILURES, AgentHost, is_served
-from vgpu.agent.log import Log, list_names
+from vgpu.agent.log import Log, list_names, name_of
 from vgpu.agent.memory_policy import Account, MemoryState
 from vgpu.agent.processes import SliceProcesses
 from vgpu.agent.recalls import owed_bytes
@@ -18,14 +18,13 @@ from vgpu.base.units import format_size
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Turn
 from vgpu.placement.room import find_room, peak_total
-from vgpu.registry import loans
+from vgpu.registry import loans, record
 from vgpu.registry.entry import Entry
 from vgpu.registry.transaction import Transaction
 from vgpu.slices.census import take_census
 from vgpu_shim import GpuGrant, Usage, changes
 from vgpu_shim.ledger import Tick
 
-_RANKS = {"low": 0, None: 1, "high": 2}
 # Programs allocate while the agent decides, so a plan may have to be made again.
 _MOST_PLANS = 6
 
@@ -152,7 +151,9 @@ class MemoryLoans:
                     self._renew(old.id)
                     self._set_borrowed(old.id, gpu, new.loan_bytes)
                     more, total = format_size(new.loan_bytes - old.loan_bytes), format_size(new.loan_bytes)
-                    self._log.say(f"GPU {gpu.index}: lent {more} to {entry.name}, whose loan is now {total}")
+                    self._log.say(
+                        f"GPU {gpu.index}: lent {more} to {name_of(entry)}, whose loan is now {total}"
+                    )
                 if new.limit_bytes > old.limit_bytes:
                     self.served.add(old.id)
 
@@ -193,7 +194,7 @@ class MemoryLoans:
             one.lent_bytes,
             offered_bytes,
             tuple(tick.wanted_bytes for tick in asked),
-            _RANKS[entry.record.priority],
+            record.PRIORITY_RANKS[entry.record.priority],
             entry.grant.is_recalled,
         )
 
@@ -292,10 +293,10 @@ class MemoryLoans:
             for one in after
             if one.lent_bytes and (one.wanted_bytes or one.lent_bytes > one.offered_bytes)
         ]
-        names = list_names([self._entries[one.id].name for one in owners]) or "the guarantees"
+        names = list_names([name_of(self._entries[one.id]) for one in owners]) or "the guarantees"
         size = format_size(account.owed_bytes)
         self._log.say(
-            f"GPU {gpu.index}: recalled {size} from {entry.name} for {names}; ending its GPU processes"
+            f"GPU {gpu.index}: recalled {size} from {name_of(entry)} for {names}; ending its GPU processes"
         )
 
     @staticmethod

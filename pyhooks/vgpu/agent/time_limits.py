@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from vgpu.agent.host import FAILURES, AgentHost
-from vgpu.agent.log import Log
+from vgpu.agent.log import Log, name_of
 from vgpu.base import files
 from vgpu.base.text import plain
 from vgpu.registry.entry import Entry
 from vgpu.slices.countdown import Countdown
-from vgpu.slices.ending import end_processes
+from vgpu.slices.ending import end_processes, wait_for_supervisors
 from vgpu.slices.members import find_holders
 
 _LONGEST_SLEEP_SECONDS = 60.0
@@ -67,9 +67,10 @@ class TimeLimitWorker:
         return float("inf")
 
     def _end(self, entry: Entry, reason: str) -> None:
-        self._log.say(f"ending {entry.name}: {reason}")
+        self._log.say(f"ending {name_of(entry)}: {reason}")
         try:
             end_processes(self._host, entry, reason)
+            wait_for_supervisors(entry)  # a stopped one would keep the slice booked
             with self._host.transaction():
                 pass  # its sweep clears the slice, and wakes the waiters
         except FAILURES as error:
