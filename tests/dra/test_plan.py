@@ -10,6 +10,7 @@ from dra.manifests import DRIVER, claim, opaque, own, request, shared, template,
 from placement.machines import Machine
 from support import CHECKOUT
 from vgpu.base.units import format_cu_list
+from vgpu.errors import VgpuError
 from vgpu.kubernetes.plan.manifests import read_manifest
 from vgpu.kubernetes.plan.plan import make_plan
 
@@ -183,3 +184,36 @@ def test_the_manuals_examples_fit_together(plan):
         source["spec"]["spec"]["devices"] |= yaml.safe_load(text)
     (outcome,), notes = plan(source, pod)
     assert (shares(outcome), outcome.allocations[0].max_cus, notes) == ([(0, 48896, "0-75")], 304, "")
+
+
+def damaged(value):
+    """Each copy in which one value, at any depth, is of a wrong kind."""
+    yield from (None, "text", -1, [], [[1]], {"x": {}})
+    if isinstance(value, dict):
+        yield from (value | {key: other} for key in value for other in damaged(value[key]))
+    elif isinstance(value, list):
+        yield from (
+            [*value[:at], other, *value[at + 1 :]] for at in range(len(value)) for other in damaged(value[at])
+        )
+
+
+def test_any_damage_gives_a_plan_or_an_error(plan):
+    config = [opaque({"lend": ["cores"], "max-cores": 50}, requests=["gpu"])]
+    rules = [{"matchAttribute": f"{DRIVER}/type", "requests": ["gpu"]}]
+    choices = alternatives(request(**SMALL, count=1, allocationMode="ExactCount"))
+    objects = [
+        pods(user("app", "c/gpu"), claims=own(c="t")),
+        template("t", request("first", **SMALL), choices, config=config, constraints=rules),
+        {
+            "kind": "DeviceClass",
+            "metadata": {"name": DRIVER},
+            "spec": {"selectors": [DRIVER], "config": config},
+        },
+    ]
+    statuses = set()
+    for content in damaged(json.loads(json.dumps(objects))):
+        try:
+            statuses.update(outcome.status for outcome in plan(content)[0])
+        except VgpuError:
+            statuses.add("error")
+    assert statuses == {"placed", "mistake", "error"}

@@ -10,7 +10,7 @@
   "command" (list
     "vgpu" "dra" "--elastic=/etc/vgpu/elastic.yaml" "--probe-dir=/run/probes" "--cdi-dir=/run/cdi"
     (printf "--kubelet-dir=%s" $kubelet))
-  "capabilities" (list "dac_override" "fowner" "sys_ptrace")
+  "capabilities" (list "chown" "dac_override" "fowner" "sys_ptrace")
   "probes" (include "vgpu.driverProbes" .)
   "isDriver" true
   "mounts" (list
