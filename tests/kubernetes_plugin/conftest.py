@@ -13,13 +13,14 @@ def make_stage(monkeypatch):
     """A stage whose plugin has not started. Its clocks run fast."""
     need_module("kubernetes")
     from kubernetes_plugin.stage import Stage
-    from vgpu.kubernetes import retries
+    from vgpu.kubernetes import events, retries
     from vgpu.kubernetes.deviceplugin import loop
 
     monkeypatch.setattr(loop, "TICK_SECONDS", 0.01)
     monkeypatch.setattr(loop, "RETRY_SECONDS", 0.02)
     monkeypatch.setattr(loop, "RESCAN_SECONDS", 0.1)
     monkeypatch.setattr(retries, "ROOM_WAIT_SECONDS", 0)
+    monkeypatch.setattr(events, "CHECK_SECONDS", 0.2)
     stages = []
     # Not in tmp_path, which is too long for a socket.
     with tempfile.TemporaryDirectory(prefix="vgpu-test-") as folder:

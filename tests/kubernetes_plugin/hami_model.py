@@ -50,6 +50,11 @@ def assign(pod, node, is_padded=False):
     }
 
 
+def takes_lock(pod):
+    """Version 2.10 overlooks init containers here."""
+    return any(limit(entry, "amd.com/gpu") for entry in pod["spec"]["containers"])
+
+
 def lock_for(pod):
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     return f"{now},{pod['metadata']['namespace']},{pod['metadata']['name']}"

@@ -19,6 +19,9 @@ class Kubelet:
         self.folder = folder
         self.devices = {}
         """By resource, the health of each id."""
+        self.pod_resources = folder / "pods.sock"
+        self.taken_up = []
+        """The pods that it has begun to admit. With None, it has no PodResources service."""
         self._channels = {}
         self._deliveries = []
         self.start()
@@ -26,7 +29,11 @@ class Kubelet:
     def start(self):
         register = grpc.unary_unary_rpc_method_handler(self._register, api_pb2.RegisterRequest.FromString)
         service = grpc.method_handlers_generic_handler("v1beta1.Registration", {"Register": register})
-        self._server = grpc.server(ThreadPoolExecutor(2), [service])
+        lister = grpc.method_handlers_generic_handler(
+            "v1.PodResourcesLister", {"List": grpc.unary_unary_rpc_method_handler(self._list)}
+        )
+        self._server = grpc.server(ThreadPoolExecutor(2), [service, lister])
+        self._server.add_insecure_port(f"unix:{self.pod_resources}")
         self._server.add_insecure_port(f"unix:{self.folder}/kubelet.sock")
         self._server.start()
 
@@ -50,6 +57,8 @@ class Kubelet:
         return list(self._call(resource, "GetPreferredAllocation", request, api_pb2.DeviceIdsList).ids)
 
     def allocate(self, resource, ids, pod, container):
+        if self.taken_up is not None:
+            self.taken_up.append(pod)
         request = api_pb2.DeviceIdsList(containers=[{"ids": ids}])
         answer = self._call(resource, "Allocate", request, api_pb2.AnswerList)
         self.record(resource, ids, pod, container, answer.SerializeToString())
@@ -74,6 +83,12 @@ class Kubelet:
         call = self._channels[resource].unary_unary(path, type(request).SerializeToString, reply.FromString)
         (answer,) = call(request, timeout=DEADLINE_SECONDS).containers
         return answer
+
+    def _list(self, _, context):
+        if self.taken_up is None:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "no such service")
+        pods = [{key: pod["metadata"][key] for key in ("name", "namespace")} for pod in self.taken_up]
+        return api_pb2.PodList(pods=pods).SerializeToString()
 
     def _register(self, request, _):
         own_connection = [("grpc.use_local_subchannel_pool", 1)]

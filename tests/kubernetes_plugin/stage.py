@@ -61,7 +61,9 @@ class Stage:
         node = Node(lambda: open_host(self.spec, self.environ), cluster, self.folder, Bounds(**bounds))
         if layouts:
             (self.folder / "layouts.yaml").write_text(layouts)
-        mode = StockMode(node, read_layouts(str(self.folder / "layouts.yaml"))) if layouts else HamiMode(node)
+            mode = StockMode(node, read_layouts(str(self.folder / "layouts.yaml")))
+        else:
+            mode = HamiMode(node, self.kubelet.pod_resources)
         self.kubelet.devices = {}
         self.plugin = Plugin(node, mode, self.folder)
         self._thread = threading.Thread(target=self.plugin.run)
@@ -98,12 +100,12 @@ class Stage:
             self.api.pods[name] = {"metadata": metadata, "spec": spec, "status": {"phase": phase}}
         return self.api.pods[name]
 
-    def schedule(self, name, *containers, init=(), gpus=(), is_padded=False, locks=True):
+    def schedule(self, name, *containers, init=(), gpus=(), is_padded=False, terms=None):
         chosen = {hami_model.USE_GPUS: ",".join(self.gpus[index].id for index in gpus)}
         with self.api.changed:
-            pod = self.add_pod(name, *containers, init=init, annotations=chosen)
+            pod = self.add_pod(name, *containers, init=init, annotations={**chosen, **(terms or {})})
             self.api.annotate(pod, hami_model.assign(pod, self.api.node, is_padded))
-            if locks:
+            if hami_model.takes_lock(pod):
                 self.api.annotate(self.api.node, {hami_model.LOCK: hami_model.lock_for(pod)})
         return pod
 
@@ -161,6 +163,18 @@ class Stage:
     def delete(self, name):
         with self.api.changing():
             del self.api.pods[name]
+
+    def slice_of(self, pod):
+        entries = (entry for entry in self.host.registry.live_entries() if entry.record)
+        return next((entry for entry in entries if entry.record.labels.get("pod") == pod), None)
+
+    def wait_for_event(self, pod, reason):
+        def find():
+            wanted = (pod["metadata"]["uid"], reason)
+            events = list(self.api.events.values())
+            return next((e for e in events if (e["involvedObject"]["uid"], e["reason"]) == wanted), None)
+
+        return wait_for(find, f"the event {reason}")
 
     def owners(self):
         records = [entry.record for entry in self.host.registry.live_entries() if entry.record]

@@ -168,25 +168,55 @@ def test_a_pod_gets_all_its_slices_or_none(stage):
 
 
 @pytest.mark.parametrize("lock", [None, "2026-08-21T08:20:39Z", "2026-08-21T08:20:39.5+02:00,team,elsewhere"])
-def test_without_its_lock_only_a_sole_candidate_is_served(stage, lock):
+def test_pods_that_wait_without_a_lock_are_served_in_the_kubelets_order(stage, lock):
     stage.api.annotate(stage.api.node, {LOCK: lock})
-    warm = container("warm", 1, 1024, 25)
-    one, two = (stage.schedule(name, container(gpus=0), init=[warm], locks=False) for name in ("one", "two"))
-    assert "does not say which of team/one, team/two" in stage.refusal(one)
-    assert stage.allocate(two, "warm").shares == [(0, 1024, "0-75")]
-    assert "no pod that HAMi's scheduler sent" in stage.refusal(one)
+    pods = {
+        mib: stage.schedule(f"pod{mib}", container(gpus=0), init=[container("warm", 1, mib, 10)])
+        for mib in (1024, 2048, 3072, 4096)
+    }
+    stage.kubelet.taken_up.append(pods[1024])  # and turned down, which the API server has yet to hear
+    for mib in (4096, 2048, 3072):
+        assert stage.admit(pods[mib])["warm"].shares[0][1] == mib
+    stage.set_status(pods[1024], phase="Failed")
+    assert "no pod that HAMi's scheduler sent" in stage.refusal(pods[1024])
+    assert stage.owners() == [f"team/pod{mib}/warm" for mib in (2048, 3072, 4096)]
     assert stage.lock == lock
 
 
-def test_a_pod_that_skipped_hami_cannot_keep_the_lock_holders_slice(stage):
-    holder = stage.schedule("holder", QUARTER)
-    assert f"team/big has no {ALLOCATED}" in stage.refusal(stage.add_pod("big", container(gpus=2)), count=2)
-    assert (annotations(holder)[PHASE], stage.lock.endswith("holder")) == ("allocating", True)
+@pytest.mark.parametrize("kubelet_tells", [True, False])
+def test_a_pod_whose_lock_has_passed_to_the_next_keeps_its_own_limit(stage, kubelet_tells):
+    stage.kubelet.taken_up = [] if kubelet_tells else None
+    early = stage.schedule("z-early", container("a", 1, 1024, 10), container("b", 1, 2048, 10))
+    late = stage.schedule("a-late", container(memory_mib=4096, cores=25))
+    stage.api.annotate(late, {"hami.io/bind-time": annotations(early)["hami.io/bind-time"]})
+    with stage.api.changing():
+        stage.api.pods = {"a-late": late, "z-early": early}
+    assert [given.shares[0][1] for given in stage.admit(early).values()] == [1024, 2048]
+    assert stage.lock.endswith("a-late")
+    assert stage.admit(late)["app"].shares == [(0, 4096, "60-135")]
+    assert (stage.start().owners(), stage.lock) == (
+        ["team/a-late/app", "team/z-early/a", "team/z-early/b"],
+        None,
+    )
 
-    stray = stage.add_pod("stray", QUARTER)
+
+def test_a_pod_that_skipped_hami_is_refused_and_the_lock_holder_served(stage):
+    holder = stage.schedule("holder", QUARTER)
+    for name, count in (("big", 2), ("stray", 1)):
+        pod = stage.add_pod(name, container(gpus=count))
+        assert f"team/{name} has no {ALLOCATED}" in stage.refusal(pod, count=count)
+    assert (annotations(holder)[PHASE], stage.lock.endswith("holder")) == ("allocating", True)
+    assert stage.allocate(holder).shares == [(0, 1024, "0-75")]
+
+
+def test_a_slice_that_went_to_the_wrong_pod_is_ended_and_both_are_told(stage):
+    stage.kubelet.taken_up = None
+    holder, stray = stage.schedule("holder", QUARTER), stage.add_pod("stray", QUARTER)
     answer = stage.kubelet.allocate("amd.com/gpu", ["any"], stray, "app")
     assert "LD_AUDIT" in answer.variables
     stage.set_status(stray, phase="Running")
     stage.wait_for_owners()
+    for pod in (holder, stray):
+        assert "gave one pod's slice to another" in stage.wait_for_event(pod, "GpuSliceRefused")["message"]
     stage.delete("holder")
     assert stage.run("next", QUARTER).shares == [(0, 1024, "0-75")]

@@ -66,6 +66,7 @@ def test_an_init_container_that_runs_again_gets_its_slice_back_once_it_is_free(s
     assert stage.run("other", QUARTER).shares == [(0, 1024, "76-151")]
     stage.set_status(pod, **sign)
     wait_for(lambda: "pod team/pod is refused its GPU" in caplog.text)
+    assert "container warm: refused its GPU" in stage.wait_for_event(pod, "GpuSliceRefused")["message"]
     assert not warm.grant_path.exists()
 
     stage.delete("other")
@@ -190,10 +191,15 @@ def test_the_command_serves_until_it_is_told_to_stop(make_stage):
     stage = make_stage()
     options = [f"--kubeconfig={stage.kubeconfig}", f"--kubelet-dir={stage.folder}", "--node-name=node1"]
     command = [SCRIPTS / "vgpu", "device-plugin", "--simulate=mi300x:2", "--slices-per-gpu=3", *options]
+    command.append(f"--probe-dir={stage.folder}")
     with subprocess.Popen(command, env=stage.environ, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_for(lambda: len(stage.kubelet.healthy(GPU)) == 6, "the plugin to register")
             assert stage.run("pod", QUARTER).shares == [(0, 1024, "0-75")]
+            wait_for((stage.folder / "ready").exists, "it to be ready")
+            stage.kubelet.stop()
+            wait_for(lambda: not (stage.folder / "ready").exists(), "it to miss the kubelet")
+            assert (stage.folder / "alive").exists()
         finally:
             process.send_signal(signal.SIGTERM)
         assert "to container app of pod team/pod" in process.communicate(timeout=DEADLINE_SECONDS)[1]

@@ -16,6 +16,8 @@ stock:
 hami:
   # The most containers on one GPU. By default, as many as it runs at once.
   slicesPerGpu: null
+  # From Kubernetes 1.30, an admission policy holds the plugin's right to patch to its own node and pods.
+  admissionPolicy: true
 
 # The most that a pod's annotations, or a claim's parameters, may ask for. See docs/elastic.md for the words.
 elastic:
@@ -38,6 +40,7 @@ imagePullSecrets: []
 
 hostPaths:
   devicePlugins: /var/lib/kubelet/device-plugins
+  podResources: "" # under HAMi. By default, pod-resources beside that folder
   renderNodes: /dev/dri
   # With scheduler=dra: the kubelet's --root-dir, and where the container runtime looks for CDI specs.
   kubelet: /var/lib/kubelet

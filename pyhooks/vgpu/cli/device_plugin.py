@@ -41,6 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Path("/var/lib/kubelet/device-plugins"),
         help="the folder of kubelet.sock (default: %(default)s)",
     )
+    parser.add_argument(
+        "--pod-resources-dir",
+        metavar="DIR",
+        type=Path,
+        help="under HAMi, the folder of the kubelet's other socket (default: pod-resources beside that one)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -79,6 +85,8 @@ def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | Non
     from vgpu.kubernetes.deviceplugin.stock import StockMode
 
     cluster = connect(node_name, arguments.kubeconfig)
-    node = Node(lambda: open_host(arguments.simulate), cluster, arguments.kubelet_dir.absolute(), bounds)
-    mode = HamiMode(node, slices_per_gpu) if layouts is None else StockMode(node, layouts)
+    folder = arguments.kubelet_dir.absolute()
+    pod_resources = (arguments.pod_resources_dir or folder.parent / "pod-resources") / "kubelet.sock"
+    node = Node(lambda: open_host(arguments.simulate), cluster, folder, bounds)
+    mode = HamiMode(node, pod_resources, slices_per_gpu) if layouts is None else StockMode(node, layouts)
     kubelet_driver.serve(Plugin(node, mode, arguments.probe_dir))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from vgpu.placement.allocation import Turn
 from vgpu.request.parse import Request
 from vgpu.request.resources import parse_quantity
+from vgpu.request.values import whole_number
 
 GPU_RESOURCE = "amd.com/gpu"
 
@@ -57,6 +58,8 @@ class Pod(NamedTuple):
     annotations: Mapping[str, str]
     containers: tuple[Container, ...]
     """Init containers first, which is the order of the kubelet's calls."""
+    version: int = 0
+    """Of two pods, the one that changed last has the higher."""
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -122,4 +125,5 @@ def read_pod(document: Mapping[str, Any]) -> Pod:
         is_admitted="startTime" in status,
         annotations=annotations,
         containers=tuple(container(role, entry) for role, entry in container_entries(spec)),
+        version=whole_number(metadata.get("resourceVersion")) or 0,
     )

@@ -134,3 +134,17 @@ class AnswerList(_message.Message):
     CONTAINERS_FIELD_NUMBER: _ClassVar[int]
     containers: _containers.RepeatedCompositeFieldContainer[Answer]
     def __init__(self, containers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ...) -> None: ...
+
+class PodName(_message.Message):
+    __slots__ = ("name", "namespace")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    namespace: str
+    def __init__(self, name: _Optional[str] = ..., namespace: _Optional[str] = ...) -> None: ...
+
+class PodList(_message.Message):
+    __slots__ = ("pods",)
+    PODS_FIELD_NUMBER: _ClassVar[int]
+    pods: _containers.RepeatedCompositeFieldContainer[PodName]
+    def __init__(self, pods: _Optional[_Iterable[_Union[PodName, _Mapping]]] = ...) -> None: ...

@@ -81,9 +81,7 @@ class Endpoint:
             options=self._options(),
         )
         try:
-            with grpc.insecure_channel(
-                f"unix:{kubelet}", [("grpc.default_authority", "localhost")]
-            ) as channel:
+            with channel_to(kubelet) as channel:
                 register: Any = channel.unary_unary(f"/{_API_VERSION}.Registration/Register")
                 register(request.SerializeToString(), timeout=_REGISTER_SECONDS)
         except grpc.RpcError as error:
@@ -142,6 +140,10 @@ class Endpoint:
                     return
                 sent = self._devices
             yield api_pb2.DeviceList(devices=[_to_device(device) for device in sent])
+
+
+def channel_to(socket: Path) -> grpc.Channel:
+    return grpc.insecure_channel(f"unix:{socket}", [("grpc.default_authority", "localhost")])
 
 
 def _to_device(device: Device) -> dict[str, object]:

@@ -49,7 +49,8 @@ class Plugin:
         watch = self.node.cluster.watch_pods
         threading.Thread(target=watch, args=(self._note_pod_change, self.stopping), daemon=True).start()
         report = self.node.events.run
-        threading.Thread(target=report, args=(lambda: self.node.host, self.stopping), daemon=True).start()
+        reporter = threading.Thread(target=report, args=(lambda: self.node.host, self.stopping), daemon=True)
+        reporter.start()
         if not self.node.gpus:
             _log.warning("found no AMD GPU, and will wait for one")
         try:
@@ -59,6 +60,7 @@ class Plugin:
         finally:
             for endpoint in self.mode.endpoints:
                 endpoint.stop(_FINISH_SECONDS)
+        reporter.join(_FINISH_SECONDS)
 
     def note_gpu_event(self, event: GpuEvent) -> None:
         self.node.health.note_event(event)

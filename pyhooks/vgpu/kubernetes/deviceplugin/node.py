@@ -11,9 +11,10 @@ from vgpu.hardware.topology import Gpu, is_repartitioned
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.cluster import Cluster
 from vgpu.kubernetes.deviceplugin import checkpoint
-from vgpu.kubernetes.deviceplugin.deliveries import ID_ANNOTATION, Reviver, settle
+from vgpu.kubernetes.deviceplugin.deliveries import ID_ANNOTATION, Keeper
 from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
 from vgpu.kubernetes.deviceplugin.hami import takeover
+from vgpu.kubernetes.deviceplugin.pod_terms import PodTerms
 from vgpu.kubernetes.elastic import Bounds
 from vgpu.kubernetes.events import Events
 from vgpu.kubernetes.health import Health
@@ -29,7 +30,7 @@ class Node:
     ) -> None:
         self.cluster = cluster
         self.events = Events(cluster)
-        self.bounds = bounds
+        self.terms = PodTerms(bounds, self.events)
         self.kubelet_folder = kubelet_folder
         self.host = open_host()
         self.gpus: dict[str, Gpu] = {}
@@ -42,7 +43,7 @@ class Node:
         self.lock = threading.Lock()
         """Held from a listing of the pods to the last decision that rests on it."""
         self._open_host = open_host
-        self._reviver = Reviver()
+        self._keeper = Keeper(self.terms, self.events)
         self._troubles: dict[str, str | None] = {}
         self.rescan()
 
@@ -74,8 +75,8 @@ class Node:
             self.names.learn(cluster.node_annotations().get(protocol.REGISTER))
         pods = cluster.pods()
         deliveries = checkpoint.read_deliveries(self.kubelet_folder)
-        kept = settle(self.host, pods, deliveries)
-        kept += self._reviver.revive(self.host, pods, deliveries or (), kept)
+        kept = self._keeper.settle(self.host, pods, deliveries)
+        kept += self._keeper.revive(self.host, pods, deliveries or (), kept)
         owners = {content.labels.get(claims.POD_UID) for content in kept}
         self.has_unclaimed_slices = deliveries is not None and None in owners
         # A pod that has our answer but no slice is refused the GPU, so it holds nothing.

@@ -21,6 +21,7 @@ LOCK = "hami.io/mutex.lock"
 # On a pod.
 NODE = "hami.io/vgpu-node"
 PHASE = "hami.io/bind-phase"
+BIND_TIME = "hami.io/bind-time"
 ALLOCATED = "hami.io/amd-devices-allocated"
 TO_ALLOCATE = "hami.io/amd-devices-to-allocate"
 CUS = "hami.io/amd-cu-allocated"
@@ -39,6 +40,19 @@ class Assignment(NamedTuple):
     type: str
     memory_mib: int
     cus: int
+
+
+def is_allocating(pod: Pod, node_name: str) -> bool:
+    return pod.annotations.get(PHASE) == ALLOCATING and pod.annotations.get(NODE) == node_name
+
+
+def is_served(pod: Pod) -> bool:
+    """Whether a plugin is done with it, for better or worse."""
+    return pod.annotations.get(PHASE) in (SUCCESS, FAILED)
+
+
+def is_partly_served(pod: Pod) -> bool:
+    return not is_served(pod) and CUS in pod.annotations
 
 
 def parse_assignments(pod: Pod, key: str) -> list[list[Assignment]]:
@@ -96,6 +110,10 @@ def lock_holder(lock: str | None) -> str | None:
     """`namespace/name`. An old scheduler's lock is a bare time, and names nobody."""
     _, *names = (lock or "").split(",")
     return "/".join(names) if len(names) == 2 else None
+
+
+def holder_among(pods: Iterable[Pod], lock: str | None) -> Pod | None:
+    return next((pod for pod in pods if str(pod) == lock_holder(lock)), None)
 
 
 def register_entry(

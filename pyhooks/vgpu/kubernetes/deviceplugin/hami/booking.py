@@ -30,7 +30,7 @@ class Booked(NamedTuple):
 def book_pod(node: Node, pod: Pod) -> dict[Container, Booked]:
     """Books all its containers at the kubelet's first call, and finds them again at the others."""
     requests = {
-        container: _requests(node, container, assignments)
+        container: _requests(node, pod, container, assignments)
         for container, assignments in protocol.assignments_by_container(pod).items()
     }
     host = node.host
@@ -48,7 +48,7 @@ def book_pod(node: Node, pod: Pod) -> dict[Container, Booked]:
                 placed[container] = _place(node, pod, container, requests[container], bookings)
         for owner, allocations in placed.items():
             content = claims.new_pod_record(f"{pod.name}.{owner.name}", allocations, host.policy())
-            content = claims.owned_by(content, pod, owner)
+            content = node.terms.apply(host, claims.owned_by(content, pod, owner), pod)
             found[owner.name] = Booked(change.add(content), content)
     return {container: found[container.name] for container in requests}
 
@@ -63,7 +63,7 @@ def _place(
     return allocations
 
 
-def _requests(node: Node, container: Container, assignments: Sequence[Assignment]) -> list[Request]:
+def _requests(node: Node, pod: Pod, container: Container, assignments: Sequence[Assignment]) -> list[Request]:
     """One for each GPU, since GPUs of different types get different amounts."""
     gpus = [_healthy_gpu(node, assignment.id) for assignment in assignments]
     if not len(assignments) == len({gpu.id for gpu in gpus}) == container.gpu_count:
@@ -71,12 +71,12 @@ def _requests(node: Node, container: Container, assignments: Sequence[Assignment
             f"container {container.name} has {GPU_RESOURCE}={container.gpu_count},"
             f" but {protocol.ALLOCATED} gives it {', '.join(gpu.id for gpu in gpus)}"
         )
+    policy, requests = node.host.policy(), []
     for gpu, assignment in zip(gpus, assignments, strict=True):
-        _check_amounts(container, assignment, gpu, node.host.policy().bookable_bytes(gpu))
-    return [
-        Request(gpu_selectors=(gpu.id,), memory=assignment.memory_mib * MIB, cus=assignment.cus)
-        for gpu, assignment in zip(gpus, assignments, strict=True)
-    ]
+        _check_amounts(container, assignment, gpu, policy.bookable_bytes(gpu))
+        request = Request(gpu_selectors=(gpu.id,), memory=assignment.memory_mib * MIB, cus=assignment.cus)
+        requests.append(node.terms.read(pod, gpu, policy).on_request(request))
+    return requests
 
 
 def _healthy_gpu(node: Node, name: str) -> Gpu:

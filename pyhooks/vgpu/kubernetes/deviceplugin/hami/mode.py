@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from vgpu.base.units import format_count
 from vgpu.hardware.geometry import atom_cus
@@ -16,6 +17,7 @@ from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
 from vgpu.kubernetes.deviceplugin.hami import annotations as protocol
 from vgpu.kubernetes.deviceplugin.hami.annotations import LOCK, PHASE, AnnotationError
 from vgpu.kubernetes.deviceplugin.hami.booking import Booked, book_pod
+from vgpu.kubernetes.deviceplugin.hami.caller import find_caller
 from vgpu.kubernetes.deviceplugin.node import Node
 from vgpu.kubernetes.pods import GPU_RESOURCE, Container, Pod
 from vgpu.kubernetes.retries import retry_while_room_is_held
@@ -27,8 +29,9 @@ PATIENCE_SECONDS = 60.0
 
 
 class HamiMode:
-    def __init__(self, node: Node, slices_per_gpu: int | None = None) -> None:
+    def __init__(self, node: Node, pod_resources: Path, slices_per_gpu: int | None = None) -> None:
         self._node = node
+        self._pod_resources = pod_resources
         self._slices_per_gpu = slices_per_gpu
         self.endpoints = [Endpoint(node.kubelet_folder, GPU_RESOURCE, self.allocate)]
 
@@ -46,13 +49,13 @@ class HamiMode:
         # Read first, so that the pods are no older than the lock.
         seen = cluster.node_annotations()
         pods = node.sync(cluster)
-        holder = _holder(seen.get(LOCK), pods)
-        if holder and (holder.has_ended or _phase(holder) in (protocol.SUCCESS, protocol.FAILED)):
+        holder = protocol.holder_among(pods, seen.get(LOCK))
+        if holder and (holder.has_ended or protocol.is_served(holder)):
             # The kubelet can refuse a pod without asking us.
             cluster.edit_node(lambda now: {LOCK: None} if now.get(LOCK) == seen[LOCK] else {})
         for pod, changes in node.legacy.renamed if node.legacy else ():
             cluster.annotate(pod, changes)
-            _log.info("took over pod %s", pod)
+            _log.info("took over pod %s; HAMi's scheduler counts it once that has been restarted", pod)
         # The scheduler deletes this annotation while the node has no healthy GPU.
         if self._register(seen):
             cluster.edit_node(self._register)
@@ -63,7 +66,7 @@ class HamiMode:
         cluster = node.cluster._replace(patience_seconds=PATIENCE_SECONDS)
         with node.lock:
             lock = cluster.node_annotations().get(LOCK)
-            pod = _find_caller(lock, node.sync(cluster), cluster.node, len(device_ids))
+            pod = find_caller(lock, node.sync(cluster), cluster.node, len(device_ids), self._pod_resources)
             try:
                 return self._serve(cluster, pod, len(device_ids))
             except Exception:
@@ -74,7 +77,7 @@ class HamiMode:
 
     def _serve(self, cluster: Cluster, pod: Pod, gpu_count: int) -> Answer:
         assigned = protocol.assignments_by_container(pod)
-        if not _is_allocating(pod, cluster.node):
+        if not protocol.is_allocating(pod, cluster.node):
             raise AnnotationError(f"pod {pod} lacks {PHASE}=allocating or {protocol.NODE}={cluster.node}")
         waiting = protocol.parse_assignments(pod, protocol.TO_ALLOCATE)
         if not waiting or waiting != list(assigned.values())[-len(waiting) :]:
@@ -130,7 +133,8 @@ class HamiMode:
             text = protocol.format_cu_masks(
                 (one.gpu.id, one.cu_mask) for each in own for one in each.allocations
             )
-            if own and _phase(pod) == protocol.SUCCESS and pod.annotations.get(protocol.CUS) != text:
+            is_running = own and pod.annotations.get(PHASE) == protocol.SUCCESS
+            if is_running and pod.annotations.get(protocol.CUS) != text:
                 self._node.cluster.annotate(pod, {protocol.CUS: text})
 
 
@@ -139,50 +143,8 @@ def _replica_stem(gpu: Gpu) -> str:
     return gpu.pci_address if gpu.pci_address and gpu.partition is None else gpu.id
 
 
-def _phase(pod: Pod) -> str | None:
-    return pod.annotations.get(PHASE)
-
-
-def _is_allocating(pod: Pod, node_name: str) -> bool:
-    return _phase(pod) == protocol.ALLOCATING and pod.annotations.get(protocol.NODE) == node_name
-
-
-def _holder(lock: str | None, pods: Sequence[Pod]) -> Pod | None:
-    return next((pod for pod in pods if str(pod) == protocol.lock_holder(lock)), None)
-
-
-def _find_caller(lock: str | None, pods: Sequence[Pod], node_name: str, gpu_count: int) -> Pod:
-    """The kubelet does not say which pod it asks for."""
-    unserved = [
-        pod
-        for pod in pods
-        if pod.phase == "Pending" and _phase(pod) not in (protocol.SUCCESS, protocol.FAILED)
-    ]
-    possible = [
-        pod
-        for pod in unserved
-        if not pod.is_admitted and any(container.gpu_count == gpu_count for container in pod.containers)
-    ]
-    holder = _holder(lock, unserved)
-    if holder is not None and (holder in possible or not possible):
-        return holder
-    # HAMi 2.10 takes no lock for a pod in which only init containers want a GPU.
-    candidates = [pod for pod in possible if _is_allocating(pod, node_name)] or possible
-    if len(candidates) == 1:
-        return candidates[0]
-    if not candidates:
-        raise AnnotationError(
-            f"no pod that HAMi's scheduler sent to {node_name} waits for {format_count(gpu_count, 'GPU')}",
-            "schedule the pod with HAMi 2.10 or later",
-        )
-    raise AnnotationError(
-        f"{LOCK} does not say which of {', '.join(map(str, candidates[:5]))} this is",
-        "create the pod again, through HAMi's scheduler",
-    )
-
-
 def _true_booking(pod: Pod, booked: Mapping[Container, Booked]) -> str:
-    """The scheduler keeps its books by this, so it must show a count that the hardware's minimum raised."""
+    """With any count that the hardware's minimum raised. HAMi rereads it after init, and when it restarts."""
     corrected = {
         container: [
             assignment._replace(id=one.gpu.id, cus=max(assignment.cus, one.cus))
