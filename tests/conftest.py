@@ -35,6 +35,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--all", action="store_true", help="include the slow tests")
     parser.addoption("--hardware", action="store_true", help="run what a real GPU can judge, on GPU 0")
     parser.addoption("--cluster", action="store_true", help="run the tests on a real Kubernetes cluster")
+    parser.addoption(
+        "--hami-scheduler", metavar="FILE", help="with --cluster, HAMi's binary for the stand-in"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from agent.programs import KILLED, TERMINATED, borrower, entry_of, share_of
-from cli.commands import VGPU_RUN
+from cli.commands import VGPU_RUN, host_of
 from support import unshare, wait_for
 from support.bench import Launcher
 from support.client import GIB, HIP, OUT_OF_MEMORY, Reply
@@ -49,6 +49,19 @@ def test_a_lender_gets_its_memory_back_and_the_borrower_is_told_why_it_ends(benc
     assert bench.machine.books().gpus[0].refusals == 0
     (history,) = bench.state.rglob("history-*.jsonl")
     assert json.loads(history.read_text())["end_reason"] == "recalled"
+
+
+@pytest.mark.driver_only
+def test_a_pods_container_lends_memory_once_no_init_container_shares_its_booking(bench, agent):
+    bench.run_client("--name", "app", "--memory", "180G", "--lend", "memory").check("hipInit", 0)
+    init = bench.run_client("--name", "init", "--memory", "1G")
+    with host_of(bench).transaction() as change:
+        for entry in change.live:
+            change.update(entry, entry.record._replace(group="pod", turn=entry.name))
+    job = borrower(bench, "job", 2)
+    assert job.try_allocate(100 * GIB) == OUT_OF_MEMORY
+    init.finish()
+    job.allocate(100 * GIB)
 
 
 @pytest.mark.driver_only

@@ -9,19 +9,16 @@ import json
 import os
 import resource
 import signal
-import sys
 import time
 from pathlib import Path
 
-from cluster import extender
 from cluster.proxy import NODE, Api
-from support import CHECKOUT, need_prefix, need_program, wait_for
+from support import need_prefix, need_program, wait_for
 from support.sandbox import ADDRESS, HOSTNAME, Sandbox
 
 PAUSE_IMAGE = "localhost/pause:1"
 API_PORT = 6443
 SECONDS = 120
-_HAMI_RESOURCES = ("amd.com/gpu", "amd.com/gpumem", "amd.com/gpucores")
 # Both are on by default from Kubernetes 1.36.
 _FEATURE_GATES = "--feature-gates=DRAConsumableCapacity=true,ResourceHealthStatus=true"
 
@@ -71,6 +68,9 @@ class OneNode:
         self._daemons["kubelet"].wait()
         meanwhile()
         self._start_kubelet()
+
+    def signal_kubelet(self, number):
+        os.killpg(self._daemons["kubelet"].pid, number)
 
     def logs(self):
         paths = [*self.folder.glob("*.log"), *self.sandbox.path("/var/log/pods").glob("*/*/*.log")]
@@ -139,21 +139,11 @@ class OneNode:
             self.run("ctr", "--namespace=k8s.io", "images", "import", archive)
 
     def _start_controllers(self, key, certificate):
-        tests = {"PYTHONPATH": str(CHECKOUT / "tests")}
-        self._start(sys.executable, "-m", extender.__name__, self.folder / "api.sock", env=tests)
-        # Only pods that ask for HAMi's resources reach the extender.
-        stand_in = {
-            "urlPrefix": f"http://127.0.0.1:{extender.PORT}",
-            "bindVerb": "bind",
-            "httpTimeout": "30s",
-            "managedResources": [{"name": name, "ignoredByScheduler": True} for name in _HAMI_RESOURCES],
-        }
         settings = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
             "clientConnection": {"kubeconfig": str(self._kubeconfig)},
             "leaderElection": {"leaderElect": False},
-            "extenders": [stand_in],
         }
         file = self._write("scheduler.json", settings)
         self._start("kube-scheduler", "--secure-port=0", _FEATURE_GATES, "--config", file)

@@ -15,8 +15,8 @@ class RefusedError(Exception):
 
 
 class Api:
-    def __init__(self, path):
-        self._path = str(path)
+    def __init__(self, path, headers=()):
+        self._path, self._headers = str(path), dict(headers)
 
     def text(self, path, method="GET", body=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -24,7 +24,9 @@ class Api:
         with socket.socket(socket.AF_UNIX) as connection.sock:
             connection.sock.settimeout(60)
             connection.sock.connect(self._path)
-            connection.request(method, path, body and json.dumps(body), {"Content-Type": kind})
+            connection.request(
+                method, path, body and json.dumps(body), {"Content-Type": kind, **self._headers}
+            )
             response = connection.getresponse()
             text = response.read().decode()
         if response.status >= 300:

@@ -58,9 +58,9 @@ class Rig(OneNode):
             ]
         )
 
-    def install(self, resource, **values):
+    def install(self, resource, chart=CHART, more_variables=(), **values):
         """With no registry to pull a base image from, the chart's pods borrow this machine's Python."""
-        if values == self._values:
+        if (chart, values) == self._values:
             return
         bench = self.bench
         borrowed = {"/usr", "/lib", "/lib64", sys.prefix, sys.base_prefix, CHECKOUT, bench.runtime.prefix}
@@ -72,6 +72,7 @@ class Rig(OneNode):
             "VGPU_SIMULATE": bench.spec,
             "VGPU_STATE_DIR": bench.state,
             "VGPU_ROCM_PATH": bench.runtime.prefix,
+            **dict(more_variables),
         }
         setup = {
             "image": {"repository": "localhost/pause", "tag": "1", "pullPolicy": "Never"},
@@ -82,10 +83,10 @@ class Rig(OneNode):
         }
         file = self.folder / "values.yaml"
         file.write_text(json.dumps({**setup, **values}))
-        self.run("helm", "upgrade", "--install", "vgpu", CHART, "-n", NAMESPACE, "-f", file, "--wait")
+        self.run("helm", "upgrade", "--install", "vgpu", chart, "-n", NAMESPACE, "-f", file, "--wait")
         if resource:
             eventually(lambda: self.allocatable(resource), f"the node to offer {resource}")
-        self._values = values
+        self._values = chart, values
 
     def allocatable(self, resource):
         return int(self.api.call(NODE)["status"]["allocatable"].get(resource, 0))
@@ -120,8 +121,8 @@ class Rig(OneNode):
     def metrics(self):
         return self.api.text(f"{self.chart_pod('vgpud')}:9394/proxy/metrics")
 
-    def create(self, name, *containers, init=(), gpus=(), labels=None, launcher=(), **spec):
-        """Each container runs the HIP client. `gpus` are the indices that the stand-in assigns, in order."""
+    def create(self, name, *containers, init=(), gpus=(), labels=None, notes=(), launcher=(), **spec):
+        """Each container runs the HIP client. HAMi chooses among `gpus`, and `notes` are annotations."""
 
         def complete(entry):
             path = self._sockets / f"{name}.{entry['name']}"
@@ -137,7 +138,7 @@ class Rig(OneNode):
                 **entry,
             }
 
-        annotations = {hami_model.USE_GPUS: ",".join(self.gpu_ids[index] for index in gpus)}
+        annotations = {hami_model.USE_GPUS: ",".join(self.gpu_ids[index] for index in gpus), **dict(notes)}
         settings = {
             "initContainers": [complete(entry) for entry in init],
             "containers": [complete(entry) for entry in containers],

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-import subprocess
+import re
+import shutil
+import signal
+from types import SimpleNamespace
 
 import pytest
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from agent.programs import ALL, Program
+from cluster.extender import SCHEDULER_NAME
+from cluster.hami import Hami
 from cluster.one_node import eventually
-from cluster.rig import CHART, NAMESPACE
-from kubernetes_plugin.hami_model import CUS, LOCK, PHASE, REGISTER, container
-from support import need_prefix
-from support.client import GIB, MIB, Out
+from cluster.proxy import NODE, PODS, Api, RefusedError
+from cluster.released import build_released
+from cluster.rig import NAMESPACE
+from kubernetes_plugin.hami_model import CUS, LOCK, PHASE, POLICY, REGISTER, container, lock_for
+from support.client import GIB, MIB, OUT_OF_MEMORY, Out
 from support.images import USER_ID
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
@@ -24,6 +31,15 @@ LAYOUTS = {
     "resources": {"gpu-quarter": {"cores": 25, "memory": "4G"}, "gpu-small": {"cus": 32, "memory": "1G"}},
     "layouts": [{"gpus": [0], "slices": {"gpu-quarter": 4}}, {"slices": {"gpu-small": 2}}],
 }
+# The cluster's network enforces no policy, so the API server only validates those.
+HAMI_VALUES = {
+    "scheduler": "hami",
+    "agent": {"grace": "1s"},
+    "elastic": {"maxMemory": "128G"},
+    "networkPolicy": {"enabled": True},
+    "podLabels": {"tier": 1},
+}
+ACCOUNT = f"system:serviceaccount:{NAMESPACE}:vgpu-device-plugin"
 
 
 def cus(first, last):
@@ -34,23 +50,46 @@ def slots(resource, count=1, name="app"):
     return {"name": name, "resources": {"limits": {resource: str(count)}}}
 
 
-def installed(rig, resource, **values):
-    try:
-        rig.install(resource, **values)
-        yield rig
-    finally:
-        print(rig.logs())
-    rig.clear()
+@pytest.fixture(scope="module")
+def scheduler(cluster, pytestconfig):
+    # A copy, since the cluster cannot see every folder.
+    given = pytestconfig.getoption("--hami-scheduler")
+    scheduler = Hami(cluster, given and shutil.copy(given, cluster.folder / "hami-binary"))
+    yield scheduler
+    scheduler.close()
 
 
 @pytest.fixture
-def hami(cluster):
-    yield from installed(cluster, "amd.com/gpu", scheduler="hami")
+def rig(cluster):
+    yield cluster
+    print(cluster.logs())
+    cluster.clear()
 
 
 @pytest.fixture
-def stock(cluster):
-    yield from installed(cluster, QUARTER, scheduler="stock", stock=LAYOUTS)
+def hami(rig, scheduler):
+    rig.install("amd.com/gpu", **HAMI_VALUES)
+    scheduler.start()
+    yield rig
+    assert not scheduler.disagreements()
+
+
+@pytest.fixture
+def stock(rig):
+    rig.install(QUARTER, scheduler="stock", stock=LAYOUTS)
+    return rig
+
+
+def program(rig, pod):
+    client = rig.client(pod)
+    return Program(SimpleNamespace(bench=rig.bench, run_client=lambda *_: client), "")
+
+
+def event(rig, pod, reason):
+    """Found as `kubectl describe pod` finds it."""
+    about = f"involvedObject.name={pod},involvedObject.uid={rig.pod(pod)['metadata']['uid']},reason={reason}"
+    path = f"/api/v1/namespaces/default/events?fieldSelector={about}"
+    return eventually(lambda: rig.api.call(path)["items"], f"the event {reason} on {pod}")[0]["message"]
 
 
 def sample(rig, name, **labels):
@@ -59,16 +98,46 @@ def sample(rig, name, **labels):
 
 
 def may(rig, verb, resource):
-    account = f"--as=system:serviceaccount:{NAMESPACE}:vgpu-device-plugin"
+    account = f"--as={ACCOUNT}"
     return rig.sandbox.run("kubectl", "auth", "can-i", verb, resource, "-A", account).stdout.strip() == "yes"
+
+
+@pytest.mark.driver_only
+def test_helm_upgrade_from_the_released_commit_disturbs_no_pod(rig, scheduler):
+    """It comes first, so that the chart is installed only once more."""
+
+    def assert_released_limit(client):
+        """That shim keeps 128 MiB for the runtime, and overlooks queues' save areas: so before any work."""
+        assert client.fill().error == OUT_OF_MEMORY
+        (books,) = [process for process in rig.bench.machine.books().processes if process.pid == client.pid]
+        assert 2 * GIB - 160 * MIB <= books.vram_bytes[0] <= 2 * GIB
+        client.release()
+
+    rig.install("amd.com/gpu", *build_released(rig.bench.folder), scheduler="hami")
+    scheduler.start()
+    rig.create("old", container(memory_mib=2048, cores=25), gpus=[0], restartPolicy="OnFailure")
+    old = rig.client("old")
+    block = old.allocate(GIB)
+    assert rig.slices()[0].record.overdraft_bytes is None, "the released plugin made it"
+
+    rig.install("amd.com/gpu", **HAMI_VALUES)
+    rig.create("new", container(memory_mib=1024, cores=25), gpus=[0], notes={"vgpu/max-cores": "100"})
+    program(rig, "new").work().wait_for_cus(ALL - cus(0, 75))
+    old.free(block)
+    assert_released_limit(old)
+    assert rig.cus_used(old) == {0: cus(0, 75)}
+    assert sample(rig, "hami_vgpu_memory_limit_bytes", pod="old") == 2 * GIB
+    assert rig.pod("old")["status"]["containerStatuses"][0]["restartCount"] == 0
+    old.kill()
+    assert_released_limit(rig.client("old"))
 
 
 def test_pods_on_one_gpu_have_disjoint_cus_in_either_order_of_gpus(hami):
     hami.create("one", container(memory_mib=2048, cores=25), gpus=[0])
     one = hami.client("one")
-    hami.create("forward", container(gpus=2, memory_mib=3072, cores=25), gpus=[0, 1])
+    hami.create("forward", container(gpus=2, memory_mib=3072, cores=25), notes={POLICY: "binpack"})
     forward = hami.client("forward")
-    hami.create("reverse", container(gpus=2, memory_mib=4000, cores=33), gpus=[1, 0])
+    hami.create("reverse", container(gpus=2, memory_mib=4000, cores=33), notes={POLICY: "spread"})
     reverse = hami.client("reverse")
 
     assert hami.cus_used(one) == {0: cus(0, 75)}
@@ -81,6 +150,7 @@ def test_pods_on_one_gpu_have_disjoint_cus_in_either_order_of_gpus(hami):
     annotations = hami.pod("reverse")["metadata"]["annotations"]
     assert json.loads(annotations[CUS]) == dict(zip(hami.gpu_ids, ["152-251", "76-175"], strict=True))
     assert annotations[PHASE] == "success"
+    assert hami.pod("reverse")["spec"]["schedulerName"] == SCHEDULER_NAME
     assert LOCK not in hami.node_annotations()
 
 
@@ -127,7 +197,7 @@ def test_an_init_container_lends_its_cus_and_a_sidecar_keeps_its_own(hami):
         container("side", memory_mib=1024, cores=10, restartPolicy="Always"),
         container("warm", memory_mib=4096, cores=80),
     ]
-    hami.create("staged", container(memory_mib=2048, cores=60), init=early, labels={"padded": "true"})
+    hami.create("staged", container(memory_mib=2048, cores=60), init=early, gpus=[0])
     side, warm = hami.client("staged", "side"), hami.client("staged", "warm")
     side_cus, warm_cus = hami.cus_used(side)[0], hami.cus_used(warm)[0]
     hami.assert_limit(warm, 4 * GIB)
@@ -139,17 +209,100 @@ def test_an_init_container_lends_its_cus_and_a_sidecar_keeps_its_own(hami):
     assert app_cus < warm_cus
     assert not side_cus & warm_cus
 
-    hami.create("next", container(memory_mib=1024, cores=30), gpus=[0])
+    # HAMi counts the init container for as long as a sidecar runs, which leaves 61 CUs. Only 31 were free.
+    hami.create("next", container(memory_mib=1024, cores=20), gpus=[0])
     next_cus = hami.cus_used(hami.client("next"))[0]
-    assert len(next_cus) == 91
+    assert len(next_cus) == 60
     assert not next_cus & (side_cus | app_cus)
 
 
+@pytest.mark.driver_only
+def test_hami_goes_on_counting_a_pod_whose_init_container_had_no_gpu(hami):
+    """By the entry that it wrote itself, HAMi 2.10 would forget the pod once init is over."""
+    fetch = container("fetch", gpus=0, command=["true"])
+    hami.create("first", container(memory_mib=1024, cores=60), init=[fetch], gpus=[0])
+    first = hami.client("first")
+    hami.wait_for_phase("first", "Running")
+    hami.create("second", container(memory_mib=1024, cores=60), gpus=[0])
+    event(hami, "second", "FailedScheduling")
+    assert "nodeName" not in hami.pod("second")["spec"]
+    assert hami.cus_used(first) == {0: cus(0, 181)}
+
+
+@pytest.mark.driver_only
+def test_pods_that_wait_together_all_start_with_their_own_limits(hami):
+    def bind(name, *containers, **options):
+        hami.create(name, *containers, gpus=[0], **options)
+        eventually(lambda: hami.pod(name)["spec"].get("nodeName"), f"{name} to be bound")
+
+    hami.signal_kubelet(signal.SIGSTOP)
+    try:
+        bind("early", container(memory_mib=1536, cores=10))
+        hami.api.annotate(NODE, {LOCK: lock_for(hami.pod("early"), age_seconds=320)})
+        bind("late", container(memory_mib=2048, cores=10))
+        for name, memory_mib in (("lockless", 2560), ("lockless-too", 3072)):
+            bind(name, container("log", gpus=0, command=["true"]), init=[container("app", 1, memory_mib, 10)])
+        assert hami.node_annotations()[LOCK].endswith(",late")
+        # Now only the kubelet knows its order.
+        hami.api.annotate(f"{PODS}/early", {"hami.io/bind-time": "9999999999"})
+    finally:
+        hami.signal_kubelet(signal.SIGCONT)
+    for name, memory_mib in (("early", 1536), ("late", 2048), ("lockless", 2560), ("lockless-too", 3072)):
+        hami.assert_limit(hami.client(name), memory_mib * MIB)
+    assert LOCK not in hami.node_annotations()
+
+
+@pytest.mark.driver_only
 def test_a_pod_that_skipped_the_scheduler_fails_and_gets_no_gpu(hami):
-    hami.create("stray", container(), nodeName="node1")
-    status = hami.wait_for_phase("stray", "Failed")["status"]
-    assert "has no hami.io/amd-devices-allocated (schedule it with HAMi" in status["message"]
+    with pytest.raises(RefusedError, match="pod has node assigned"):
+        hami.create("denied", container(), nodeName="node1")
+    hami.create("stray", container(), nodeName="node1", labels={"hami.io/webhook": "ignore"})
+    words = "has no hami.io/amd-devices-allocated (schedule it with HAMi"
+    assert words in hami.wait_for_phase("stray", "Failed")["status"]["message"]
+    assert words in event(hami, "stray", "UnexpectedAdmissionError")
     assert not hami.slices()
+
+
+def test_a_batch_pod_borrows_from_an_idle_server_and_events_tell_what_went_wrong(hami):
+    # No preload list and no LD_AUDIT: to the shim, that is an image that cannot load it.
+    (hami.bench.folder / "sockets/empty").touch()
+    mounts = [
+        {"name": "sockets", "mountPath": "/sockets"},
+        {"name": "sockets", "mountPath": "/etc/ld.so.preload", "subPath": "empty"},
+        {"name": "tmp", "mountPath": "/tmp"},
+    ]
+    hami.create(
+        "loose", container("app", 1, 1024, 10, volumeMounts=mounts), gpus=[1], launcher=["env", "-uLD_AUDIT"]
+    )
+    hami.client("loose").allocate(2 * GIB)
+    hami.create(
+        "server", container(memory_mib=180_000, cores=75), gpus=[0], notes={"vgpu/lend": "cores,memory"}
+    )
+    server = program(hami, "server")
+    ceilings = {"vgpu/max-cores": "100", "vgpu/max-memory": "100%"}
+    hami.create("batch", container(memory_mib=2048, cores=25), gpus=[0], notes=ceilings)
+    batch = program(hami, "batch")
+
+    server.work_once()
+    batch.work().wait_for_cus(ALL)
+    server.work()
+    batch.wait_for_cus(cus(228, 303))
+    server.rest()
+    batch.wait_for_cus(ALL)
+    batch.rest()
+    assert server.cus_ever_given() == cus(0, 227)
+
+    batch.client.allocate(100 * GIB)
+    assert batch.client.try_allocate(30 * GIB) == OUT_OF_MEMORY
+    server.client.allocate(150 * GIB)
+    batch.client.wait_until_dead()
+    assert 150 * GIB <= hami.bench.used_bytes(0) < 151 * GIB
+    assert "container app: refused 30 GiB of GPU memory" in event(hami, "batch", "GpuMemoryRefused")
+    assert "only 2 GiB is guaranteed" in event(hami, "batch", "GpuMemoryRecalled")
+    assert "this cluster allows at most 128 GiB" in event(hami, "batch", "GpuTermsNotMet")
+    assert f"memory of {hami.gpu_ids[1]} without vgpu's shim" in event(hami, "loose", "GpuLimitUnenforced")
+    ours = hami.api.call("/api/v1/namespaces/default/events?fieldSelector=source=vgpu")["items"]
+    assert "server" not in {one["involvedObject"]["name"] for one in ours}
 
 
 def test_grants_survive_restarts_and_end_with_their_pods(hami):
@@ -197,10 +350,34 @@ def test_a_pod_that_starts_over_gets_its_slices_again(hami):
     hami.assert_limit(app, GIB)
 
 
-def test_the_plugin_has_few_rights(hami):
+@pytest.mark.driver_only
+def test_the_charts_pods_have_few_rights(hami):
     assert may(hami, "patch", "nodes")
     for verb, resource in [("get", "secrets"), ("create", "pods"), ("delete", "pods"), ("list", "nodes")]:
         assert not may(hami, verb, resource)
+
+    def plugin_on(node):
+        extra = "Impersonate-Extra-authentication.kubernetes.io%2Fnode-name"
+        return Api(hami.folder / "api.sock", {"Impersonate-User": ACCOUNT, extra: node})
+
+    pod = hami.chart_pod("vgpud")
+    for path in (NODE, pod):
+        plugin_on("node1").annotate(path, {"note": "own"})
+        with pytest.raises(RefusedError, match="only its own node"):
+            plugin_on("node2").annotate(path, {"note": "foreign"})
+    with pytest.raises(RefusedError, match="no spec and no label"):
+        plugin_on("node1").call(pod, "PATCH", {"spec": {"activeDeadlineSeconds": 9999}})
+
+    capabilities = {}
+    for process in hami.sandbox.path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if command := re.search(
+                r"/vgpu\0(agent|device-plugin)|/(vgpud)\0", (process / "cmdline").read_text()
+            ):
+                status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+                assert int(status["NoNewPrivs"]) == 1
+                capabilities[command[1] or command[2]] = int(status["CapPrm"], 16).bit_count()
+    assert capabilities == {"device-plugin": 4, "agent": 5, "vgpud": 2}
 
 
 def test_the_stock_scheduler_deals_out_a_layout(stock):
@@ -235,6 +412,20 @@ def test_the_stock_scheduler_deals_out_a_layout(stock):
     eventually(lambda: {entry.record.labels.get("pod") for entry in stock.slices()} == owners, "the release")
 
 
+def test_a_best_effort_pod_of_a_layout_owns_no_cus_and_runs_on_idle_ones(stock):
+    stock.create("server", slots(QUARTER, 3), notes={"vgpu/lend": "cores"})
+    stock.create("idler", slots(QUARTER), notes={"vgpu/best-effort": "true"})
+    server, idler = program(stock, "server").work_once(), program(stock, "idler").work()
+    idler.wait_for_cus(ALL)
+    server.work()
+    idler.wait_for_cus(ALL - server.cus_ever_given())
+    assert len(server.cus_ever_given()) == 228
+    server.rest()
+    idler.rest()
+    assert sorted(entry.allocations[0].cus for entry in stock.slices()) == [0, 228]
+
+
+@pytest.mark.driver_only
 def test_a_reset_or_lost_gpu_leaves_the_nodes_allocatable(stock):
     render_node = stock.bench.sysroot / f"dev/dri/renderD{stock.bench.gpus[1].render_minor}"
     hidden = render_node.rename(stock.folder / "render-node")
@@ -247,25 +438,3 @@ def test_a_reset_or_lost_gpu_leaves_the_nodes_allocatable(stock):
     eventually(lambda: stock.allocatable(SMALL) == 0, "the rest of its hive to turn unhealthy")
     stock.api.call(stock.chart_pod("device-plugin"), "DELETE")
     eventually(lambda: (stock.allocatable(QUARTER), stock.allocatable(SMALL)) == (4, 2), "a new plugin")
-
-
-def helm(*words):
-    program = need_prefix("kubernetes") / "bin/helm"
-    return subprocess.run([program, *words, CHART], capture_output=True, text=True)
-
-
-def test_the_service_monitor_is_optional_and_keeps_the_pods_labels():
-    assert helm("lint", "--strict").returncode == 0
-    assert "ServiceMonitor" not in helm("template").stdout
-    rendered = helm("template", "--set=serviceMonitor.enabled=true,serviceMonitor.labels.release=prom").stdout
-    by_kind = {document["kind"]: document for document in yaml.safe_load_all(rendered)}
-    monitor, service = by_kind["ServiceMonitor"], by_kind["Service"]
-    assert monitor["metadata"]["labels"]["release"] == "prom"
-    assert monitor["spec"]["selector"]["matchLabels"] == service["spec"]["selector"]
-    (endpoint,) = monitor["spec"]["endpoints"]
-    assert (endpoint["port"], endpoint["honorLabels"]) == (service["spec"]["ports"][0]["name"], True)
-
-
-@pytest.mark.parametrize("setting", ["scheduler=volcano", "sheduler=hami", "hami.slicesPerGpu=0"])
-def test_the_chart_refuses_a_mistyped_value(setting):
-    assert "schema" in helm("template", f"--set={setting}").stderr

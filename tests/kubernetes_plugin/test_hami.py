@@ -111,7 +111,7 @@ def test_gpus_of_different_types_get_their_own_amounts(make_stage):
         ("mi300x", 1, False, "0-7", 8),
     ],
 )
-def test_counts_are_made_valid_and_the_scheduler_learns_of_a_rise(
+def test_counts_are_made_valid_and_the_annotation_shows_a_rise(
     make_stage, spec, cores, is_padded, expected, booked
 ):
     stage = make_stage(spec).start()

@@ -142,10 +142,12 @@ def test_an_outage_frees_nothing_and_missing_rights_are_named(stage, caplog):
     wait_for(lambda: stage.lock is None, "the lock to go")
 
 
-def test_a_deleted_registration_comes_back(stage):
+def test_a_deleted_registration_comes_back_and_the_node_changes_once_more(stage, monkeypatch):
+    monkeypatch.setattr("vgpu.kubernetes.deviceplugin.hami.mode.REMINDER_SECONDS", 0)
     before = stage.registered()
     stage.api.annotate(stage.api.node, {REGISTER: None})
     wait_for(lambda: stage.registered() == before)
+    wait_for(lambda: "vgpu/registered-at" in stage.api.node["metadata"]["annotations"])
 
 
 def test_a_lost_gpu_is_unhealthy_and_given_to_nobody(stage):

@@ -40,11 +40,9 @@ imagePullSecrets: []
 
 hostPaths:
   devicePlugins: /var/lib/kubelet/device-plugins
-  podResources: "" # under HAMi. By default, pod-resources beside that folder
   renderNodes: /dev/dri
-  # With scheduler=dra: the kubelet's --root-dir, and where the container runtime looks for CDI specs.
-  kubelet: /var/lib/kubelet
-  cdi: /var/run/cdi
+  kubelet: /var/lib/kubelet # its --root-dir, for scheduler=hami or dra
+  cdi: /var/run/cdi # where the container runtime looks for CDI specs, for scheduler=dra
 
 # Each DaemonSet's block also takes podAnnotations, podLabels, startupProbe, readinessProbe and livenessProbe.
 # A probe is {enabled: false}, or timings such as {periodSeconds: 30}.

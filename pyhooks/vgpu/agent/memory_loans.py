@@ -204,10 +204,18 @@ class MemoryLoans:
             return 0
         if ledgers.has_older_shim(usage, _id(one.gpu)):
             return 0
-        # Slices that take turns share their booking, so what one does not use may be another's.
-        if entry.turn or one.still_used_bytes or not ledgers.has_all_ticks(usage, _id(one.gpu)):
+        if (
+            self._shares_booking(entry, one.gpu)
+            or one.still_used_bytes
+            or not ledgers.has_all_ticks(usage, _id(one.gpu))
+        ):
             return one.lent_bytes
         return max(one.lent_bytes, ledgers.unused_bytes(one, ledgers.use_on(usage, _id(one.gpu)).used_bytes))
+
+    def _shares_booking(self, entry: Entry, gpu: Gpu) -> bool:
+        """As a pod's container does until its init containers are done. What it leaves may be theirs."""
+        turn, others = entry.turn, (other.turn for other in self._on(gpu))
+        return any(turn and other and other.group == turn.group and other != turn for other in others)
 
     def _free_bytes(self, gpu: Gpu) -> int:
         reach_bytes = peak_total((one.turn, self._counted(one, gpu).reach_bytes) for one in self._on(gpu))

@@ -138,6 +138,8 @@ class Cluster(NamedTuple):
                 response = method(
                     field_selector=selector,
                     watch=True,
+                    # Any state will do to start from. Waiting for the latest times out on an older etcd.
+                    resource_version="0",
                     timeout_seconds=_WATCH_SECONDS,
                     _preload_content=False,
                     _request_timeout=(_REQUEST_SECONDS, _WATCH_SECONDS + _REQUEST_SECONDS),

@@ -66,7 +66,7 @@ startupProbe:
   failureThreshold: 600
 readinessProbe:
   {{- include "vgpu.findProbe" "/run/probes -name ready" | nindent 2 }}
-  periodSeconds: 15
+  periodSeconds: 10
 livenessProbe:
   {{- include "vgpu.findProbe" "/run/probes -name alive -mmin -5" | nindent 2 }}
   periodSeconds: 60
@@ -105,12 +105,12 @@ spec:
     metadata:
       {{- $labels := merge (include "vgpu.labels" $which | fromYaml) (dict "hami.io/webhook" "ignore") }}
       labels:
-        {{- include "vgpu.texts" (merge $labels ($own.podLabels | default dict) ($top.podLabels | default dict)) | nindent 8 }}
+        {{- include "vgpu.texts" (mergeOverwrite (dict) ($top.podLabels | default dict) ($own.podLabels | default dict) $labels) | nindent 8 }}
       {{- $annotations := dict }}
       {{- if .isDriver }}
       {{- $_ := set $annotations "checksum/settings" (include (print .root.Template.BasePath "/settings.yaml") .root | sha256sum) }}
       {{- end }}
-      {{- with merge $annotations ($own.podAnnotations | default dict) ($top.podAnnotations | default dict) }}
+      {{- with mergeOverwrite (dict) ($top.podAnnotations | default dict) ($own.podAnnotations | default dict) $annotations }}
       annotations: {{- include "vgpu.texts" . | nindent 8 }}
       {{- end }}
     spec:

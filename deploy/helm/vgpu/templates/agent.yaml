@@ -7,7 +7,7 @@ startupProbe:
   failureThreshold: 600
 readinessProbe:
   {{- $probe | nindent 2 }}
-  periodSeconds: 30
+  periodSeconds: 10
 livenessProbe:
   {{- $probe | nindent 2 }}
   periodSeconds: 60

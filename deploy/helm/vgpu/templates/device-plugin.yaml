@@ -8,7 +8,7 @@
 {{- with .Values.hami.slicesPerGpu }}
 {{- $command = append $command (printf "--slices-per-gpu=%d" (int .)) }}
 {{- end }}
-{{- $path := .Values.hostPaths.podResources | default (printf "%s/pod-resources" (dir (clean .Values.hostPaths.devicePlugins))) }}
+{{- $path := printf "%s/pod-resources" (.Values.hostPaths.kubelet | default "/var/lib/kubelet" | clean) }}
 {{- $mounts = append $mounts (dict "name" "pod-resources" "mountPath" "/var/lib/kubelet/pod-resources" "readOnly" true) }}
 {{- $volumes = append $volumes (dict "name" "pod-resources" "hostPath" (dict "path" $path "type" "DirectoryOrCreate")) }}
 {{- end }}
@@ -17,7 +17,7 @@
   "component" "device-plugin"
   "values" .Values.plugin
   "command" $command
-  "capabilities" (list "dac_override" "fowner" "sys_ptrace")
+  "capabilities" (list "chown" "dac_override" "fowner" "sys_ptrace")
   "probes" (include "vgpu.driverProbes" .)
   "isDriver" true
   "mounts" $mounts

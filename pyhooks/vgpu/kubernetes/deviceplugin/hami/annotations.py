@@ -17,6 +17,7 @@ from vgpu.request.values import show
 # On a node.
 REGISTER = "hami.io/node-amd-register"
 LOCK = "hami.io/mutex.lock"
+REMINDER = "vgpu/registered-at"
 
 # On a pod.
 NODE = "hami.io/vgpu-node"

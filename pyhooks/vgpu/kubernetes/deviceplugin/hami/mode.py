@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -26,6 +28,8 @@ _log = logging.getLogger(__name__)
 
 # A failed Allocate is final for the pod. HAMi takes its lock away after five minutes.
 PATIENCE_SECONDS = 60.0
+# The kubelet reports capacity within 10 s, and HAMi reads the nodes every 15 s.
+REMINDER_SECONDS = 25.0
 
 
 class HamiMode:
@@ -33,6 +37,7 @@ class HamiMode:
         self._node = node
         self._pod_resources = pod_resources
         self._slices_per_gpu = slices_per_gpu
+        self._remind_at = math.inf
         self.endpoints = [Endpoint(node.kubelet_folder, GPU_RESOURCE, self.allocate)]
 
     def publish(self) -> None:
@@ -56,9 +61,14 @@ class HamiMode:
         for pod, changes in node.legacy.renamed if node.legacy else ():
             cluster.annotate(pod, changes)
             _log.info("took over pod %s; HAMi's scheduler counts it once that has been restarted", pod)
-        # The scheduler deletes this annotation while the node has no healthy GPU.
+        # The scheduler deletes this annotation while the node has no capacity, as when the kubelet restarts.
         if self._register(seen):
             cluster.edit_node(self._register)
+            self._remind_at = time.monotonic() + REMINDER_SECONDS
+        elif time.monotonic() >= self._remind_at:
+            # A change to the node makes kube-scheduler try again the pods that HAMi had no GPU for.
+            cluster.edit_node(lambda _: {protocol.REMINDER: str(int(time.time()))})
+            self._remind_at = math.inf
         self._correct_cu_lists(pods)
 
     def allocate(self, device_ids: Sequence[str]) -> Answer:
