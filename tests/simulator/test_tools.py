@@ -83,7 +83,9 @@ def test_amd_smi_lists_a_process_on_its_gpu_until_it_dies(machine, worker):
 
 def test_rocm_smi_shows_each_process_and_its_gpu(machine, worker):
     shown = answer_of(machine, "rocm-smi", "--showpids", "--json")
-    assert shown == {"system": {f"PID{worker.pid}": f"client, 1, {machine.used_bytes(1)}, 0, 0"}}
+    assert list(shown["system"]) == [f"PID{worker.pid}"]
+    # The last figure is the CU occupancy. A Radeon has none, and rocm-smi then prints anything.
+    assert shown["system"][f"PID{worker.pid}"].startswith(f"client, 1, {machine.used_bytes(1)}, 0, ")
     listed = machine.run("rocm-smi", "--showpidgpus").stdout
     assert f"PID {worker.pid} is using 1 DRM device(s):\n1 \n" in listed
 
