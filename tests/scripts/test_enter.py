@@ -286,6 +286,11 @@ def test_a_test_cannot_enter():
         vgpu.enter(slice="absent")
 
 
+def test_a_misspelt_keyword_is_named():
+    with pytest.raises(TypeError, match=r"^enter\(\) .* 'memroy' \(did you mean memory\?\)"):
+        vgpu.enter(memroy="1G")
+
+
 def test_it_does_not_return_without_the_shim(bench):
     script = write(
         bench,

@@ -180,6 +180,7 @@ def test_a_kernel_ends_with_what_started_it(bench, victim):
 def test_install_list_and_remove(bench):
     options = ["--memory", "2G", "--lend", "cores", "--label", "a=b c", "--time", "8h", "--simulate", "mi210"]
     jupyter(bench, "install", *options, "--name", "one", "--display-name", "Two GiB")
+    assert bench.vgpu("create", "web", "--memory=1G").returncode == 0
     jupyter(bench, "install", "--slice", "web", "--prefix", "shared")
     folder = bench.folder / ".local/share/jupyter/kernels/one"
     assert json.loads(jupyter(bench, "list", "--user", "--json")) == [
@@ -195,10 +196,14 @@ def test_install_list_and_remove(bench):
     assert "someone else" in (folder / "kernel.json").read_text()
 
 
-def test_install_warns_of_a_size_that_never_fits(bench):
-    done = bench.vgpu("jupyter", "install", "--memory", "800G")
+@pytest.mark.parametrize(
+    ("option", "problem"),
+    [("--memory=800G", "cannot reserve 800 GiB"), ("--slice=web", "there is no slice named 'web'")],
+)
+def test_install_warns_of_a_kernel_that_cannot_get_its_slice(bench, option, problem):
+    done = bench.vgpu("jupyter", "install", option)
     assert (done.returncode, "added" in done.stdout) == (0, True)
-    assert "cannot get a slice here: cannot reserve 800 GiB" in done.stderr
+    assert f"cannot get a slice here: {problem}" in done.stderr
 
 
 def test_sys_prefix_is_that_of_the_kernel_s_python(bench):
@@ -218,7 +223,7 @@ def test_sys_prefix_is_that_of_the_kernel_s_python(bench):
     ("words", "problem", "status"),
     [
         (["--memory", "lots"], "lots", 1),
-        (["--wait", "soon"], "soon", 2),
+        (["--wait", "soon"], "'soon': it is not a length of time (write it like 90s", 2),
         (["--name", "../x"], "cannot name a kernel", 2),
         (["--slice", "web", "--cores", "5"], "takes no --cores", 2),
         (["--python", "absent"], "no program 'absent'", 1),

@@ -27,7 +27,8 @@ from vgpu.cli.frame import UsageError, add_json_argument, add_simulate_argument,
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.registry.record import check_name
-from vgpu.slices import book
+from vgpu.request.durations import parse_duration
+from vgpu.slices import book, standing
 
 EXAMPLES = """
   vgpu jupyter install --memory 8G
@@ -100,6 +101,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _install(arguments: argparse.Namespace) -> None:
     options = _run_options(arguments)
+    try:
+        parse_duration(arguments.wait, "--wait")
+    except VgpuError as error:
+        raise UsageError(error.problem, error.hint) from error
     name = _kernel_name(arguments.kernel, options)
     label = ["--label", f"kernel={name}"] if arguments.slice is None else []
     launcher = [_find_vgpu_run(), "--jupyter-kernel", *options, *label, f"--wait={arguments.wait}", "--"]
@@ -122,17 +127,19 @@ def _install(arguments: argparse.Namespace) -> None:
             f"cannot write {folder}: {error.strerror}", "use --user, or another --prefix"
         ) from error
     print(plain(f'{name}: added "{spec["display_name"]}" for {python.spec["argv"][0]}, in {folder}'))
-    _warn_if_too_large(arguments)
+    _warn_if_no_slice(arguments)
 
 
-def _warn_if_too_large(arguments: argparse.Namespace) -> None:
+def _warn_if_no_slice(arguments: argparse.Namespace) -> None:
     """Only a warning, since the kernel may be meant for another machine or user."""
     host = open_host(arguments.simulate)
-    if arguments.slice is None and host.gpus():
+    if host.gpus():
         try:
-            book.preview(
-                host, slice_options.request_from(arguments), slice_options.description_from(arguments)
-            )
+            if arguments.slice is None:
+                request = slice_options.request_from(arguments)
+                book.preview(host, request, slice_options.description_from(arguments))
+            else:
+                standing.preview_join(host, arguments.slice)
         except VgpuError as error:
             if not (isinstance(error, NoRoomError) and error.waiting_helps):
                 say("vgpu", f"warning: this kernel cannot get a slice here: {error}")

@@ -6,6 +6,7 @@ The second run comes to the same call, learns from a variable that it is in the 
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from vgpu import api
+from vgpu.base.text import did_you_mean
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.host import open_host
 from vgpu.preflight.command import check_command
@@ -57,6 +59,7 @@ def enter(*, slice: str | None = None, **options: Any) -> api.Slice:
     It takes the keywords of `reserve`; or `slice`, a standing slice's name, with those of `join`.
     """
     global _entered
+    _check_keywords(options)
     call = _describe_call({"slice": slice, **options})
     note = _own_note()
     if note is not None and call in note.refusals:
@@ -86,13 +89,22 @@ def enter(*, slice: str | None = None, **options: Any) -> api.Slice:
         raise
 
 
+def _check_keywords(options: Mapping[str, Any]) -> None:
+    known = [*inspect.signature(api.reserve).parameters, "slice"]
+    for name in options:
+        if name not in known:
+            hint = did_you_mean(name, known) or "it takes those of vgpu.reserve"
+            raise TypeError(f"enter() got an unexpected keyword argument {name!r} ({hint})")
+
+
 def _describe_call(options: Mapping[str, Any]) -> str:
     given = {name: value for name, value in options.items() if name not in _NOT_COMPARED}
     return repr(sorted((name, value) for name, value in given.items() if value is not None))
 
 
 def _book(standing_name: str | None, options: Mapping[str, Any]) -> api.Slice:
-    sizing = sorted(name for name in options.keys() - {"wait", "simulate"} if options[name] is not None)
+    given = {name for name, value in options.items() if value is not None and value is not False}
+    sizing = sorted(given - {"wait", "simulate"})
     if standing_name is not None and sizing:
         raise VgpuError(f"slice= joins a slice as it is, so it takes no {sizing[0]}=", "see vgpu.resize")
     # They would name a line of this file. _run_again gives them the script's.
