@@ -139,7 +139,9 @@ def test_a_live_slice_s_use_agrees_with_the_driver_s_books(bench):
     assert 0 < finished["used_cu_hours"] < finished["cu_hours"]
 
 
-@pytest.mark.parametrize("text", ["2026-04-01", "2026/04/01", " 2026-04-01t00:00 ", "2026-04-01 00:00:00"])
+@pytest.mark.parametrize(
+    "text", ["2026-04-01", "2026/04/01", " 2026-04-01t00:00 ", "2026-04-01 00:00:00", "2026-4-1", "2026-04"]
+)
 def test_dates(text):
     assert parse_moment(text, "--since") == APRIL
 

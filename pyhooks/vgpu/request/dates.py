@@ -12,11 +12,13 @@ from vgpu.request.durations import parse_duration
 from vgpu.request.values import bad_value
 
 _DAYS_AGO = {"today": 0, "yesterday": 1}
+# strptime takes these without leading zeros too.
+_SHORT_FORMS = ("%Y-%m", "%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M")
 _BAD_DATE = (ValueError, OverflowError, OSError)
 
 
 def parse_moment(text: str, name: str) -> float:
-    """Seconds since 1970. A day stands for its start, and a duration for that long ago."""
+    """Seconds since 1970. A day or a month stands for its start, and a duration for that long ago."""
     word = text.strip().lower()
     if word == "now":
         return time.time()
@@ -26,8 +28,12 @@ def parse_moment(text: str, name: str) -> float:
     if re.fullmatch(r"[0-9][^:-]*[a-z]", word):
         with contextlib.suppress(VgpuError):
             return time.time() - parse_duration(word.removesuffix("ago"), name)
+    word = word.upper().replace("/", "-").replace("Z", "+00:00")
     with contextlib.suppress(*_BAD_DATE):
-        return datetime.fromisoformat(word.upper().replace("/", "-").replace("Z", "+00:00")).timestamp()
+        return datetime.fromisoformat(word).timestamp()
+    for form in _SHORT_FORMS:
+        with contextlib.suppress(*_BAD_DATE):
+            return datetime.strptime(word, form).timestamp()
     raise bad_value(name, text, "it is not a date", "write it like 2026-03-01, 2026-03-01T14:30, today or 7d")
 
 
