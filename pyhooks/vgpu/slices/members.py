@@ -21,8 +21,9 @@ from vgpu_shim.process import SUPERVISOR_NAME
 
 Role = Literal["member", "supervisor", "reserver"]
 
+_GRANT_ENDING = f"/{GRANT_NAME}".encode()
 _MAPPED_GRANT = re.compile(
-    rb"^\S+ \S+ \S+ (\w+):(\w+) (\d+) +(.*)/%s(?: \(deleted\))?$" % GRANT_NAME.encode(), re.MULTILINE
+    rb"^\S+ \S+ \S+ (\w+):(\w+) (\d+) +(.*)%s(?: \(deleted\))?$" % _GRANT_ENDING, re.MULTILINE
 )
 
 
@@ -65,9 +66,12 @@ def find_holders(entries: Sequence[Entry]) -> dict[str, list[Holder]]:
 
 
 def mapped_grants(pid: int) -> list[GrantFile]:
+    maps = pids.read_proc(pid, "maps")
+    if _GRANT_ENDING not in maps:  # most processes, and far quicker than the pattern
+        return []
     return [
         GrantFile(os.makedev(int(major, 16), int(minor, 16)), int(inode), os.fsdecode(folder))
-        for major, minor, inode, folder in _MAPPED_GRANT.findall(pids.read_proc(pid, "maps"))
+        for major, minor, inode, folder in _MAPPED_GRANT.findall(maps)
     ]
 
 
