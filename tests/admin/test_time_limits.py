@@ -121,9 +121,8 @@ def test_an_idle_slice_ends_but_not_one_that_works_or_runs_one_long_kernel_or_ha
     options = ["--memory=1G", "--cores=20", "--idle-timeout=unlimited"]
     # Work in a slice inside counts for the one outside.
     busy = bench.load(["vgpu-run", "--name=busy", *options, "--", "vgpu-run", "--name=inner", "--"])
-    long = bench.load(["vgpu-run", "--name=long", *options, "--"])
+    long = bench.load(["vgpu-run", "--name=long", "--memory=1G", "--cus=8", "--"])
     busy.start(workgroups=100, rest_seconds=0.2)
-    long.launch(10_000_000)
     blind = bench.run_client("--name=blind", *options, HSA_ENABLE_INTERRUPT="0")
     stopped = bench.run_client("--name=stopped", *options)
     for client in (blind, stopped):
@@ -131,6 +130,8 @@ def test_an_idle_slice_ends_but_not_one_that_works_or_runs_one_long_kernel_or_ha
     wait_for(
         lambda: all(one["idle_seconds"] is not None for one in listing(bench, "ps")["slices"][-1]["gpus"])
     )
+    # Last, and the largest grid on the fewest CUs: it takes 200 s, longer than all the deadlines below.
+    long.launch(16_000_000)
     stopped.signal(signal.SIGSTOP)
     for name in ("busy", "long", "blind", "stopped"):
         assert bench.vgpu("resize", name, "--idle-timeout=2").returncode == 0

@@ -196,7 +196,9 @@ def test_a_resize_and_an_upgrade_leave_a_container_running_and_able_to_restart(s
     parent = install.default_parent(host_of(bench))
     install.install_libraries(parent)
     assert len(list(parent.glob("lib-*"))) == 2
-    station.run("vgpu", "resize", "web", "--memory=1G", check=True)
+    hip.stream(client)
+    station.run("vgpu", "resize", "web", "--memory=1G", "--cores=50", check=True)
+    wait_for(lambda: masks(station) == {(0, frozenset(range(152)))}, "the queues to have the new CUs")
     assert_confined(station, client)
 
     # While it is stopped nothing holds the slice, which the host then uses.
