@@ -145,6 +145,14 @@ def test_slices_inside_follow_the_outer_one(bench):
     assert cus_in_use(bench, inner) == set(range(16))
 
 
+def test_a_resize_names_the_nested_slices_that_lose_their_cus(bench):
+    assert bench.vgpu("create", "outer", "--memory=8G", "--cores=50").returncode == 0
+    for name in ("left", "right"):
+        bench.run_client("--slice=outer", "--", "vgpu-run", f"--name={name}", "--cores=50")
+    assert bench.vgpu("resize", "outer", "--cores=60").stderr == ""
+    assert "no longer has the CUs of right inside it" in bench.vgpu("resize", "outer", "--cores=25").stderr
+
+
 def test_no_resize_or_growth_passes_the_mask_that_a_slice_was_started_under(bench):
     pooled = working(bench, "--name", "job", "--memory", "1G", HSA_CU_MASK="0:0-63")
     vgpu.reserve(cores=25, memory="1G").close()

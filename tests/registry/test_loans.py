@@ -97,6 +97,7 @@ def test_a_best_effort_slice_fits_where_no_cu_is_free(bench):
         ("--max-cores 50", "--max-cores is 152 CUs, below the slice's own 304"),
         ("--cores 25 --max-cores 0.5", "for that fraction write 50"),
         ("--memory 8G --max-memory lots", "--max-memory 'lots'"),
+        ("--memory 8G --max-memory 0", "bad --max-memory '0': it must be more than 0"),
         ("--lend gpus", "write cores, memory"),
         ("--lend cores,none", "write cores, memory"),
         ("--best-effort --cores 25", "has no CUs of its own"),
@@ -106,6 +107,18 @@ def test_a_best_effort_slice_fits_where_no_cu_is_free(bench):
 )
 def test_a_mistake_is_named(bench, options, words):
     assert_refused(bench.vgpu_run(*options.split(), "--", "true"), words)
+
+
+def test_a_ceiling_that_the_shared_pool_passes_is_reported(bench):
+    play_agent(bench)
+    with pytest.warns(RuntimeWarning, match="max_cores bounds only loans.* 304 CUs"):
+        vgpu.create("web", memory="1G", max_cores=50, max_memory="unlimited", lend=False)
+    assert share_of(bench, "web").max_memory_bytes == 191 * GIB
+    assert "--max-cores bounds only loans" in bench.vgpu("resize", "web", "--max-cores=40").stderr
+    done = bench.vgpu(
+        "resize", "web", "--cores=10", "--max-cores=40", "--priority=low", "--lend=memory,cores"
+    )
+    assert (done.stdout.splitlines()[-1], done.stderr) == ("web: low priority, lends cores and memory", "")
 
 
 def test_the_admin_file_gives_defaults_that_a_request_can_change(bench):

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from vgpu.agent import cu_policy, cu_sets
 from vgpu.agent.cu_policy import Borrower, CuState, Holder
 from vgpu.agent.host import FAILURES, AgentHost, is_served
-from vgpu.agent.log import Log, list_names
+from vgpu.agent.log import Log
 from vgpu.agent.rate_limit import RateLimit
 from vgpu.agent.slice_state import SliceOnGpu, SliceState
+from vgpu.base.text import list_names
 from vgpu.base.units import format_count
 from vgpu.hardware.topology import Gpu
 from vgpu_shim import changes
@@ -194,8 +195,8 @@ class CuLoans:
         lost_mask = cu_sets.union(lost.values())
         owners = [
             part.slice.name
-            for part in here.parts.values()
-            if not part.is_offered and part.allocation.held_cu_mask & lost_mask
+            for name, part in here.parts.items()
+            if name not in lost and not part.is_offered and part.allocation.held_cu_mask & lost_mask
         ]
         borrowers = list_names([here.parts[name].slice.name for name in lost])
         whom = f" for {list_names(owners)}" if owners else ""

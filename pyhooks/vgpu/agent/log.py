@@ -7,12 +7,11 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from vgpu.registry.entry import Entry
 
 _MOST_WAITING_LINES = 1000
-_MOST_NAMES = 5
 _REPEAT_SECONDS = 600.0
 _CLOSE_SECONDS = 1.0
 
@@ -21,10 +20,6 @@ def name_of(entry: Entry) -> str:
     """Another user's has that user in front. The record says who, since a look-up may block."""
     is_anothers = entry.uid != os.geteuid()
     return f"{entry.record.owner}/{entry.name}" if is_anothers and entry.record else entry.name
-
-
-def list_names(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
 
 
 class Log:

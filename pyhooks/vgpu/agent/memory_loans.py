@@ -10,10 +10,11 @@ from collections.abc import Container, Iterator
 import vgpu_shim
 from vgpu.agent import heartbeat, ledgers, memory_policy
 from vgpu.agent.host import FAILURES, AgentHost, is_served
-from vgpu.agent.log import Log, list_names, name_of
+from vgpu.agent.log import Log, name_of
 from vgpu.agent.memory_policy import Account, MemoryState
 from vgpu.agent.processes import SliceProcesses
 from vgpu.agent.recalls import owed_bytes
+from vgpu.base.text import list_names
 from vgpu.base.units import format_size
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Turn

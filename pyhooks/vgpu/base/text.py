@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def plain(text: object) -> str:
     """Text made safe for one line of a terminal or a page: control characters are spelt out."""
     line = str(text)
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def list_names(names: Sequence[object], most: int = 10) -> str:
+    return ", ".join(map(str, names[:most])) + ", ..." * (len(names) > most)
 
 
 def closest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:

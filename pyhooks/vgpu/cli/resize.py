@@ -55,14 +55,18 @@ def run(arguments: argparse.Namespace) -> int:
     for allocation in allocations:
         amounts = _describe(allocation, with_cus=request.names_cus)
         print(plain(f"{arguments.slice}: GPU {allocation.gpu.index}: {amounts}"))
-    if changes := ", ".join(_describe_terms(terms)):
+    if changes := ", ".join(_describe_terms(terms, request.lend)):
         print(plain(f"{arguments.slice}: {changes}"))
     for warning in warnings:
         say("vgpu", f"warning: {warning}")
     return 0
 
 
-def _describe_terms(terms: Terms) -> Iterator[str]:
+def _describe_terms(terms: Terms, lend: frozenset[str] | None) -> Iterator[str]:
+    if terms.priority is not None:
+        yield f"{terms.priority} priority"
+    if lend is not None:
+        yield f"lends {' and '.join(sorted(lend)) or 'nothing'}"
     for name, seconds in zip(("time limit", "idle timeout"), terms.time_limits, strict=True):
         if seconds is not None:
             yield f"no {name}" if seconds == math.inf else f"{name} {format_duration(seconds)}"

@@ -15,7 +15,7 @@ from vgpu.request.parse import parse_lend
 from vgpu.request.values import (
     bad_value,
     parse_count,
-    parse_memory,
+    parse_nonzero_memory,
     parse_percent,
     parse_size,
     parse_switch,
@@ -144,6 +144,8 @@ def _check_table(table: object, where: str, keys: tuple[str, ...] | None = None)
             fix = did_you_mean(key, keys) or f"choose from {', '.join(keys)}"
             if key in _KEYS:
                 fix = "move it above the first [table]"
+            elif key in _CAP_KEYS:
+                fix = "move it under [each_user], [groups.NAME] or [users.NAME]"
             raise VgpuError(f"unknown key {show(key)} in {where}", fix)
     return table
 
@@ -188,7 +190,7 @@ def _parse_caps(table: object, where: str) -> dict[str, Any]:
         elif key == "cores":
             fields["cores_percent"] = None if lifted else parse_percent(value, option, 0, _MOST_PERCENT)
         elif key == "max_memory":
-            fields[key] = UNLIMITED if lifted else parse_memory(value, option)
+            fields[key] = UNLIMITED if lifted else parse_nonzero_memory(value, option)
         elif key == "max_cores":
             percent = _MOST_PERCENT if lifted else parse_percent(value, option, 1, _MOST_PERCENT)
             fields["max_cores_percent"] = percent
@@ -197,7 +199,7 @@ def _parse_caps(table: object, where: str) -> dict[str, Any]:
         elif key == "best_effort":
             fields[key] = parse_switch(value, option)
         elif key == "login_memory":
-            fields[key] = parse_memory(value, option)
+            fields[key] = parse_nonzero_memory(value, option)
         elif key == "login_cores":
             fields["login_cores_percent"] = parse_percent(value, option, least=0)
         elif key == "login_gpus":

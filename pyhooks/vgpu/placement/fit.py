@@ -105,9 +105,8 @@ def check_ceilings(request: Request, allocation: Allocation) -> None:
         name, amounts = "max_cores", f"{allocation.max_cus} CUs, below the slice's own {allocation.cus}"
     else:
         return
-    raise NoRoomError(
-        f"{option(name)} is {amounts}", f"raise it, or give a lower {option(name.removeprefix('max_'))}"
-    )
+    guarantee = option(name.removeprefix("max_"))
+    raise NoRoomError(f"{option(name)} is {amounts}", f"raise it, or book less with {guarantee}")
 
 
 def takes_what_is_left(request: Request) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import vgpu_shim
 from vgpu.base import files
+from vgpu.base.text import list_names
 from vgpu.base.units import mask_of
 from vgpu.base.users import find_uid, owner_name, user_name
 from vgpu.errors import VgpuError
@@ -109,11 +110,11 @@ def find_entry(live: Sequence[Entry], name: str) -> Entry:
         return own[0]
     if len({entry.uid for entry in named}) > 1:
         choices = sorted({full_name(entry.name, entry.uid) for entry in named})
-        raise VgpuError(f"several users have a slice named {name!r}", f"say which: {_listed(choices)}")
+        raise VgpuError(f"several users have a slice named {name!r}", f"say which: {list_names(choices)}")
     if named:
         return named[0]
     names = sorted({entry.name for entry in live})
-    there = f"there are: {_listed(names)}" if names else "there are none"
+    there = f"there are: {list_names(names)}" if names else "there are none"
     raise NoSuchSliceError(f"there is no slice named {name[:80]!r}", there)
 
 
@@ -124,10 +125,6 @@ def is_named(name: str, slice_id: str, uid: int) -> bool:
 
 def full_name(name: str, uid: int) -> str:
     return f"{owner_name(uid).removeprefix('uid ')}/{name}"
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + ", ..." * (len(names) > 10)
 
 
 def bookings_of(entries: Iterable[Entry], parent: str | None = None) -> list[Booking]:

@@ -13,6 +13,7 @@ from vgpu.request.values import (
     bad_value,
     parse_count,
     parse_memory,
+    parse_nonzero_memory,
     parse_percent,
     parse_switch,
     show,
@@ -128,7 +129,7 @@ def parse_request(
         align_stripes=_choice(align, option("align"), ALIGNMENTS) == "stripe",
         notes=sizing.notes,
         asks_for_one_gpu=not selectors and (gpu_count or len(cu_masks)) == 1,
-        max_memory=None if max_memory is None else parse_memory(max_memory, option("max_memory")),
+        max_memory=None if max_memory is None else parse_nonzero_memory(max_memory, option("max_memory")),
         max_cores=None if max_cores is None else Share(parse_percent(max_cores, option("max_cores"))),
         lend=None if lend is None else parse_lend(lend, option("lend")),
     )
@@ -144,9 +145,9 @@ def parse_request(
 
 def parse_lend(value: object, name: str) -> frozenset[str]:
     """`cores`, `memory`, both, or `none`: in a list, or between commas."""
-    items = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, (str, Mapping)) else [value]
     words = {word.lower() for item in items for word in str(item).replace(",", " ").split()}
-    if words == {"none"} or not items:
+    if words == {"none"} or not items or value is False:
         return frozenset()
     if not words or not words <= set(_LENDABLE):
         fix = "write cores, memory, cores,memory or none"

@@ -89,3 +89,13 @@ def parse_memory(value: object, name: str | None = None) -> int | Share:
     if isinstance(value, str) and value.strip().endswith("%"):
         return Share(parse_percent(value, name))
     return parse_size(value, name) or WHOLE
+
+
+def parse_nonzero_memory(value: object, name: str) -> int | Share:
+    """For ceilings and the admin file, where someone who writes 0 means none, and not the whole GPU."""
+    if isinstance(value, str) and value.strip().lower() == "unlimited":
+        return WHOLE
+    is_share = isinstance(value, str) and value.strip().endswith("%")
+    if not is_share and parse_size(value, name) == 0:
+        raise bad_value(name, value, "it must be more than 0", "write a size, or 100% for the whole GPU")
+    return parse_memory(value, name)

@@ -218,6 +218,7 @@ def make_offer(
         *silence_warnings,
         *placement_warnings(allocations, bookings),
     ]
+    warnings += elastic.pool_warnings(asked, allocations[0], policy)
     warnings += elastic.warnings(host, content, uid, policy)
     if not outer.is_slice:
         warnings += _recall_warnings(allocations, bookings, policy)

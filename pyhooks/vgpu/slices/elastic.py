@@ -8,6 +8,7 @@ from vgpu.base.options import option
 from vgpu.base.units import Share, format_size
 from vgpu.base.users import user_name
 from vgpu.errors import VgpuError
+from vgpu.placement.allocation import Allocation
 from vgpu.placement.policy import Policy
 from vgpu.registry import agents
 from vgpu.registry.record import Record
@@ -35,8 +36,18 @@ def with_lending(content: Record, lend: frozenset[str] | None) -> Record:
 def nested_error() -> VgpuError:
     return VgpuError(
         "a slice inside another cannot lend or borrow",
-        f"give {option('max_cores')} and its kin to the outer slice",
+        f"give {option('max_cores')}, {option('max_memory')} or {option('lend')} to the outer slice",
     )
+
+
+def pool_warnings(request: Request, allocation: Allocation, policy: Policy) -> Iterator[str]:
+    """A ceiling bounds only loans, so a slice in the shared pool can run on more CUs than its ceiling."""
+    most_cus = max(allocation.cus, Share(policy.shared_cores_percent).of(allocation.gpu.cus))
+    if request.max_cores and not allocation.exclusive and allocation.max_cus < most_cus:
+        yield (
+            f"{option('max_cores')} bounds only loans, and the slice runs on the whole shared pool, of up to"
+            f" {most_cus} CUs (give {option('cores')} too, or {option('best_effort')})"
+        )
 
 
 def warnings(host: Host, content: Record, uid: int, policy: Policy) -> Iterator[str]:

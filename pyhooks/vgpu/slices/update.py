@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from vgpu.base.options import option
+from vgpu.base.text import list_names
 from vgpu.base.units import format_duration
 from vgpu.errors import NoRoomError, VgpuError
 from vgpu.hardware.topology import Gpu
@@ -190,13 +191,30 @@ def _still_leaving(entries: Sequence[Entry]) -> list[Entry]:
 
 def _warnings(host: Host, entry: Entry, request: Request, priority: str | None) -> Iterator[str]:
     if (request.names_cus or priority) and (pids := settle.processes_without_ticks(host, entry)):
-        listed = ", ".join(map(str, pids[:10])) + ", ..." * (len(pids) > 10)
         yield (
-            f"the change has not reached PID {listed}: a process that is stopped, has an older shim or"
-            " sets HSA_ENABLE_INTERRUPT=0 keeps its CUs and priority"
+            f"the change has not reached PID {list_names(pids)}: a process that is stopped, has an older"
+            " shim or sets HSA_ENABLE_INTERRUPT=0 keeps its CUs and priority"
+        )
+    if request.names_cus and (displaced := _displaced_inside(host, entry)):
+        yield (
+            f"it no longer has the CUs of {list_names(displaced)} inside it, so its nested slices may share"
+            " CUs (resize them too)"
         )
     if entry.record and request.is_elastic:
+        yield from elastic.pool_warnings(request, entry.allocations[0], host.policy())
         yield from elastic.warnings(host, entry.record, entry.uid, host.policy())
+
+
+def _displaced_inside(host: Host, outer: Entry) -> list[str]:
+    """The shim moves such a slice onto the CUs that are left. That matters only if it has a neighbour."""
+    inside = [entry for entry in host.registry.live_entries() if entry.parent == outer.id]
+    kept = {one.gpu.id: one.cu_mask for one in outer.allocations}
+    return [
+        entry.name
+        for entry in inside
+        if len(inside) > 1
+        and any(one.exclusive and one.cu_mask & ~kept.get(one.gpu.id, 0) for one in entry.allocations)
+    ]
 
 
 def _bounds(entry: Entry, live: Sequence[Entry], gpus: Sequence[Gpu]) -> dict[str, Bound]:
