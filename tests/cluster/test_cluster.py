@@ -192,6 +192,7 @@ def test_each_container_has_its_own_limit_which_it_cannot_change(hami):
     assert [gpu["id"] for gpu in json.loads(hami.node_annotations()[REGISTER])] == hami.gpu_ids
 
 
+@pytest.mark.driver_only
 def test_an_init_container_lends_its_cus_and_a_sidecar_keeps_its_own(hami):
     early = [
         container("side", memory_mib=1024, cores=10, restartPolicy="Always"),
@@ -305,6 +306,7 @@ def test_a_batch_pod_borrows_from_an_idle_server_and_events_tell_what_went_wrong
     assert "server" not in {one["involvedObject"]["name"] for one in ours}
 
 
+@pytest.mark.driver_only
 def test_grants_survive_restarts_and_end_with_their_pods(hami):
     hami.create("old", container(memory_mib=1024, cores=25), gpus=[0], restartPolicy="OnFailure")
     old = hami.client("old")
@@ -330,6 +332,7 @@ def test_grants_survive_restarts_and_end_with_their_pods(hami):
     eventually(lambda: [entry.record.labels["pod"] for entry in hami.slices()] == ["new"], "the release")
 
 
+@pytest.mark.driver_only
 def test_a_pod_that_starts_over_gets_its_slices_again(hami):
     early = [container("warm", memory_mib=2048, cores=50)]
     hami.create("again", container(memory_mib=1024, cores=25), init=early, gpus=[0], restartPolicy="Always")
