@@ -113,6 +113,14 @@ def test_it_needs_no_value_that_the_released_chart_lacked(tmp_path, scheduler):
     assert render(chart, scheduler=scheduler).keys() == render(scheduler=scheduler).keys()
 
 
+def test_the_default_image_is_that_of_this_version():
+    """An earlier image does not know the options that the chart passes."""
+    (version,) = re.findall(r'^version = "(.*)"', (CHECKOUT / "pyproject.toml").read_text(), re.MULTILINE)
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+    for page in (CHART / "README.md", CHECKOUT / "docs/kubernetes.md", CHECKOUT / "deploy/Containerfile"):
+        assert set(re.findall(r"vgpu:([0-9.]+)", page.read_text())) == {version}
+
+
 def test_a_layout_may_spell_a_resource_with_or_without_its_prefix():
     resources = {"amd.com/small": {"cus": 8}, "example.com/tiny": {"cus": 8}}
     layouts = [{"slices": {"small": 1, "amd.com/gpu-half": 1, "example.com/tiny": 1}}]
