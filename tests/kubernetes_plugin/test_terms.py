@@ -39,8 +39,11 @@ def test_terms_past_the_bounds_are_cut_with_a_note(tmp_path):
     assert [note.partition("this cluster allows ")[2] for note in terms.notes] == allowed
 
 
-def test_a_bound_of_zero_allows_no_loan(tmp_path):
-    terms = read_terms(ALL, bounds_from(tmp_path, "{maxMemory: 0, maxCores: 0, lend: []}"), CARD_BYTES)
+@pytest.mark.parametrize("zero", ["0", "0%", "0Gi", "0.0 GB"])
+def test_a_bound_of_zero_allows_no_loan(tmp_path, zero):
+    terms = read_terms(
+        ALL, bounds_from(tmp_path, f"{{maxMemory: {zero}, maxCores: 0, lend: []}}"), CARD_BYTES
+    )
     assert terms._replace(notes=()) == Terms(lend=frozenset())
 
 
@@ -57,6 +60,7 @@ def test_the_charts_defaults_are_those_without_a_file(tmp_path):
         ("max-cores", "0.5", "bad vgpu/max-cores '0.5'.*write 50"),
         ("max-memory", "lots", "vgpu/max-memory"),
         ("max-memory", "16384", "vgpu/max-memory"),
+        ("max-memory", "0", "must be more than 0"),
         ("max-memory", ["1G"], "not a size"),
         ("lend", "true", "write cores, memory"),
         ("best-effort", "maybe", "write true or false"),

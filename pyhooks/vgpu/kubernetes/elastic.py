@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,14 @@ from vgpu.errors import VgpuError
 from vgpu.kubernetes.documents import read_documents
 from vgpu.registry.record import Record, parse_priority
 from vgpu.request.parse import Request, parse_lend
-from vgpu.request.values import RequestError, bad_value, parse_memory, parse_percent, parse_switch, show
+from vgpu.request.values import (
+    RequestError,
+    bad_value,
+    parse_nonzero_memory,
+    parse_percent,
+    parse_switch,
+    show,
+)
 from vgpu.slices.elastic import with_lending
 
 KEYS = ("max-memory", "max-cores", "lend", "best-effort", "priority")
@@ -68,7 +76,7 @@ def read_terms(asked: Mapping[str, object], bounds: Bounds, card_bytes: int, pre
     def note(key: str, result: str) -> None:
         notes.append(f"{key} is {show(asked[key])}, but this cluster allows {result}")
 
-    max_memory = parse_memory(asked[memory_key], memory_key) if memory_key in asked else None
+    max_memory = parse_nonzero_memory(asked[memory_key], memory_key) if memory_key in asked else None
     most_bytes = _bytes_of(bounds.max_memory, card_bytes)
     if max_memory and min(_bytes_of(max_memory, card_bytes), card_bytes) > most_bytes:
         note(memory_key, f"at most {format_size(most_bytes)}" if most_bytes else "no loans of memory")
@@ -113,12 +121,12 @@ def _parse_bounds(given: Mapping[str, object]) -> Bounds:
     _check_keys(given, _BOUND_KEYS)
     default = Bounds()
     memory = given.get("maxMemory", "100%")
+    is_zero = re.fullmatch(r"0+(\.0*)? ?(%|[kmgt]?i?b?)", str(memory).strip().lower())
     max_priority = _parse_priority(given.get("maxPriority", default.max_priority), "maxPriority")
     if max_priority == "low":
         raise bad_value("maxPriority", "low", "a pod that names none has normal", "write normal or high")
     return Bounds(
-        # Elsewhere a size of 0 stands for the whole GPU.
-        max_memory=0 if str(memory).strip() in ("0", "0%") else parse_memory(memory, "maxMemory"),
+        max_memory=0 if is_zero else parse_nonzero_memory(memory, "maxMemory"),
         max_cores_percent=parse_percent(given.get("maxCores", 100), "maxCores", least=0),
         lend=parse_lend(given.get("lend", default.lend), "lend"),
         best_effort=parse_switch(given.get("bestEffort", default.best_effort), "bestEffort"),
