@@ -12,6 +12,8 @@ from support import DEADLINE_SECONDS, wait_for
 from support.bench import SCRIPTS
 from vgpu.base.units import GIB
 from vgpu.hardware.uevents import GpuEvent
+from vgpu.kubernetes import claims
+from vgpu.placement.place import place
 from vgpu.registry.entry import find_entry
 from vgpu.request.parse import parse_request
 from vgpu.slices import book
@@ -137,6 +139,20 @@ def test_the_capacity_is_what_the_host_leaves(stage):
     assert pool_cus() == 200
     for lease in (fixed, pooled):
         lease.release(processes_may_remain=False)
+    stage.wait_for_capacities(WHOLE, WHOLE)
+
+
+def test_the_slice_of_a_device_plugins_pod_counts_until_that_pod_ends(stage):
+    host = stage.host
+    stage.add_pod("old")
+    allocations = place(parse_request(gpu=0, memory="1G", cus=76), host.gpus(), [], host.policy())
+    content = claims.new_pod_record("old", allocations, host.policy())
+    with host.transaction() as change:
+        change.add(content._replace(labels={claims.POD_UID: stage.api.pods["old"]["metadata"]["uid"]}))
+    stage.driver.node.follow_pods()
+    stage.wait_for_capacities((194560, 228), WHOLE)
+    with stage.api.changing():
+        stage.api.pods["old"]["status"] = {"phase": "Succeeded"}
     stage.wait_for_capacities(WHOLE, WHOLE)
 
 

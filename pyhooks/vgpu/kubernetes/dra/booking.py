@@ -13,6 +13,7 @@ from vgpu.kubernetes.dra.claim import Claim
 from vgpu.kubernetes.dra.devices import device_name
 from vgpu.kubernetes.dra.placing import place_results, terms_of
 from vgpu.kubernetes.elastic import Bounds, Terms
+from vgpu.kubernetes.pods import Pod
 from vgpu.registry import record
 from vgpu.registry.entry import Entry
 from vgpu.registry.record import Record
@@ -97,6 +98,20 @@ def end_slices(host: Host, uid: str) -> None:
             if content.kind == record.DRA:
                 change.end(entry)
                 _log.info("released %s", content.name)
+    settle.settle_if_needed(host)
+
+
+def end_inherited_slices(host: Host, inherited: Sequence[tuple[Entry, Record]], pods: Sequence[Pod]) -> None:
+    """The device plugin made them before this driver took its place, so nobody else would end them."""
+    running = {pod.uid for pod in pods if not pod.has_ended}
+    over = {entry.id for entry, content in inherited if claims.owner_of(content)[0] not in (None, *running)}
+    if not over:
+        return
+    with host.transaction() as change:
+        for entry, content in claims.of_pods(change.live):
+            if entry.id in over:
+                change.end(entry)
+                _log.info("released %s, which the device plugin had made", content.name)
     settle.settle_if_needed(host)
 
 

@@ -103,11 +103,14 @@ class Node:
 
     def follow_pods(self) -> None:
         """More pods may join a claim, and its first may leave, with no call from the kubelet."""
-        if not self.store.by_uid:
+        host = self.open_host()
+        # Read first, so that the pods are no older than these slices.
+        inherited = claims.of_pods(host.registry.live_entries())
+        if not self.store.by_uid and not inherited:
             return
         self._pods = self.cluster.pods()
         with self.lock:
-            host = self.open_host()
+            booking.end_inherited_slices(host, inherited, self._pods)
             live = host.registry.live_entries()
             for uid, (claim, _) in self.store.by_uid.items():
                 labels = consumers.owner_labels(claim, self._pods)
