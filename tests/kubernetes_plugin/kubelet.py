@@ -24,6 +24,7 @@ class Kubelet:
         """The pods that it has begun to admit. With None, it has no PodResources service."""
         self._channels = {}
         self._deliveries = []
+        self._write_checkpoint()
         self.start()
 
     def start(self):
@@ -74,6 +75,9 @@ class Kubelet:
                 "AllocResp": base64.b64encode(answer).decode(),
             }
         )
+        self._write_checkpoint()
+
+    def _write_checkpoint(self):
         draft = self.folder / "draft"
         draft.write_text(json.dumps({"Data": {"PodDeviceEntries": self._deliveries}}))
         draft.rename(self.folder / "kubelet_internal_checkpoint")

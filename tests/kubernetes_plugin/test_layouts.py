@@ -42,6 +42,14 @@ def test_the_first_layout_that_applies_divides_a_gpu(plugin):
         assert all(part in line for part in parts), line
 
 
+def test_a_ceiling_that_does_not_confine_a_shared_slice_gets_one_warning(plugin):
+    layouts = "resources: {nb: {memory: 1G, max_cores: 25}}\nlayouts: [{model: mi300x, slices: {nb: 2}}]"
+    status, _, error = plugin(layouts=layouts)
+    assert (status, error.count("\n")) == (0, 1)
+    assert "amd.com/nb: max_cores bounds only loans" in error
+    assert plugin(layouts=layouts.replace("memory: 1G", "cores: 10"))[2] == ""
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -51,6 +59,7 @@ def test_the_first_layout_that_applies_divides_a_gpu(plugin):
         ("cores: 25", "cores: 0.25", "for that fraction write 25"),
         ("cores: 25", "max-cores: 25", "did you mean max_cores?"),
         ("cores: 25", "max_cores: 0", "bad max_cores 0"),
+        ("cores: 25", "cores: 25\n    max_cores: 10", "layout: max_cores is 30 CUs"),
         ("cores: 25", "lend: all", "bad lend 'all'"),
         ("cores: 25", "best_effort: maybe", "write true or false"),
         ("memory: 16G", "memory:", "'memory' is empty"),

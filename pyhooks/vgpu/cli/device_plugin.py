@@ -10,9 +10,9 @@ import argparse
 from pathlib import Path
 
 from vgpu.cli import kubelet_driver, slice_options
-from vgpu.cli.frame import UsageError
+from vgpu.cli.frame import UsageError, say
 from vgpu.host import open_host
-from vgpu.kubernetes.deviceplugin.layouts import Layouts, read_layouts
+from vgpu.kubernetes.deviceplugin.layouts import Layouts, read_layouts, warnings_of
 from vgpu.kubernetes.elastic import read_bounds
 from vgpu.kubernetes.pods import own_node_name
 from vgpu.request.values import parse_count
@@ -63,13 +63,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _show(layouts: Layouts, node_name: str, simulate: str | None) -> None:
     host = open_host(simulate)
-    policy = host.policy()
+    policy, all_slots = host.policy(), []
     for gpu in host.require_gpus():
         slots = [] if policy.excludes(gpu) else layouts.divide(node_name, gpu, policy)
         for slot in slots:
             print(f"{slot.resource}: {slice_options.describe_allocation(slot.allocation)}")
         if not slots:
             print(f"GPU {gpu.index} is not offered")
+        all_slots += slots
+    for warning in warnings_of(all_slots):
+        say("vgpu", warning)
 
 
 def _serve(arguments: argparse.Namespace, node_name: str, layouts: Layouts | None) -> None:

@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     allocator = Allocator(gpus, policy, host.sysroot)
     plan = make_plan(manifest.workloads, gpus, host.bookings(), policy, stock, allocator)
     rooms = [room for gpu in gpus if (room := find_room(gpu, plan.bookings, policy)).rivals]
-    notes = [*manifest.notes, *stock.misfits]
+    notes = [*manifest.notes, *stock.notes]
     notes += filter(None, (crowding_warning(room.gpu, room.rivals) for room in rooms))
     if arguments.json:
         print_json([_describe(outcome) for outcome in plan.outcomes])

@@ -22,6 +22,7 @@ from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
 from vgpu.request.parse import Request, RequestError, parse_request
 from vgpu.request.values import bad_value, parse_count, show
+from vgpu.slices.elastic import pool_warnings
 
 _VENDOR = "amd.com"
 _RESOURCE_NAME = r"([a-z0-9]([a-z0-9.-]{0,200}[a-z0-9])?/)?[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
@@ -60,6 +61,7 @@ class Slot(NamedTuple):
     resource: str
     allocation: Allocation
     lend: frozenset[str] = frozenset()
+    warnings: tuple[str, ...] = ()
 
 
 class Layouts(NamedTuple):
@@ -74,20 +76,27 @@ class Layouts(NamedTuple):
         slots: list[Slot] = []
         # Slices that share CUs take all that are left, so they come last.
         for resource in sorted(wanted, key=lambda name: not (self.sizes[name].cores or self.sizes[name].cus)):
-            bookings = [Booking(slot.resource, slot.allocation) for slot in slots]
+            size, bookings = self.sizes[resource], [Booking(slot.resource, slot.allocation) for slot in slots]
             try:
-                allocation = place(self.sizes[resource], [gpu], bookings, policy)[0]
-                check_ceilings(self.sizes[resource], allocation)
+                allocation = place(size, [gpu], bookings, policy)[0]
+                check_ceilings(size, allocation)
             except NoRoomError as error:
                 raise LayoutError(
-                    f"{self.file}: {resource} does not fit its layout: {error.problem}",
+                    f"{self.file}: {resource} does not fit its layout: {_with_keys(error.problem)}",
                     "use fewer or smaller slices",
                 ) from error
             # A changed layout gets new ids, since running pods keep the old ones.
             shape = zlib.crc32(f"{resource} {allocation.memory_bytes} {allocation.cu_mask}".encode())
-            lend = self.sizes[resource].lend or frozenset()
-            slots.append(Slot(f"{gpu.id}#{len(slots)}-{shape:08x}", resource, allocation, lend))
+            slot_id = f"{gpu.id}#{len(slots)}-{shape:08x}"
+            found = pool_warnings(size, allocation, policy)
+            warnings = tuple(f"{self.file}: {resource}: {_with_keys(text)}" for text in found)
+            slots.append(Slot(slot_id, resource, allocation, size.lend or frozenset(), warnings))
         return slots
+
+
+def warnings_of(slots: Iterable[Slot]) -> list[str]:
+    """Each only once."""
+    return list(dict.fromkeys(warning for slot in slots for warning in slot.warnings))
 
 
 def choose_slots(free: Iterable[Slot], count: int, beside: Iterable[Slot] = ()) -> list[Slot]:
@@ -172,13 +181,12 @@ def _parse_size(value: object, resource: str) -> Request:
     try:
         return parse_request(**size)
     except RequestError as error:
-        # The keys are vgpu-run's flags.
-        problem, hint = (re.sub(r"--([a-z-]+)", _as_key, text or "") for text in (error.problem, error.hint))
-        raise VgpuError(f"{resource}: {problem}", hint) from error
+        raise VgpuError(f"{resource}: {_with_keys(error.problem)}", _with_keys(error.hint or "")) from error
 
 
-def _as_key(flag: re.Match[str]) -> str:
-    return flag[1].replace("-", "_")
+def _with_keys(message: str) -> str:
+    """The file's keys in place of vgpu-run's flags."""
+    return re.sub(r"--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), message)
 
 
 def _parse_layout(value: object, where: str, sizes: Mapping[str, Request]) -> Layout:

@@ -40,6 +40,7 @@ class Node:
         self.legacy: takeover.Legacy | None = None
         """None until the API server has answered once."""
         self.has_unclaimed_slices = False
+        """A slice of a layout has yet to learn its pod, and with it the pod's terms."""
         self.lock = threading.Lock()
         """Held from a listing of the pods to the last decision that rests on it."""
         self._open_host = open_host
@@ -71,6 +72,7 @@ class Node:
 
     def sync(self, cluster: Cluster) -> list[Pod]:
         """Bring the registry in line with the pods, and return them. The caller holds `lock`."""
+        self.has_unclaimed_slices = False  # first, since a slice may be made meanwhile
         if self.legacy is None:
             self.names.learn(cluster.node_annotations().get(protocol.REGISTER))
         pods = cluster.pods()
@@ -78,7 +80,8 @@ class Node:
         kept = self._keeper.settle(self.host, pods, deliveries)
         kept += self._keeper.revive(self.host, pods, deliveries or (), kept)
         owners = {content.labels.get(claims.POD_UID) for content in kept}
-        self.has_unclaimed_slices = deliveries is not None and None in owners
+        if deliveries is not None and None in owners:
+            self.has_unclaimed_slices = True
         # A pod that has our answer but no slice is refused the GPU, so it holds nothing.
         owners |= {found.pod_uid for found in deliveries or () if ID_ANNOTATION in found.annotations}
         strangers = [pod for pod in pods if not pod.has_ended and pod.uid not in owners]

@@ -50,6 +50,11 @@ class PodTerms:
         allocations = tuple(_with_terms(one, terms, policy) for one, terms in by_gpu)
         content = by_gpu[0][1].on_record(content._replace(allocations=allocations))
         notes = [note for _, terms in by_gpu for note in terms.notes]
+        notes += [
+            f"{PREFIX}max-cores bounds only loans, and this resource runs on {one.cus} shared CUs"
+            for one, (_, terms) in zip(allocations, by_gpu, strict=True)
+            if terms.max_cores and not one.exclusive and one.max_cus < one.cus
+        ]
         self._warn(pod, [*notes, *elastic.warnings(host, content, os.geteuid(), policy)])
         return content
 

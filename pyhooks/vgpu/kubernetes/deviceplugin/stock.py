@@ -12,7 +12,14 @@ from vgpu.hardware.topology import Gpu
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.deviceplugin.deliveries import answer_for
 from vgpu.kubernetes.deviceplugin.endpoint import Answer, Device, Endpoint
-from vgpu.kubernetes.deviceplugin.layouts import LayoutError, Layouts, Slot, choose_slots, merge_slots
+from vgpu.kubernetes.deviceplugin.layouts import (
+    LayoutError,
+    Layouts,
+    Slot,
+    choose_slots,
+    merge_slots,
+    warnings_of,
+)
 from vgpu.kubernetes.deviceplugin.node import Node
 from vgpu.kubernetes.retries import retry_while_room_is_held
 from vgpu.placement.allocation import Allocation, Booking
@@ -86,6 +93,7 @@ class StockMode:
             taken = [booking for name, booking in self._taken_slots(change.live).items() if name not in names]
             verify(allocations, [*self._outside_bookings(change.live), *taken], host.policy())
             slice_id = change.add(content)
+        self._node.has_unclaimed_slices = True
         _log.info("made %s of %s", content.name, ", ".join(names))
         return answer_for(host, slice_id, content)
 
@@ -110,6 +118,8 @@ class StockMode:
                 misfits.append(error)
                 continue
             self._slots = self._slots | {slot.id: slot for slot in slots}
+            for warning in warnings_of(slots):
+                _log.warning("on %s: %s", name, warning)
             if not slots:
                 _log.warning("%s is not offered: no layout gives it a slice", name)
         return misfits

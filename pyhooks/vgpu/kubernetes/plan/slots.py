@@ -15,6 +15,7 @@ from vgpu.kubernetes.deviceplugin.layouts import (
     Slot,
     choose_slots,
     merge_slots,
+    warnings_of,
 )
 from vgpu.kubernetes.pods import Slots
 from vgpu.placement.allocation import Allocation, Booking, Turn
@@ -33,13 +34,14 @@ class Stock:
     ) -> None:
         self._policy = policy
         self._slots: list[Slot] = []
-        self.misfits: list[str] = []
+        self.notes: list[str] = []
         for choice in [layouts] if layouts else map(_filled_with, CHART_SIZES):
             for gpu in gpus:
                 try:
                     self._slots += [] if policy.excludes(gpu) else choice.divide(node, gpu, policy)
                 except LayoutError as error:
-                    self.misfits += [f"GPU {gpu.index} is not offered: {error}"] if layouts else []
+                    self.notes += [f"GPU {gpu.index} is not offered: {error}"] if layouts else []
+        self.notes += warnings_of(self._slots)
 
     def take(
         self, request: Slots, bookings: Sequence[Booking], taken: Taken, turn: Turn | None
