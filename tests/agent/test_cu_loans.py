@@ -4,9 +4,11 @@ import signal
 
 import pytest
 
-from agent.programs import ALL, FIRST, FOURTH, SECOND, THIRD, Program, queues_of
+from agent.programs import ALL, FIRST, FOURTH, SECOND, THIRD, Program, entry_of, queues_of
+from cli.commands import host_of
 from support import wait_for
 from usage.scenes import make_slice
+from vgpu.registry import record
 from vgpu.simulator.load import workgroups_for
 
 
@@ -64,6 +66,19 @@ def test_unbooked_cus_are_lent_up_to_the_ceiling_until_they_are_booked(bench, ag
     borrower.wait_for_cus(FIRST)
     owner.finish()
     borrower.wait_for_cus(ALL)
+
+
+@pytest.mark.driver_only
+def test_recalls_from_a_pod_are_counted_for_its_event(bench, agent):
+    host, borrower = host_of(bench), Program(bench, "--cus 76 --max-cores 100", "pod")
+    with host.transaction() as change:
+        entry = entry_of(bench, "pod")
+        change.update(entry, entry.record._replace(kind=record.POD))
+    borrower.work().wait_for_cus(ALL)
+    assert host.registry.cu_recalls(entry.id) == (0, None)
+    make_slice(bench, "owner", cus=228)
+    borrower.wait_for_cus(FIRST)
+    wait_for(lambda: host.registry.cu_recalls(entry.id)[0], "the count")
 
 
 @pytest.mark.driver_only

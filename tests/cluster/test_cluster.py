@@ -299,6 +299,7 @@ def test_a_batch_pod_borrows_from_an_idle_server_and_events_tell_what_went_wrong
     batch.client.wait_until_dead()
     assert 150 * GIB <= hami.bench.used_bytes(0) < 151 * GIB
     assert "container app: refused 30 GiB of GPU memory" in event(hami, "batch", "GpuMemoryRefused")
+    assert "gave back borrowed CUs" in event(hami, "batch", "GpuCusRecalled")
     assert "only 2 GiB is guaranteed" in event(hami, "batch", "GpuMemoryRecalled")
     assert "this cluster allows at most 128 GiB" in event(hami, "batch", "GpuTermsNotMet")
     assert f"memory of {hami.gpu_ids[1]} without vgpu's shim" in event(hami, "loose", "GpuLimitUnenforced")

@@ -8,6 +8,7 @@ from kubernetes_plugin.hami_model import container
 from support import wait_for
 from vgpu.base.units import GIB, Share
 from vgpu.kubernetes import events
+from vgpu.registry import folder as slice_folder
 from vgpu.registry import loans
 
 SLOT = "amd.com/gpu-quarter"
@@ -73,6 +74,14 @@ def test_what_is_mistaken_or_past_the_bounds_is_left_out_and_reported(make_stage
         assert words in message
 
 
+def test_a_ceiling_that_does_not_confine_a_shared_slice_is_reported(make_stage, caplog):
+    layouts = LAYOUTS.replace("{cores: 25", "{max_cores: 50")
+    stage = make_stage("mi300x").start(layouts)
+    assert caplog.text.count("max_cores bounds only loans") == 1
+    pod = start_pod(stage, layouts, "notebook", max_cores="25")
+    assert "runs on 304 shared CUs" in stage.wait_for_event(pod, "GpuTermsNotMet")["message"]
+
+
 def test_a_best_effort_pod_needs_no_free_cus(make_stage):
     stage = make_stage("mi300x").start()
     stage.run("big", container(memory_mib=1024, cores=99))
@@ -97,6 +106,22 @@ def test_a_recall_is_reported_though_the_pod_ends_at_once(stage):
         "team",
         "node1",
     )
+
+
+def test_recalls_of_cus_make_one_event_which_is_seldom_updated(stage, monkeypatch):
+    monkeypatch.setattr(events, "REPEAT_SECONDS", 0)
+    pod = start_pod(stage, None, "batch")
+    with stage.host.registry.opened(stage.slice_of("batch").id) as folder:
+        slice_folder.note_cu_recall(folder)
+        event = stage.wait_for_event(pod, "GpuCusRecalled")
+        slice_folder.note_cu_recall(folder)
+        slice_folder.note_cu_recall(folder)
+    recall(stage, "batch")
+    stage.wait_for_event(pod, "GpuMemoryRecalled")
+    assert (event["type"], event["count"]) == ("Normal", 1)
+    monkeypatch.setattr(events, "ROUTINE_REPEAT_SECONDS", 0)
+    wait_for(lambda: event["count"] == 3, "the update")
+    assert event["message"].startswith("container app: gave back borrowed CUs 3 times")
 
 
 def test_an_event_outlasts_an_outage_and_is_updated_instead_of_repeated(stage, monkeypatch, caplog):

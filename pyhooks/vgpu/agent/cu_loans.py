@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -16,6 +18,8 @@ from vgpu.agent.slice_state import SliceOnGpu, SliceState
 from vgpu.base.text import list_names
 from vgpu.base.units import format_count
 from vgpu.hardware.topology import Gpu
+from vgpu.registry import folder as slice_folder
+from vgpu.registry.record import KUBERNETES_KINDS
 from vgpu_shim import changes
 
 # On Instinct cards each mask change stalls every tenant. A recall counts, but is never held back.
@@ -85,6 +89,8 @@ class CuLoans:
             if lost := self._write(here, cu_policy.recall(state)):
                 here.change_limit.spend(min(len(lost), max(0, here.change_limit.left())))
                 self._log_recall(here, state.gpu, lost)
+                for name in lost:
+                    self._count_recall(here.parts[name].slice)
 
     def lend_next(self) -> None:
         """Divides the idle CUs of one GPU, if any is due."""
@@ -190,6 +196,13 @@ class CuLoans:
                 stuck_mask |= lost.pop(name)
         here.lent_mask = cu_sets.union(part.loan_mask for part in here.parts.values())
         return {name: cu_mask for name, cu_mask in lost.items() if cu_mask}
+
+    def _count_recall(self, state: SliceState) -> None:
+        """For the event on a pod, whose author cannot read the agent's log. A failure costs the count."""
+        entry = state.entry
+        if entry and entry.uid == os.geteuid() and entry.record and entry.record.kind in KUBERNETES_KINDS:
+            with contextlib.suppress(*FAILURES), self._host.registry.opened(entry.id) as folder:
+                slice_folder.note_cu_recall(folder)
 
     def _log_recall(self, here: _GpuSlices, gpu: Gpu, lost: dict[str, int]) -> None:
         lost_mask = cu_sets.union(lost.values())

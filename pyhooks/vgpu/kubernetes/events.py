@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from vgpu.base.text import plain
-from vgpu.base.units import format_size
+from vgpu.base.units import format_count, format_size
 from vgpu.errors import VgpuError
 from vgpu.kubernetes import claims
 from vgpu.kubernetes.cluster import ApiError, Cluster
@@ -26,12 +26,16 @@ _log = logging.getLogger(__name__)
 SLICE_REFUSED = "GpuSliceRefused"
 MEMORY_REFUSED = "GpuMemoryRefused"
 MEMORY_RECALLED = "GpuMemoryRecalled"
+CUS_RECALLED = "GpuCusRecalled"
 UNENFORCED = "GpuLimitUnenforced"
 TERMS_NOT_MET = "GpuTermsNotMet"
 
 CHECK_SECONDS = 5.0
 # Allocators that cache memory are refused as a matter of course, so an event is updated at most this often.
 REPEAT_SECONDS = 60.0
+# These are no fault, and may come every second for as long as a pod runs.
+_ROUTINE_REASONS = (CUS_RECALLED,)
+ROUTINE_REPEAT_SECONDS = 300.0
 _MOST_EVENTS = 1024
 _LONGEST_MESSAGE = 1024
 _LONGEST_STEM = 200
@@ -44,6 +48,10 @@ class Subject(NamedTuple):
     pod: str
     uid: str
     container: str | None = None
+
+
+_Finding = tuple[str, str, int, float | None]
+"""An event's reason, message, occurrences and time."""
 
 
 class _Event(NamedTuple):
@@ -92,8 +100,8 @@ class Events:
                 del self._latest[next(iter(self._latest))]
 
     def note_slice(self, host: Host, entry: Entry, content: Record) -> None:
-        """Its refusals and recall. Call this before ending a slice, since they often end the pod too."""
-        found = [*_refusals(host, entry), *_recall(content)]
+        """Its refusals and recalls. Call this before ending a slice, since they often end the pod too."""
+        found = [*_refusals(host, entry), *_memory_recall(content), *_cu_recalls(host, entry)]
         for subject in self._subjects_of(content):
             for reason, message, occurrences, at in found:
                 self.warn(subject, reason, message, occurrences, at)
@@ -133,7 +141,8 @@ class Events:
         self._sent = {name: sent for name, sent in self._sent.items() if name in latest}
         for name, event in latest.items():
             before, sent_at = self._sent.get(name, (None, 0.0))
-            if before and (before == event or time.monotonic() < sent_at + REPEAT_SECONDS):
+            pause_seconds = ROUTINE_REPEAT_SECONDS if event.reason in _ROUTINE_REASONS else REPEAT_SECONDS
+            if before and (before == event or time.monotonic() < sent_at + pause_seconds):
                 continue
             self._sent[name] = event, time.monotonic()
             try:
@@ -152,7 +161,7 @@ def _problems_of(action: Callable[[], None]) -> list[str]:
     return []
 
 
-def _refusals(host: Host, entry: Entry) -> Iterator[tuple[str, str, int, float | None]]:
+def _refusals(host: Host, entry: Entry) -> Iterator[_Finding]:
     usage = host.registry.usage(entry.id)
     if usage and usage.recent_refusals:
         last = usage.recent_refusals[-1]
@@ -164,7 +173,7 @@ def _refusals(host: Host, entry: Entry) -> Iterator[tuple[str, str, int, float |
         yield MEMORY_REFUSED, message, min(max(count, 1), 2**31 - 1), untrusted.moment(last.at_ns / 1e9)
 
 
-def _recall(content: Record) -> Iterator[tuple[str, str, int, float | None]]:
+def _memory_recall(content: Record) -> Iterator[_Finding]:
     if content.end_reason == record.RECALLED:
         own = format_size(content.allocations[0].memory_bytes)
         message = (
@@ -172,6 +181,13 @@ def _recall(content: Record) -> Iterator[tuple[str, str, int, float | None]]:
             f" (only {own} is guaranteed)"
         )
         yield MEMORY_RECALLED, message, 1, content.end_reason_at
+
+
+def _cu_recalls(host: Host, entry: Entry) -> Iterator[_Finding]:
+    count, at = host.registry.cu_recalls(entry.id)
+    if count:
+        message = f"gave back borrowed CUs {format_count(count, 'time')}, which only slows it down"
+        yield CUS_RECALLED, message, count, at
 
 
 def _document(name: str, event: _Event, node: str) -> dict[str, Any]:
@@ -186,7 +202,7 @@ def _document(name: str, event: _Event, node: str) -> dict[str, Any]:
             "name": subject.pod,
             "uid": subject.uid,
         },
-        "type": "Warning",
+        "type": "Normal" if event.reason in _ROUTINE_REASONS else "Warning",
         "reason": event.reason,
         "message": f"container {subject.container}: {event.message}" if subject.container else event.message,
         "source": {"component": "vgpu", "host": node},

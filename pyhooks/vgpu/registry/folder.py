@@ -26,6 +26,7 @@ _PRIVATE = "private"
 _CONTAINERS = "containers"
 _MOUNTED = "slice"
 _DRAFT_GRANT = ".grant.new"
+_CU_RECALLS = "cu-recalls"
 
 
 def new_id(name: str) -> str:
@@ -64,6 +65,19 @@ def read_usage(folder: int) -> Usage | None:
     ):
         return vgpu_shim.read_ledger(ledger)
     return None
+
+
+def note_cu_recall(folder: int) -> None:
+    """Only the agent calls this. The count is the size of a sparse file, so it takes no space and no lock."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    with files.closing(os.open(_CU_RECALLS, flags, 0o600, dir_fd=folder)) as file:
+        os.ftruncate(file, os.fstat(file).st_size + 1)
+
+
+def read_cu_recalls(folder: int) -> tuple[int, float]:
+    """Raises FileNotFoundError if there has been none."""
+    found = os.lstat(_CU_RECALLS, dir_fd=folder)
+    return found.st_size, found.st_mtime
 
 
 def make_folder(slice_id: str, parent: int, uid: int, is_stored: bool = False) -> int:

@@ -92,6 +92,12 @@ class Registry:
             return slice_folder.read_usage(folder)
         return None
 
+    def cu_recalls(self, slice_id: str) -> tuple[int, float | None]:
+        """How often the agent has recalled CUs from a pod's slice, and when it last did."""
+        with state_errors(self.folder), files.unless_absent(), self.opened(slice_id) as folder:
+            return slice_folder.read_cu_recalls(folder)
+        return 0, None
+
     @contextlib.contextmanager
     def opened(self, slice_id: str) -> Iterator[int]:
         with (
