@@ -32,7 +32,7 @@ class ApiError(VgpuError):
     """`status` is None where no answer came."""
 
     def __init__(self, problem: str, status: int | None) -> None:
-        hint = "see the RBAC rules in docs/kubernetes.md" if status == HTTPStatus.FORBIDDEN else None
+        hint = "see the RBAC rules in the chart's README" if status == HTTPStatus.FORBIDDEN else None
         super().__init__(problem, hint)
         self.status = status
 
