@@ -192,7 +192,6 @@ def test_the_books_say_when_all_queues_of_a_process_have_left_some_cus(clocked):
     assert vacated_at_ns(paused_ns + 1) == paused_ns + 1
 
 
-@pytest.mark.core
 def test_a_load_runs_through_hip_in_its_spells(make_bench):
     bench = make_bench(clock=True)
     load = bench.make_slice(4 << 30, range(16)).load()
