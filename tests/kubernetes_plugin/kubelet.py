@@ -24,7 +24,9 @@ class Kubelet:
         """The pods that it has begun to admit. With None, it has no PodResources service."""
         self._channels = {}
         self._deliveries = []
-        self._write_checkpoint()
+        self._checkpoint = folder / "kubelet_internal_checkpoint"
+        if not self._checkpoint.exists():
+            self._write_checkpoint()
         self.start()
 
     def start(self):
@@ -80,7 +82,7 @@ class Kubelet:
     def _write_checkpoint(self):
         draft = self.folder / "draft"
         draft.write_text(json.dumps({"Data": {"PodDeviceEntries": self._deliveries}}))
-        draft.rename(self.folder / "kubelet_internal_checkpoint")
+        draft.rename(self._checkpoint)
 
     def _call(self, resource, method, request, reply):
         path = f"/v1beta1.DevicePlugin/{method}"
