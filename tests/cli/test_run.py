@@ -1,8 +1,11 @@
 """vgpu-run's main job and its command line."""
 
+import re
+
 import pytest
 
 from cli.commands import VGPU_RUN, assert_refused, booked, dry_run, variable_of
+from compatibility.install import Install
 from placement.machines import Machine, make_gpu
 from support.bench import Launcher
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
@@ -103,6 +106,20 @@ def test_a_sysroot_alone_adds_no_simulator(bench):
     done = bench.vgpu_run("--memory", "1G", "env", VGPU_SIMULATE=None, VGPU_SYSROOT=bench.sysroot)
     assert "HIP_DEVICE_MEMORY_LIMIT=1024m" in done.stdout
     assert "LD_PRELOAD" not in done.stdout
+
+
+def test_a_waiter_imports_nothing_of_vgpu_that_an_upgrade_could_replace(bench):
+    install = Install(bench, PYTHONPROFILEIMPORTTIME="1")
+    install.output("vgpu", "create", "first", "--cores=100")
+    with install.background(
+        ".vgpu-run.py", "--cores=50", "--time=1h", "--wait", "--", "sleep", "0.5"
+    ) as waiter:
+        waiter.wait_for_log("waiting: ")
+        install.output("vgpu", "remove", "first")
+        waiter.assert_succeeds()
+        before, _, after = waiter.log_path.read_text().partition("waiting: ")
+    assert "vgpu.cli.run" in before
+    assert not re.findall(r"\| +(vgpu\S*)", after)
 
 
 def test_starting_imports_no_heavy_module(bench):

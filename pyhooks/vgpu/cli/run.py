@@ -304,6 +304,10 @@ def _end_notice(content: record.Record) -> str:
 
 
 def _announce_wait(refusal: NoRoomError) -> None:
+    from vgpu.supervisor.late_modules import load_late_modules
+
+    with contextlib.suppress(OSError):  # short of descriptors, say; each is imported again when it is needed
+        load_late_modules()
     say(_PROGRAM, f"waiting: {refusal.problem}")
 
 

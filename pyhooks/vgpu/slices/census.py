@@ -15,8 +15,9 @@ from vgpu.hardware.topology import Gpu
 from vgpu.placement.outside import Holder, Outside
 from vgpu.registry.entry import Entry, granted_allocations
 from vgpu.slices.host import Host
-from vgpu_shim.process import SUPERVISOR_NAME
 
+# Not imported: a waiter of commit 86eeb23 loads this file after an upgrade, beside its own older modules.
+_SUPERVISOR = "vgpu-run"
 _MOST_COUNTS = 4
 
 
@@ -120,5 +121,5 @@ def _may_be_in_private_slice(
     return (
         status.uid in owners
         or any(entry.id in pid_map.mounted_slices(pid) for entry in private)
-        or any(one.name == SUPERVISOR_NAME and one.uid in owners for one in pids.ancestors(status))
+        or any(one.name == _SUPERVISOR and one.uid in owners for one in pids.ancestors(status))
     )

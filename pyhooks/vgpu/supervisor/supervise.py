@@ -56,7 +56,9 @@ def run_watched(
     @functools.cache
     def watch() -> Watch:
         from vgpu.supervisor.escapes import Watch
+        from vgpu.supervisor.late_modules import load_late_modules
 
+        load_late_modules()
         return Watch(lease, kill_escapes, report, reaches_containers=is_container)
 
     @functools.cache
