@@ -32,6 +32,7 @@ from vgpu.host import open_host
 from vgpu.placement.allocation import Allocation
 from vgpu.registry import folder as entry
 from vgpu.registry import record
+from vgpu.registry.transaction import Transaction
 from vgpu.slices.host import Host
 
 PROCESSES_PER_SLICE = 10
@@ -105,8 +106,10 @@ def _machine(slice_count: int) -> Iterator[dict[str, str]]:
             environment = {**inherited, "VGPU_STATE_DIR": folder}
             environment["VGPU_SYSROOT"] = str(open_host("mi300x:8", environment).sysroot)
             host = open_host(None, environment)
-            for number in range(slice_count):
-                pids += _add_slice(host, number, reader)
+            # In one transaction, since each one reads every slice.
+            with host.transaction() as change:
+                for number in range(slice_count):
+                    pids += _add_slice(host, change, number, reader)
             yield environment
         finally:
             # The processes read this pipe, so they end with us however we end.
@@ -116,7 +119,7 @@ def _machine(slice_count: int) -> Iterator[dict[str, str]]:
                 os.waitpid(pid, 0)
 
 
-def _add_slice(host: Host, number: int, pipe: int) -> list[int]:
+def _add_slice(host: Host, change: Transaction, number: int, pipe: int) -> list[int]:
     gpu = host.gpus()[number % len(host.gpus())]
     share = Allocation(gpu, GIB, 0xFF << number % 38 * 8, exclusive=True)
     labels = {
@@ -126,8 +129,7 @@ def _add_slice(host: Host, number: int, pipe: int) -> list[int]:
         "tier": "web",
     }
     content = record.Record(f"slice-{number}", record.POD, "", time.time(), (share,), labels)
-    with host.transaction() as change:
-        slice_id = change.add(content)
+    slice_id = change.add(content)
     with host.registry.opened(slice_id) as folder, files.closing(entry.open_ledger(folder)) as handle:
         path = f"/proc/self/fd/{handle}"
         pids = [_start_holder(path, slot, pipe) for slot in range(PROCESSES_PER_SLICE)]
