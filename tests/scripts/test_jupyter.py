@@ -66,8 +66,11 @@ class Notebook:
     def __init__(self, bench, name):
         self.manager = kernel_manager(bench, name)
         self.manager.start_kernel(env=bench.command_environment, cwd=bench.folder)
-        self.client = self.manager.client()
         bench.cleanup.callback(self.close)
+        self._connect()
+
+    def _connect(self):
+        self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(DEADLINE_SECONDS)
 
@@ -86,8 +89,10 @@ class Notebook:
                     return shown
 
     def restart(self, now=False):
+        """With a new client, since the old one would take the old kernel's last output as a sign of life."""
+        self.client.stop_channels()
         self.manager.restart_kernel(now=now)
-        self.client.wait_for_ready(DEADLINE_SECONDS)
+        self._connect()
 
     def close(self):
         self.client.stop_channels()
