@@ -26,6 +26,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.slow
 def test_it_frees_the_card_and_spares_the_neighbour(bench):
     victim = bench.run_client("--name=train", "--memory=2G")
     neighbour = bench.run_client("--name=serve", "--memory=2G")
@@ -41,6 +42,7 @@ def test_it_frees_the_card_and_spares_the_neighbour(bench):
     assert end_reasons(bench) == {"train": "killed"}
 
 
+@pytest.mark.slow
 def test_a_process_that_stays_gets_one_sigterm_and_then_sigkill_also_in_a_nested_slice(bench):
     nested = 'exec vgpu-run --memory 512M -- sh -c "$STUBBORN"'
     job = Job(bench, "--name job --memory 1G", nested, STUBBORN=STUBBORN).started()
@@ -51,6 +53,7 @@ def test_a_process_that_stays_gets_one_sigterm_and_then_sigkill_also_in_a_nested
     assert booked(bench) == []
 
 
+@pytest.mark.slow
 def test_what_a_process_starts_to_save_its_work_has_the_grace(bench):
     script = "trap '(sleep 0.3; echo saved) & exit 0' TERM; echo $$; sleep 100 & wait"
     job = Job(bench, "--name job", script).started()
@@ -68,6 +71,7 @@ def test_it_ends_a_leftover_daemon_and_its_child_that_lost_the_shim(bench):
     assert booked(bench) == []
 
 
+@pytest.mark.slow
 def test_it_ends_a_command_that_runs_unenforced(bench):
     command = [need_program("busybox"), "sh", "-c", "echo $$; while :; do :; done"]
     launcher = ["vgpu-run", "--name=static", "--allow-unenforced", "--"]
@@ -80,6 +84,7 @@ def test_it_ends_a_command_that_runs_unenforced(bench):
     assert (done.returncode, booked(bench)) == (0, [])
 
 
+@pytest.mark.slow
 def test_a_standing_slice_stays_and_is_not_marked_once_it_is_used_again(bench):
     bench.vgpu("create", "web", "--memory=1G")
     jobs = [Job(bench, "--slice web").started() for _ in range(2)]

@@ -65,6 +65,7 @@ def test_a_closed_pipe_is_no_error_to_report(bench):
         ("vgpu-run -- python --co", []),
     ],
 )
+@pytest.mark.slow
 def test_completions(bench, line, expected):
     if "web" in expected:
         bench.vgpu("create", "web", "--memory", "1G")

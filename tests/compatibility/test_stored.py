@@ -90,6 +90,7 @@ def test_history_reads_the_same_and_goes_on(host):
 
 
 @pytest.mark.parametrize("has_rebooted", [False, True], ids=["upgraded", "rebooted"])
+@pytest.mark.slow
 def test_standing_slice(host, has_rebooted):
     if has_rebooted:
         stored.reboot(host.folder)
@@ -129,6 +130,7 @@ def spec_edits(host):
 
 
 @pytest.mark.parametrize("has_rebooted", [False, True], ids=["upgraded", "rebooted"])
+@pytest.mark.slow
 def test_container_made_from_an_old_cdi_spec(host, has_rebooted):
     """An engine keeps a container's variables and mounts, whatever becomes of the spec."""
     edits = spec_edits(host)

@@ -68,6 +68,7 @@ def assert_valid_as_exported(allocations):
 
 
 @pytest.mark.parametrize(("model", "mode"), SHAPES)
+@pytest.mark.slow
 def test_any_sequence_of_bookings_and_releases(model, mode):
     rng = random.Random(f"{model} {mode}")
     machine = Machine(shared_cores_percent=rng.choice([20, 50, 100]))
