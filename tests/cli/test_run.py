@@ -122,11 +122,14 @@ def test_a_waiter_imports_nothing_of_vgpu_that_an_upgrade_could_replace(bench):
     assert not re.findall(r"\| +(vgpu\S*)", after)
 
 
-def test_starting_imports_no_heavy_module(bench):
+def test_starting_on_a_card_in_use_imports_no_heavy_module(bench):
+    client, route = bench.light_client()
+    client.allocate(8 * GIB, route)
+    bench.machine.refresh_sysfs()
     script = VGPU_RUN.with_name(".vgpu-run.py")
     real = {"VGPU_SIMULATE": None, "VGPU_SYSROOT": bench.sysroot, "PYTHONPROFILEIMPORTTIME": "1"}
     real["VGPU_ADMIN_FILE"] = None  # its parser imports typing
     done = Launcher(bench, bench.command_environment).run(script, "--dry-run", **real)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "vgpu.cli.run" in imported
+    assert {"vgpu.cli.run", "vgpu.slices.census"} <= imported
     assert not imported & {"rich", "psutil", "yaml", "rattler", "dataclasses", "subprocess", "typing"}

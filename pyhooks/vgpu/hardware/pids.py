@@ -6,9 +6,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from vgpu.hardware.sysfs import may_be_absent
+from vgpu_shim.tuples import NamedTuple
 
 # The fourth field of mountinfo is the mounted folder. Slice folders are named NAME@RANDOM.
 _MOUNTED_SLICE = re.compile(rb"^(?:\S+ ){3}\S*/([^/\s]+@[0-9a-f]+)/", re.MULTILINE)

@@ -6,7 +6,6 @@ Where it cannot tell, it takes memory for a slice's. That is booked already, and
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import vgpu_shim
 from vgpu.hardware import pids
@@ -15,6 +14,7 @@ from vgpu.hardware.topology import Gpu
 from vgpu.placement.outside import Holder, Outside
 from vgpu.registry.entry import Entry, granted_allocations
 from vgpu.slices.host import Host
+from vgpu_shim.tuples import NamedTuple
 
 # Not imported: a waiter of commit 86eeb23 loads this file after an upgrade, beside its own older modules.
 _SUPERVISOR = "vgpu-run"
