@@ -20,13 +20,18 @@ from comparison import BASELINE, OURS, Row, alone, compare, interleave
 from stage import Options, open_stage
 from support import wait_for
 from support.bench import SCRIPTS, Launcher, changed
-from support.client import Client
+from support.client import GIB, Client
 from vgpu.host import open_host
 from vgpu.request.parse import parse_request
 from vgpu.slices import book
 
 _IDLE_SECONDS = 15
 _BOOKED_SLICES = 100
+# What any program of its kind pays, with none of vgpu's code. Like vgpu-run, it collects no garbage.
+_LIBRARIES_ALONE = (
+    "import gc; gc.disable(); import _cffi_backend, argparse, contextlib, json, os, pathlib, signal;"
+    " os.fork() or os.execv('/bin/true', ['true']); os.wait(); os._exit(0)"
+)
 
 
 def _loading_only(launcher: Launcher) -> dict[str, str]:
@@ -120,6 +125,10 @@ def supervisor(options: Options) -> Iterator[Row]:
         commands = {BASELINE: [scripts / "python", "-c", "pass"], OURS: [*run, "true"]}
         timers = {column: _wall_time(command, environment) for column, command in commands.items()}
         yield compare("vgpu-run -- true, over python -c pass", "ms", interleave(timers, stage.rounds), 40)
+        least = {**timers, OURS: _wall_time([scripts / "python", "-c", _LIBRARIES_ALONE], environment)}
+        yield compare(
+            "  a script with its libraries and none of vgpu", "ms", interleave(least, stage.rounds), None
+        )
         with_rules = changed(environment, {"VGPU_ADMIN_FILE": bench.folder / "admin.toml"})
         ruled = {**timers, OURS: _wall_time(commands[OURS], with_rules)}
         yield compare("  with an admin file", "ms", interleave(ruled, stage.rounds), None)
@@ -132,6 +141,10 @@ def supervisor(options: Options) -> Iterator[Row]:
             yield compare(
                 f"  with {_BOOKED_SLICES} slices booked", "ms", interleave(timers, stage.rounds), 40
             )
+        holder, route = bench.light_client()
+        holder.allocate(8 * GIB, route)
+        bench.machine.refresh_sysfs()
+        yield compare("  on a card whose memory is in use", "ms", interleave(timers, stage.rounds), 40)
 
         with subprocess.Popen([*run, "cat"], env=environment, stdin=subprocess.PIPE) as idle:
             process = psutil.Process(idle.pid)
