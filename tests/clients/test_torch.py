@@ -37,8 +37,9 @@ def start_torch(bench):
     for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
         (bench.folder / name).symlink_to(adapter)
 
-    def start(allocator="native"):
-        return Job(bench, "torch", LD_LIBRARY_PATH=bench.folder, PYTORCH_ALLOC_CONF=ALLOCATORS[allocator])
+    def start(allocator="native", **variables):
+        settings = ALLOCATORS[allocator]
+        return Job(bench, "torch", LD_LIBRARY_PATH=bench.folder, PYTORCH_ALLOC_CONF=settings, **variables)
 
     return start
 
@@ -83,7 +84,7 @@ def test_data_loader_workers_take_nothing_and_free_nothing(bench, start_torch, s
 
 
 def test_a_tensor_from_a_worker_that_has_exited_stays_charged(bench, start_torch):
-    job = start_torch()
+    job = start_torch(LD_PRELOAD=bench.toolchain.ipc_exit())
     assert job.take_from_worker(GIB, 7) == 7
     assert GIB <= bench.used_bytes() < GIB + BLOCK_BYTES
     assert job.take_from_worker(GIB, 8) is None

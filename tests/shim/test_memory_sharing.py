@@ -65,14 +65,14 @@ def test_a_buffer_stays_charged_when_its_maker_lets_go(bench, legacy, ending):
 def test_workers_that_hand_over_their_buffers_and_exit_stop_at_the_limit(bench):
     held = bench.make_slice(2 * GIB)
     parent, statuses = held.client(), []
+    preloads = f"{bench.toolchain.ipc_exit()}:{held.environment['LD_PRELOAD']}"
     for _ in range(4):
-        worker = held.client()
+        worker = held.client(LD_PRELOAD=preloads)
         reply = worker.call("hipMalloc", Out(), BLOCK)
         statuses.append(reply.status)
         if reply.status == 0:
             open_by_ipc(parent, worker, reply.value)
-        # With or without the shim, about one exporter in a thousand aborts as ROCm 7.2 shuts down.
-        assert worker.finish() == 0 or bench.runtime.version[:2] == (7, 2)
+        assert worker.finish() == 0, worker.stderr
     assert statuses == [0, 0, 0, OUT_OF_MEMORY]
     assert_holds(bench, held, 3)
     parent.kill()

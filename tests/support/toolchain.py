@@ -69,6 +69,10 @@ class Toolchain:
         client = self.build("client.o", "-c", "-fPIC", "-Wall", "-Wextra", SUPPORT / "client.c")
         return self.program("client", client, *arguments, "-rdynamic", "-ldl", "-lpthread")
 
+    def ipc_exit(self) -> Path:
+        """What a process must preload if it exports an IPC handle and a test checks how it exits."""
+        return self.library("ipc_exit.so", "-Wall", "-Werror", SUPPORT / "ipc_exit.c")
+
     def simulator(self) -> Path:
         """The simulated driver, for a glibc older than the one that the installed copy was built on."""
         sources = sorted((CHECKOUT / "csrc" / "sim").glob("*.c"))
