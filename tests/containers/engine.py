@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from support import need_prefix, need_program
+from support import need_prefix, need_program, podman
 from support.bench import Bench
 from support.client import Client
 from support.images import CLIENT, Image
@@ -17,27 +17,10 @@ from vgpu.simulator.runtime import Runtime
 
 WORK, OWN_PRELOAD, STATIC, MUSL = (f"localhost/{name}:1" for name in ("work", "preload", "static", "musl"))
 MUSL_LOADER = "/lib/ld-musl-x86_64.so.1"
-_SETTINGS = "/etc/containers/containers.conf"
 _HELLO = '#include <stdio.h>\nint main(void) { puts("hello"); return 0; }\n'
 _MARKER = """#include <stdlib.h>
 #include <unistd.h>
 __attribute__((constructor)) static void mark(void) { if (getenv("MARK")) write(1, "marked\\n", 7); }
-"""
-_CONFIGURATION = """
-[containers]
-netns = "none"
-default_ulimits = []
-log_driver = "k8s-file"
-[engine]
-helper_binaries_dir = ["{prefix}/lib/podman"]
-conmon_path = ["{prefix}/bin/conmon"]
-runtime = "runc"
-cgroup_manager = "cgroupfs"
-events_logger = "file"
-stop_timeout = 0
-[engine.runtimes]
-runc = ["{prefix}/bin/runc"]
-crun = ["{prefix}/bin/crun"]
 """
 
 
@@ -53,12 +36,8 @@ class Engine(Sandbox):
             (folder / "bin" / name).symlink_to(prefix / "bin/podman")
         # For a read-only root, runc needs a scratch folder in /tmp.
         super().__init__([Path("/tmp"), folder], [folder / "bin"])
-        self.environment |= {"PODMAN_IGNORE_CGROUPSV1_WARNING": "1", "CONTAINERS_CONF": _SETTINGS}
         try:
-            settings = self.path("/etc/containers")
-            settings.mkdir(exist_ok=True)
-            (settings / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
-            self.path(_SETTINGS).write_text(_CONFIGURATION.format(prefix=prefix))
+            self.environment |= podman.configure(self.path("/etc"), runtime="runc", cgroups="enabled")
             # A user namespace may mount /proc only where one with nothing mounted over it is in view.
             self.run("mount", "--mkdir", "-t", "proc", "proc", "/run/whole-proc", check=True)
             for archive in archives:
@@ -133,17 +112,10 @@ class Station:
         return self._attach(["podman", "exec", container, "env", *self.simulator()], CLIENT)
 
     def _attach(self, words: list[str], program: str) -> Client:
-        """An engine gives a container pipes, but the client wants a socket. The engine passes one as fd 3."""
         position = next(at for at, word in enumerate(words) if word in ("run", "exec")) + 1
-        words = [
-            *words[:position],
-            "--preserve-fds=1",
-            *words[position:],
-            "/bin/sh",
-            "-c",
-            f"exec {program} <&3",
-        ]
-        command = self.engine.command("sh", "-c", 'exec "$@" 3<&0 </dev/null', "sh", *words)
+        words = [*words[:position], "--preserve-fds=1", *words[position:]]
+        words += ["/bin/sh", "-c", f"exec {program} <&3"]
+        command = self.engine.command(*podman.STDIN_AS_FD_3, *words)
         return self.bench.start(command, {**self.engine.environment, **self.environment})
 
     def close(self) -> None:

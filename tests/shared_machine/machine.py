@@ -1,6 +1,6 @@
 """A throwaway shared machine: mount, PID and network namespaces, with users, sshd and cron of its own.
 
-The host's files are read-only inside. /etc, /var, /run, /usr/local, /tmp and /home are private.
+The host's files are read-only inside. /etc, /dev, /var, /run, /usr/local, /tmp and /home are private.
 """
 
 import os
@@ -14,7 +14,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from support import CHECKOUT, DEADLINE_SECONDS, need_prefix, need_program, need_root, wait_for
+from support import CHECKOUT, DEADLINE_SECONDS, need_prefix, need_program, need_root, podman, wait_for
 from support.bench import SCRIPTS
 from support.client import Client
 
@@ -22,6 +22,7 @@ STUDENTS = [f"student{number}" for number in range(12)]
 USERS = {"alice": 42001, "bob": 42002, "robot": 942, **{name: 42100 + n for n, name in enumerate(STUDENTS)}}
 SYSTEM_ACCOUNT = "robot"
 STAFF = "teachers"  # bob is in it
+FIRST_SUBORDINATE_ID = 200_000
 
 _NAMESPACES = ("--mount", "--pid", "--net", "--uts", "--ipc")
 _PRIVATE = {"/run": "tmpfs", "/var": "tmpfs", "/home": "tmpfs", "/etc": "overlay", "/usr/local": "overlay"}
@@ -149,6 +150,20 @@ class Machine:
         self.run("mount", "--no-mtab", "--bind", "/etc/apptainer", prefix / "etc/apptainer")
         return prefix / "bin/apptainer"
 
+    def install_rootless_podman(self, user):
+        """Returns the words that start it. The device nodes are stand-ins, which it insists on finding."""
+        need_program("newuidmap")
+        for name in ("subuid", "subgid"):
+            self.path(f"/etc/{name}").write_text(f"{user}:{FIRST_SUBORDINATE_ID}:65536\n")
+        self.run("mkdir", "-p", "/dev/dri")
+        for node in ("kfd", *(f"dri/renderD{gpu.render_minor}" for gpu in self.bench.gpus)):
+            self.run("mknod", "--mode=666", f"/dev/{node}", "c", "1", "3")
+        # crun refuses a mix of both versions of cgroups, even when it is to use none.
+        self.run("mount", "--no-mtab", "-t", "cgroup2", "-o", "ro", _SOURCE, "/sys/fs/cgroup")
+        self.run("mount", "--no-mtab", "--make-shared", "/")
+        variables = podman.configure(self.path("/etc"), runtime="crun", cgroups="disabled")
+        return ["env", *map("=".join, variables.items()), need_prefix("podman") / "bin/podman"]
+
     def client(self, launch, before=()):
         """`launch` gets a line for a shell, and starts it somehow. It may return a command for that."""
         path = self.bench.folder / os.urandom(4).hex()
@@ -210,7 +225,7 @@ def _check_is_private(pid, hosts_namespace):
         source, folder, kind, options, *_ = line.split()
         mounts[folder] = source, kind, options.split(",")
     assert "ro" in mounts["/"][2]
-    for folder, kind in _PRIVATE.items():
+    for folder, kind in (_PRIVATE | {"/dev": "tmpfs"}).items():
         assert mounts[folder][:2] == (_SOURCE, kind), folder
 
 
@@ -227,10 +242,19 @@ def _overlay(folder, target):
     _mount("--mkdir", "-t", "overlay", "-o", options, _SOURCE, target)
 
 
+def _mount_devices():
+    """Only the harmless ones."""
+    _mount("-t", "tmpfs", "-o", "mode=755", _SOURCE, "/mnt")
+    names = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "fd", "stdin", "stdout", "stderr")
+    subprocess.run(["cp", "-a", *(f"/dev/{name}" for name in names), "/mnt"], check=True)
+    _mount("--move", "/mnt", "/dev")
+    _mount("--mkdir", "-t", "tmpfs", _SOURCE, "/dev/shm")
+    _mount("--mkdir", "-t", "mqueue", _SOURCE, "/dev/mqueue")
+    _mount("--mkdir", "-t", "devpts", "-o", "newinstance,ptmxmode=666,mode=620", _SOURCE, "/dev/pts")
+
+
 def _mount_folders(shared_folder, needed):
     """Wherever the needed folders lie, as in root's home, the way to them becomes root's and open to all."""
-    _mount("-t", "tmpfs", _SOURCE, "/dev/shm")
-    _mount("-t", "devpts", "-o", "newinstance,ptmxmode=666,mode=620", _SOURCE, "/dev/pts")
     kept = {Path(path).resolve() for path in needed} - {Path("/usr"), Path("/usr/local")}
     kept = {path for path in kept if kept.isdisjoint(path.parents)}
     for folder in kept:
@@ -253,6 +277,7 @@ def _be_init(hosts_namespace, shared_folder, *needed):
     assert os.getpid() == 1
     assert _namespace("self") != hosts_namespace
     os.umask(0o022)
+    _mount_devices()
     _mount_folders(shared_folder, needed)
     # vgpu setup checks every file of the installation, and these have most of them.
     for name in ("torch", "vllm", "ray", "kubernetes", "sympy", "scipy", "cupy", "numpy", "jax", "mypy"):
@@ -262,6 +287,7 @@ def _be_init(hosts_namespace, shared_folder, *needed):
     _check_is_private("self", hosts_namespace)
     for folder in ("/var/lib", "/var/log", "/var/tmp"):
         os.makedirs(folder, exist_ok=True)
+    os.chmod("/var/tmp", 0o1777)
     # vgpu setup refuses code that a user can change. These changes stay in the overlay.
     for code in (CHECKOUT / "pyhooks", CHECKOUT / "shim"):
         for path in (code, *code.rglob("*")):

@@ -15,11 +15,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shared_machine.machine import STAFF, STUDENTS, SYSTEM_ACCOUNT, USERS
+from shared_machine.machine import FIRST_SUBORDINATE_ID, STAFF, STUDENTS, SYSTEM_ACCOUNT, USERS
 from support import CHECKOUT, DEADLINE_SECONDS, hip, need_module, need_prefix, need_program, wait_for
 from support.bench import SCRIPTS, application_bytes
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out
-from support.images import Image
+from support.images import USER_ID, Image
+from support.podman import STDIN_AS_FD_3
 from vgpu.registry.locations import LOGIN_SHIM
 
 pytestmark = [pytest.mark.slow, pytest.mark.driver_only, pytest.mark.xdist_group("logins")]
@@ -285,16 +286,63 @@ def test_a_login_that_has_all_of_the_cap_gives_up_what_it_does_not_use_for_a_whi
     login.allocate(2 * GIB)
 
 
-def test_apptainer_is_in_the_logins_slice_or_in_one_of_its_own(machine, apptainer):
-    image = Image(machine.bench.folder / "image")
-    image.add_client(machine.bench.toolchain, machine.bench.runtime)
-    binds = [f"--bind={folder}" for folder in (CHECKOUT, machine.bench.runtime.prefix, machine.bench.folder)]
+@pytest.fixture(scope="module")
+def image(machine):
+    made = Image(machine.bench.folder / "image")
+    made.add_client(machine.bench.toolchain, machine.bench.runtime)
+    return made
+
+
+def simulators_folders(machine):
+    return CHECKOUT, machine.bench.runtime.prefix, machine.bench.folder
+
+
+def test_apptainer_is_in_the_logins_slice_or_in_one_of_its_own(machine, apptainer, image):
+    binds = [f"--bind={folder}" for folder in simulators_folders(machine)]
     container = ["env", "-u", "LD_PRELOAD", apptainer, "exec", *binds, image.root, *machine.on_gpu()]
     for launcher, limit_bytes in (([], 6 * GIB), ([SCRIPTS / "vgpu-run", "--memory", "1G", "--"], GIB)):
         client = machine.su_client("bob", [*launcher, *container])
         assert client.memory_info()[1] == limit_bytes
         assert client.try_allocate(9 * GIB) == OUT_OF_MEMORY
         assert "ld.so" not in client.stderr
+
+
+def test_rootless_podman_runs_in_a_slice_within_the_users_cap(machine, image):
+    podman = machine.install_rootless_podman("alice")
+    tag = "localhost/work:1"
+    as_user(machine, "alice", *podman, "load", "--input", image.save(machine.bench.folder / "work.tar", tag))
+    volumes = [f"--volume={folder}:{folder}" for folder in simulators_folders(machine)]
+
+    def start(launcher, *options):
+        run = [*podman, "run", "--rm", "--preserve-fds=1", *volumes, *options, tag]
+        inside = machine.on_gpu("sh", "-c", 'exec "$0" <&3')
+        return machine.su_client("alice", map(str, [*STDIN_AS_FD_3, *launcher, *run, *inside]))
+
+    def limit_of_login():
+        return login.memory_info()[1]
+
+    login = machine.su_client("alice")
+    login.allocate(GIB)
+    held_bytes = machine.bench.used_bytes()
+    # The container's user is one of alice's subordinate ids, and so a stranger to her slice's files.
+    client = start(["vgpu-run", "--name=box", "--memory=2G", "--"], "--user=tenant", "--ipc=host")
+    assert (client.memory_info()[1], limit_of_login(), client.stderr) == (2 * GIB, 2 * GIB, "")
+    client.fill()
+    assert 1.7 * GIB < machine.bench.used_bytes() - held_bytes <= 2 * GIB
+    listing = json.loads(as_user(machine, "alice", "vgpu", "ps", "--json").stdout)
+    (process,) = listing["slices"][0]["processes"]
+    assert (process["user"], listing["outside_processes"]) == (
+        f"uid {FIRST_SUBORDINATE_ID + USER_ID - 1}",
+        [],
+    )
+    done = as_user(machine, "alice", "vgpu-run", "--memory=2G", *podman, "run", tag, check=False)
+    assert "the admin file allows alice 4 GiB in all" in done.stderr
+    assert "ended 1 process" in as_user(machine, "alice", "vgpu", "kill", "box", "--grace=0").stdout
+    wait_for(lambda: limit_of_login() == 4 * GIB, "the login to get its memory back")
+
+    client = start([], "--device=/dev/kfd")
+    client.allocate(5 * GIB, machine.bench.open_driver(client))
+    assert "alice/login: escaped" in machine.vgpu("ps").stderr
 
 
 def test_the_admin_ends_bounds_and_bills_a_login_and_its_shell_lives_on(machine):
