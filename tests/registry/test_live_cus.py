@@ -11,6 +11,7 @@ from support import wait_for
 from support.client import MIB
 from vgpu.base.units import cus_of
 from vgpu.slices import settle
+from vgpu.usage.observer import Observer
 
 ALL = frozenset(range(304))
 
@@ -151,6 +152,27 @@ def test_a_resize_names_the_nested_slices_that_lose_their_cus(bench):
         bench.run_client("--slice=outer", "--", "vgpu-run", f"--name={name}", "--cores=50")
     assert bench.vgpu("resize", "outer", "--cores=60").stderr == ""
     assert "no longer has the CUs of right inside it" in bench.vgpu("resize", "outer", "--cores=25").stderr
+
+
+@pytest.mark.filterwarnings("ignore:it no longer has the CUs")
+def test_a_listing_has_the_cus_that_nested_slices_were_moved_to(bench):
+    def listed():
+        slices = Observer(host_of(bench)).take().slices
+        return {one.name: (cus_of(one.gpus[0].cu_mask), one.gpus[0].shares_cus) for one in slices}
+
+    vgpu.create("outer", memory="8G", cores=50)
+    left, right = (
+        working(bench, "--slice=outer", "--", "vgpu-run", f"--name={name}", f"--cus={count}")
+        for name, count in (("left", 120), ("right", 32))
+    )
+    # `right` keeps a part of its CUs, then none, and then gets them all back.
+    for outer_cus, right_cus in ((136, range(120, 136)), (76, range(32)), (152, range(120, 152))):
+        vgpu.resize("outer", cus=outer_cus)
+        expected = {"left": (left, range(min(120, outer_cus))), "right": (right, right_cus)}
+        for name, (client, cus) in expected.items():
+            wait_for_cus(bench, client, cus)
+            shown = (set(cus), outer_cus == 76)
+            wait_for(lambda name=name, shown=shown: listed()[name] == shown, f"{name} to be listed so")
 
 
 def test_no_resize_or_growth_passes_the_mask_that_a_slice_was_started_under(bench):

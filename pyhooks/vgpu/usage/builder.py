@@ -14,7 +14,7 @@ from vgpu.hardware.topology import Gpu
 from vgpu.placement.room import peak_total
 from vgpu.registry import record
 from vgpu.registry.entry import full_name
-from vgpu.usage import processes, unregistered, untrusted
+from vgpu.usage import nested, processes, unregistered, untrusted
 from vgpu.usage.activity import BusyMeter
 from vgpu.usage.snapshot import GpuState, Problem, Process, ProcessGpu, Refusal, Slice, SliceGpu, Snapshot
 from vgpu.usage.sources import Source
@@ -137,6 +137,8 @@ class Builder:
 
     def _slice(self, source: Source, names: Mapping[str, str], with_processes: bool) -> Slice:
         outline = source.outline._replace(name=names[source.id], parent=self._parent(source, names))
+        if source.outline.parent in self.sources:
+            outline = outline._replace(gpus=nested.shares_in_force(source, self.sources, self.gpus))
         if outline.lends is not None:
             outline = outline._replace(gpus=tuple(map(self._with_lent_cus, outline.gpus)))
         if (usage := source.usage) is None:
