@@ -1,5 +1,6 @@
 """`vgpu ps` and `vgpu top`, the second in tmux."""
 
+import json
 import re
 import signal
 import subprocess
@@ -73,6 +74,16 @@ def test_top_refuses_a_pipe_and_wrong_options(bench):
     assert_refused(bench.vgpu("top", "--interval", "nan"), "0.1 to 3600", status=2)
     assert_refused(bench.vgpu("top", "--only", "7"), "no GPU 7", status=2)
     assert_refused(bench.vgpu("top", "--user", "no one"), "no user 'no one'", status=2)
+
+
+def test_top_prints_what_its_filters_leave_as_json(make_bench):
+    bench = make_bench("mi210:2")
+    for gpu, name in enumerate(("left", "right")):
+        make_slice(bench, name, gpu=gpu)
+    whole, chosen = (json.loads(bench.vgpu(*words, "--json").stdout) for words in (["ps"], ["top", "-o1"]))
+    assert chosen.keys() == whole.keys()
+    assert [gpu["index"] for gpu in chosen["gpus"]] == [1]
+    assert [(one["name"], one["id"]) for one in chosen["slices"]] == [("right", whole["slices"][1]["id"])]
 
 
 @pytest.mark.parametrize("spec", ["mi300x", "mi210:8", "w7900"])

@@ -24,7 +24,7 @@ from rich.screen import Screen
 from rich.text import Text
 
 from vgpu.base.users import find_uid, owner_name
-from vgpu.cli.frame import UsageError, console
+from vgpu.cli.frame import UsageError, console, print_json
 from vgpu.cli.top_keys import Keyboard
 from vgpu.cli.top_kill import Killer
 from vgpu.errors import VgpuError
@@ -32,7 +32,7 @@ from vgpu.host import open_host
 from vgpu.usage.observer import Observer
 from vgpu.usage.snapshot import Snapshot
 from vgpu.views import top
-from vgpu.views.top_lists import Settings
+from vgpu.views.top_lists import Settings, choose, chosen_gpus
 
 EXAMPLES = """
   vgpu top
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-u", "--user", nargs="*", help="list only these users' slices and processes (no name: your own)")
     add("-o", "--only", nargs="+", type=int, default=[], metavar="INDEX", help="show only these GPUs")
     add("-p", "--pid", nargs="+", type=int, default=[], help="list only these processes and their slices")
+    add("--json", action="store_true", help="print those as vgpu ps --json does, once")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -61,8 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
     host = open_host(arguments.simulate)
     host.require_gpus()
     settings = _settings(arguments, [gpu.index for gpu in host.gpus()])
+    if arguments.json:
+        shown, _ = choose(Observer(host, with_holders=True).take(), settings)
+        print_json(shown._replace(gpus=chosen_gpus(shown, settings)).to_json())
+        return 0
     if not (os.isatty(0) and os.isatty(1)) or console().is_dumb_terminal:
-        raise UsageError("vgpu top needs a terminal", "use vgpu ps")
+        raise UsageError("vgpu top needs a terminal", "add --json, or use vgpu ps")
     with contextlib.closing(Killer(arguments.simulate)) as killer, _signals() as signals:
         view = _View(Observer(host, with_holders=True), arguments.interval, settings, killer)
         while True:

@@ -16,7 +16,7 @@ from vgpu.usage.snapshot import Slice, Snapshot
 from vgpu.views import format, processes, tables, top_gpus
 from vgpu.views.processes import ProcessRow
 from vgpu.views.tables import ALARM
-from vgpu.views.top_lists import PROCESSES, SLICES, Settings, choose
+from vgpu.views.top_lists import PROCESSES, SLICES, Settings, choose, chosen_gpus
 
 _GPUS, _PROBLEMS, _USERS, _LOANS, _REFUSALS = "GPUs", "problems", "users", "loans", "refusals"
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "bright_cyan", "bright_yellow", "bright_magenta")
@@ -68,7 +68,7 @@ def draw(snapshot: Snapshot, width: int, height: int, settings: Settings | None 
         for name, mark in format.marks(snapshot).items()
     }
     lists = _lists(snapshot, symbols, width, settings)
-    chosen = tuple(gpu for gpu in snapshot.gpus if gpu.index in (settings.gpu_indexes or [gpu.index]))
+    chosen = chosen_gpus(snapshot, settings)
     drawings = list(top_gpus.drawings(snapshot._replace(gpus=chosen), symbols, width))
     # The GPUs get the lines that the slices and a fair number of the other rows leave.
     needed = sum(

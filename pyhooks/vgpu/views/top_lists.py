@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from vgpu.registry.record import PRIORITY_RANKS
-from vgpu.usage.snapshot import ProcessGpu, Slice, SliceGpu, Snapshot
+from vgpu.usage.snapshot import GpuState, ProcessGpu, Slice, SliceGpu, Snapshot
 from vgpu.views import format, processes
 from vgpu.views.processes import ProcessRow
 
@@ -60,6 +60,10 @@ class _Facts(NamedTuple):
     pid: int | None
     started_at: float | None
     uses: Sequence[SliceGpu | ProcessGpu]
+
+
+def chosen_gpus(snapshot: Snapshot, settings: Settings) -> tuple[GpuState, ...]:
+    return tuple(gpu for gpu in snapshot.gpus if gpu.index in (settings.gpu_indexes or [gpu.index]))
 
 
 def choose(snapshot: Snapshot, settings: Settings) -> tuple[Snapshot, list[ProcessRow]]:
