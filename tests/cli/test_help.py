@@ -50,7 +50,7 @@ def test_a_closed_pipe_is_no_error_to_report(bench):
     [
         ("vgpu re", ["report", "resize", "remove"]),
         ("vgpu-run --memory 1G --co", ["--cores"]),
-        ("vgpu-run --priority ", ["high", "low"]),
+        ("vgpu-run --priority ", ["high", "normal", "low"]),
         ("vgpu-run --simulate mi32", ["mi325x"]),
         ("vgpu-run --slice ", ["web"]),
         ("vgpu remove w", ["web"]),
@@ -89,7 +89,7 @@ def test_completion_follows_a_simulate_before_the_command(bench):
 def test_a_script_saved_from_the_first_release_still_completes(bench):
     for words, expected in (
         ("vgpu\nre\n", "report\nresize\nremove"),
-        ("vgpu-run\n--priority\n\n", "high\nlow"),
+        ("vgpu-run\n--priority\n\n", "high\nnormal\nlow"),
     ):
         command = [VGPU, "completion", "bash", "--complete"]
         assert (

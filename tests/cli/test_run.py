@@ -50,7 +50,8 @@ def test_priority_reaches_the_driver(bench):
         return {queue.priority for queue in bench.machine.books().compute_queues if queue.pid == client.pid}
 
     high = priorities("--priority", "high")
-    assert max(priorities("--priority", "low")) < min(high)
+    normal = priorities("--priority", "normal", AMD_TASK_PRIORITY="0")
+    assert max(priorities("--priority", "low")) < min(normal) <= max(normal) < min(high)
     assert priorities(AMD_TASK_PRIORITY="0") == high
 
 

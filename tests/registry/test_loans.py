@@ -156,7 +156,8 @@ def test_what_a_borrower_holds_of_a_new_guarantee_is_lent_until_it_is_freed(benc
         vgpu.create("owner", memory="100G")
     assert (share_of(bench, "owner").lent_bytes, reach_gib(bench)) == (19 * GIB, 191)
     play_agent(bench)
-    vgpu.resize("owner", "110G")
+    (line,) = bench.vgpu("resize", "owner", "--memory=110G").stderr.splitlines()
+    assert "29 GiB of its memory on GPU 0 is on loan (to borrower): the agent may end borrowers" in line
     assert (share_of(bench, "owner").lent_bytes, reach_gib(bench)) == (29 * GIB, 191)
 
     # With the agent gone, the owner's own supervisor notices the memory come back.

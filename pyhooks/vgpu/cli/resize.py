@@ -14,9 +14,10 @@ from vgpu.cli import slice_options
 from vgpu.cli.frame import UsageError, plain, say
 from vgpu.host import open_host
 from vgpu.placement.allocation import Allocation
+from vgpu.registry.record import PRIORITIES
 from vgpu.request.parse import parse_request
 from vgpu.slices.time_limits import parse_time_limits
-from vgpu.slices.update import PRIORITIES, Terms, resize
+from vgpu.slices.update import Terms, resize
 
 EXAMPLES = """
   vgpu-run --name train --memory 2G --cores 25 -- python train.py &

@@ -6,7 +6,7 @@ import argparse
 
 from vgpu.base.units import format_cu_list, format_duration, format_size
 from vgpu.placement.allocation import Allocation
-from vgpu.registry.record import Record
+from vgpu.registry.record import PRIORITIES, Record
 from vgpu.request.parse import ALIGNMENTS, POLICIES, Request, parse_request
 from vgpu.slices.book import REPORTED_CUS, Description, Offer, describe
 from vgpu_shim.tuples import TYPE_CHECKING
@@ -32,7 +32,7 @@ def add_slice_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", metavar="RESOURCE=VALUE", action="append", help="as in Kubernetes: amd.com/gpumem=16384")
     add("--policy", choices=POLICIES, help="fill one GPU first (the default), or use the emptiest")
     add("--align", choices=ALIGNMENTS, help="stripe rounds the CUs down to whole shader engines")
-    add("--priority", choices=("high", "low"), help="the priority of its queues")
+    add("--priority", choices=PRIORITIES, help="the priority of its queues")
     add(
         "--report-cus", choices=REPORTED_CUS, help="whose CU count programs are told (default: as each needs)"
     )

@@ -10,7 +10,7 @@ from vgpu.base.text import did_you_mean
 from vgpu.base.units import WHOLE, Share, format_size
 from vgpu.errors import VgpuError
 from vgpu.kubernetes.documents import read_documents
-from vgpu.registry.record import Record, parse_priority
+from vgpu.registry.record import PRIORITIES, Record, parse_priority
 from vgpu.request.parse import Request, parse_lend
 from vgpu.request.values import (
     RequestError,
@@ -24,7 +24,6 @@ from vgpu.slices.elastic import with_lending
 
 KEYS = ("max-memory", "max-cores", "lend", "best-effort", "priority")
 _BOUND_KEYS = ("maxMemory", "maxCores", "lend", "bestEffort", "maxPriority")
-_PRIORITIES = ("low", "normal", "high")
 
 
 class Bounds(NamedTuple):
@@ -60,8 +59,7 @@ class Terms(NamedTuple):
 
     def on_record(self, content: Record) -> Record:
         """Lending and priority are the slice's, so placement leaves them out."""
-        priority = None if self.priority == "normal" else parse_priority(self.priority)
-        return with_lending(content, self.lend)._replace(priority=priority)
+        return with_lending(content, self.lend)._replace(priority=parse_priority(self.priority))
 
 
 def read_terms(asked: Mapping[str, object], bounds: Bounds, card_bytes: int, prefix: str = "") -> Terms:
@@ -100,7 +98,7 @@ def read_terms(asked: Mapping[str, object], bounds: Bounds, card_bytes: int, pre
         percent = percent or bounds.max_cores_percent
 
     priority = _parse_priority(asked.get(priority_key, "normal"), priority_key)
-    if _PRIORITIES.index(priority) > _PRIORITIES.index(bounds.max_priority):
+    if PRIORITIES.index(priority) < PRIORITIES.index(bounds.max_priority):  # the highest comes first
         priority = bounds.max_priority
         note(priority_key, f"at most {priority}")
     return Terms(max_memory, Share(percent) if percent else None, lend, best_effort, priority, tuple(notes))
@@ -142,7 +140,7 @@ def _check_keys(given: Mapping[str, object], known: Sequence[str]) -> None:
 
 
 def _parse_priority(value: object, name: str) -> str:
-    if (priority := str(value).strip().lower()) not in _PRIORITIES:
+    if (priority := str(value).strip().lower()) not in PRIORITIES:
         raise bad_value(name, value, "there is no such priority", "write high, normal or low")
     return priority
 

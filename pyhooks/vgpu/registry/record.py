@@ -36,6 +36,7 @@ KILLED = "killed"  # by vgpu kill
 TIME_LIMIT = "time-limit"
 IDLE_TIMEOUT = "idle-timeout"
 
+PRIORITIES = ("high", "normal", "low")
 PRIORITY_RANKS = {"low": 0, None: 1, "high": 2}
 TAKEN_LABEL = "vgpu.taken"  # memory that a login's slice gave up for this one; see slices/login_room.py
 
@@ -263,10 +264,11 @@ def name_like(text: str) -> str:
 
 
 def parse_priority(priority: object) -> Priority | None:
-    if priority is None:
+    """Normal is None: the queues keep the priority that the program asks for."""
+    if priority not in (None, *PRIORITIES):
+        raise VgpuError(f"{priority!r} is not a priority", "use high, normal or low")
+    if priority in (None, "normal"):
         return None
-    if priority not in ("high", "low"):
-        raise VgpuError(f"{priority!r} is not a priority", "use high or low")
     return "high" if priority == "high" else "low"
 
 

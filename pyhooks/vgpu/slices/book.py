@@ -20,7 +20,7 @@ from vgpu.placement.fit import check_ceilings, takes_what_is_left
 from vgpu.placement.outside import MeasureOutside
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
-from vgpu.placement.room import bookings_by_gpu, crowding_warning, find_room, shortfall_bytes
+from vgpu.placement.room import bookings_by_gpu, crowding_warning, find_room
 from vgpu.registry import queue, record
 from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.record import Record
@@ -42,7 +42,8 @@ class Description(NamedTuple):
 
     name: str | None = None
     labels: Mapping[str, str] = MappingProxyType({})
-    priority: vgpu_shim.Priority | None = None
+    priority: str | None = None
+    """One of record.PRIORITIES. None leaves it to AMD_TASK_PRIORITY."""
     command: str = "slice"
     """A slice with no name is named after it."""
     report_cus: str | None = None
@@ -70,9 +71,12 @@ def describe(
         raise VgpuError(f"cannot report the CUs of {str(report_cus)[:80]!r}", "use slice or card")
     checked = None if name is None else record.check_name(name)
     limits = time_limits.parse_time_limits(time, idle_timeout)
-    return Description(
-        checked, record.parse_labels(labels), record.parse_priority(priority), command, report_cus, limits
-    )
+    record.parse_priority(priority)
+    return Description(checked, record.parse_labels(labels), priority, command, report_cus, limits)
+
+
+def _priority(description: Description, host: Host) -> vgpu_shim.Priority | None:
+    return record.parse_priority(description.priority or environment.inherited_priority(host.environ))
 
 
 def preview(host: Host, request: Request, description: Description) -> Offer:
@@ -128,7 +132,7 @@ def _book(
 
     host.require_gpus()
     deadline = time.monotonic() + wait_seconds
-    priority = description.priority or environment.inherited_priority(host.environ)
+    priority = _priority(description, host)
     wish = queue.Wish(_free_name(description, (), os.geteuid()), request.summary, priority)
     while True:
         lease = when_there_is_room(host, offer, take, wait_seconds, on_wait, wish)
@@ -205,7 +209,7 @@ def make_offer(
         new_record(name, record.RUN, uid, allocations, policy), request.lend
     )._replace(
         labels=description.labels,
-        priority=description.priority or environment.inherited_priority(host.environ),
+        priority=_priority(description, host),
         oversubscribe=environment.inherited_oversubscribe(host.environ),
         parent=parent,
         report_cus=description.report_cus,
@@ -221,7 +225,7 @@ def make_offer(
     warnings += elastic.pool_warnings(asked, allocations[0], policy)
     warnings += elastic.warnings(host, content, uid, policy)
     if not outer.is_slice:
-        warnings += _recall_warnings(allocations, bookings, policy)
+        warnings += elastic.recall_warnings(allocations, bookings, policy)
     if takes_what_is_left(request) and not outer.is_slice:
         warnings += outside_warnings(allocations, bookings, policy, measure)
     if request.names_cus and (pooled := _pooled_ancestor(live, parent, allocations)):
@@ -305,21 +309,6 @@ def _place_gently(
             except NoRoomError as error:
                 refusal = error
     raise refusal
-
-
-def _recall_warnings(
-    allocations: Sequence[Allocation], bookings: Sequence[Booking], policy: Policy
-) -> Iterator[str]:
-    if borrowers := [booking for booking in bookings if booking.allocation.borrowed_bytes]:
-        for one in allocations:
-            if short_bytes := shortfall_bytes(one, bookings, policy):
-                names = ", ".join(
-                    other.slice_name for other in borrowers if other.allocation.gpu.id == one.gpu.id
-                )
-                yield (
-                    f"{format_size(short_bytes)} of its memory on GPU {one.gpu.index} is on loan"
-                    f" (to {names}), so an allocation may wait while the agent gets that back"
-                )
 
 
 def _sized_for_job(request: Request, host: Host) -> Request:

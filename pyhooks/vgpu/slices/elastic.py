@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from vgpu.base.options import option
 from vgpu.base.units import Share, format_size
 from vgpu.base.users import user_name
 from vgpu.errors import VgpuError
-from vgpu.placement.allocation import Allocation
+from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.policy import Policy
+from vgpu.placement.room import shortfall_bytes
 from vgpu.registry import agents
 from vgpu.registry.record import Record
 from vgpu.request.parse import Request
@@ -48,6 +49,21 @@ def pool_warnings(request: Request, allocation: Allocation, policy: Policy) -> I
             f"{option('max_cores')} bounds only loans, and the slice runs on the whole shared pool, of up to"
             f" {most_cus} CUs (give {option('cores')} too, or {option('best_effort')})"
         )
+
+
+def recall_warnings(
+    allocations: Sequence[Allocation], others: Sequence[Booking], policy: Policy
+) -> Iterator[str]:
+    if borrowers := [booking for booking in others if booking.allocation.borrowed_bytes]:
+        for one in allocations:
+            if short_bytes := shortfall_bytes(one, others, policy):
+                names = ", ".join(
+                    other.slice_name for other in borrowers if other.allocation.gpu.id == one.gpu.id
+                )
+                yield (
+                    f"{format_size(short_bytes)} of its memory on GPU {one.gpu.index} is on loan"
+                    f" (to {names}): the agent may end borrowers to get it back, and an allocation may wait"
+                )
 
 
 def warnings(host: Host, content: Record, uid: int, policy: Policy) -> Iterator[str]:

@@ -28,8 +28,6 @@ from vgpu.slices.outside import OutsideMeter
 from vgpu.slices.time_limits import TimeLimits
 from vgpu_shim.tuples import NamedTuple
 
-PRIORITIES = ("high", "normal", "low")
-
 
 class Resized(NamedTuple):
     allocations: tuple[Allocation, ...]
@@ -58,8 +56,7 @@ def resize(host: Host, name: str, request: Request, terms: Terms | None = None) 
         raise VgpuError(
             f"there is nothing to change in slice {name[:80]!r}", f"give {choices} or {option('priority')}"
         )
-    if priority not in (None, *PRIORITIES):
-        raise VgpuError(f"{priority!r} is not a priority", "use high, normal or low")
+    parse_priority(priority)  # to refuse a wrong one before anything changes
     if terms.is_locked is not None:
         locking.require_root()
     host.require_gpus()
@@ -145,8 +142,8 @@ def _resized_record(
 
 
 def _with_terms(content: Record, entry: Entry, terms: Terms, policy: Policy) -> Record:
-    if (priority := terms.priority) is not None:
-        content = content._replace(priority=None if priority == "normal" else parse_priority(priority))
+    if terms.priority is not None:
+        content = content._replace(priority=parse_priority(terms.priority))
     if terms.is_locked is not None:
         content = content._replace(is_locked=terms.is_locked)
     if terms.labels is not None:
@@ -200,6 +197,10 @@ def _warnings(host: Host, entry: Entry, request: Request, priority: str | None) 
             f"it no longer has the CUs of {list_names(displaced)} inside it, so its nested slices may share"
             " CUs (resize them too)"
         )
+    may_recall = request.memory or (request.lend is not None and "memory" not in request.lend)
+    if may_recall and any(one.lent_bytes for one in entry.allocations):
+        others = bookings_of(other for other in host.registry.live_entries() if other.id != entry.id)
+        yield from elastic.recall_warnings(entry.allocations, others, host.policy())
     if entry.record and request.is_elastic:
         yield from elastic.pool_warnings(request, entry.allocations[0], host.policy())
         yield from elastic.warnings(host, entry.record, entry.uid, host.policy())
