@@ -5,12 +5,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 C_FLAGS = {
     "core": ["-ffreestanding"],
     "audit": ["-ffreestanding", "-Icsrc/audit", "-Icsrc/core"],
+    "binding": ["-Icsrc/core", "-isystem", sysconfig.get_path("include")],
     "launcher": ["-D_GNU_SOURCE=1"],
     "preload": ["-ffreestanding", "-Icsrc/core"],
     "sim": ["-D_GNU_SOURCE=1"],

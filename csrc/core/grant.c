@@ -42,15 +42,3 @@ int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant)
         return result;
     return grant->gpu_count == summary.gpu_count && vgpu_grant_is_sound(grant) ? 0 : VGPU_ERROR_DAMAGED;
 }
-
-int vgpu_grant_store(int fd, size_t offset, uint64_t value)
-{
-    /* A write would be safe from a truncation, where a mapping raises SIGBUS, but the kernel may copy it bytewise and
-     * let a reader see half of each limit. The caller has just read this entry from a file of its own. */
-    char *grant = sys_map_file(fd, sizeof(struct vgpu_grant), MAP_FOR_READ_WRITE);
-    if (!grant)
-        return -ERR_ACCES;
-    __atomic_store_n((uint64_t *)(grant + offset), value, __ATOMIC_SEQ_CST);
-    sys_unmap(grant, sizeof(struct vgpu_grant));
-    return 0;
-}

@@ -1,4 +1,4 @@
-/* Making, reading and resizing a grant. */
+/* Making and reading a grant. */
 #ifndef VGPU_GRANT_H
 #define VGPU_GRANT_H
 
@@ -26,9 +26,6 @@ bool vgpu_grant_is_sound(const struct vgpu_grant *grant);
 
 /* Checks both. */
 int vgpu_grant_read(int fd, uint64_t offset, struct vgpu_grant *grant);
-
-/* Changes one size or time of a grant that was just read, at once for every process that has it mapped. */
-int vgpu_grant_store(int fd, size_t offset, uint64_t value);
 
 static inline size_t vgpu_grant_bytes(uint32_t gpu_count)
 {

@@ -38,10 +38,10 @@ binding = FFI()
 binding.cdef(Path("shim/vgpu_shim/_core.cdef").read_text())
 binding.set_source(
     "vgpu_shim._core",
-    "".join(f'#include "{Path(header).name}"\n' for header in _files("*.h", "core")),
-    sources=_files("*.c", "core"),
-    depends=_files("*.h", "core"),
-    include_dirs=[str(_CSRC / "core")],
+    "".join(f'#include "{Path(header).name}"\n' for header in _files("*.h", "core", "binding")),
+    sources=_files("*.c", "core", "binding"),
+    depends=_files("*.h", "core", "binding"),
+    include_dirs=[str(_CSRC / "core"), str(_CSRC / "binding")],
     extra_compile_args=_WARNINGS,
 )
 

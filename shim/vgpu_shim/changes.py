@@ -43,14 +43,14 @@ def set_answered_at(grant_fd: int, gpu_id: int, at_ns: int) -> None:
 
 def set_overdraft(grant_fd: int, overdraft_bytes: int) -> None:
     """Changes how far past its limit, on each GPU, the slice's runtime may take VRAM. It may be 0."""
-    _store(grant_fd, _head_offset(grant_fd, "overdraft_bytes"), overdraft_bytes)
+    _store(grant_fd, _head_offset("overdraft_bytes"), overdraft_bytes)
 
 
 def renew_loans(grant_fd: int, agent_seen_at_ns: int, recall_seconds: float | None = None) -> None:
     """Makes the loans hold for LOAN_SECONDS from that time of the wall clock."""
     if recall_seconds is not None:
-        _store(grant_fd, _head_offset(grant_fd, "recall_ns"), int(recall_seconds * 1e9))
-    _store(grant_fd, _head_offset(grant_fd, "agent_seen_at_ns"), agent_seen_at_ns)
+        _store(grant_fd, _head_offset("recall_ns"), int(recall_seconds * 1e9))
+    _store(grant_fd, _head_offset("agent_seen_at_ns"), agent_seen_at_ns)
 
 
 def set_cus(grant_fd: int, gpu_id: int, cus: Iterable[int] | None) -> None:
@@ -69,7 +69,8 @@ def set_borrowed_cus(grant_fd: int, gpu_id: int, cu_mask: int) -> None:
 
 
 def set_priority(grant_fd: int, priority: Priority | None) -> None:
-    os.pwrite(grant_fd, _word(PRIORITIES[priority]), _head_offset(grant_fd, "priority"))
+    read_stored(grant_fd)  # raises unless it is a grant
+    os.pwrite(grant_fd, _word(PRIORITIES[priority]), _head_offset("priority"))
 
 
 def set_elastic(grant_fd: int, is_elastic: bool) -> None:
@@ -83,9 +84,8 @@ def set_recalled(grant_fd: int, is_recalled: bool) -> None:
 
 def _set_flag(grant_fd: int, flag: int, is_set: bool) -> None:
     """It reads and then writes, so two callers need a lock between them."""
-    offset = _head_offset(grant_fd, "flags")
-    flags = int.from_bytes(os.pread(grant_fd, 4, offset), "little")
-    os.pwrite(grant_fd, _word(flags | flag if is_set else flags & ~flag), offset)
+    flags = read_stored(grant_fd).flags
+    os.pwrite(grant_fd, _word(flags | flag if is_set else flags & ~flag), _head_offset("flags"))
 
 
 def _set_size(grant_fd: int, gpu_id: int, field: str, size_bytes: int) -> None:
@@ -97,8 +97,7 @@ def _store(grant_fd: int, offset: int, value: int) -> None:
     checked(lib.vgpu_grant_store(grant_fd, offset, value), "change the grant")
 
 
-def _head_offset(grant_fd: int, field: str) -> int:
-    read_stored(grant_fd)  # a file that is too short would crash the store
+def _head_offset(field: str) -> int:
     return int(ffi.offsetof("struct vgpu_grant", field))
 
 

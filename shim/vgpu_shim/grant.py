@@ -25,6 +25,9 @@ LENDABLE_CUS: int = lib.VGPU_LENDABLE_CUS
 LOAN_SECONDS: float = lib.VGPU_LOAN_NS / 1e9
 """How long loans hold after the agent's last sign of life."""
 
+# A grant is 36 KiB and a ledger's column 132 KiB. A read fills, and we look at, only the part in use.
+new_uncleared = ffi.new_allocator(should_clear_after_alloc=False)
+
 NO_CUS = frozenset({lib.VGPU_NO_CU})
 PRIORITIES: dict[Priority | None, int] = {
     None: lib.VGPU_PRIORITY_UNCHANGED,
@@ -141,7 +144,7 @@ def write_slice(
 
 def read_stored(grant_fd: int) -> Any:
     """The grant as its C struct. Raises as `read_grant`."""
-    stored = ffi.new("struct vgpu_grant *")
+    stored = new_uncleared("struct vgpu_grant *")
     checked(lib.vgpu_grant_read(grant_fd, 0, stored), "read the grant")
     return stored
 

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from ._core import ffi, lib
 from .errors import checked, from_c
-from .grant import GpuGrant
+from .grant import GpuGrant, new_uncleared
 from .parsing import mask_from_c
 from .tuples import TYPE_CHECKING, NamedTuple
 
@@ -19,8 +19,6 @@ MAX_PROCESSES: int = lib.VGPU_MAX_SLOTS
 LEDGER_MAPPING_BYTES: int = ffi.sizeof("struct vgpu_ledger")
 
 _ACTION = "read the ledger"
-# A column is 132 KiB, of which a read fills, and we look at, only the slots in use.
-_new_uncleared = ffi.new_allocator(should_clear_after_alloc=False)
 
 
 class Activity(NamedTuple):
@@ -136,7 +134,7 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
     """
     head = _read_head(ledger_fd)
     live = []
-    owners = _new_uncleared("struct vgpu_slot[]", head.slot_count)
+    owners = new_uncleared("struct vgpu_slot[]", head.slot_count)
     is_live = ffi.new("bool[]", head.slot_count)
     for slot in range(head.slot_count):
         owner = owners + slot
@@ -156,12 +154,12 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
 
     gpus = {}
     use = ffi.new("struct vgpu_use *")
-    ticks = _new_uncleared("struct vgpu_tick[]", head.slot_count)
+    ticks = new_uncleared("struct vgpu_tick[]", head.slot_count)
     report = ffi.new("struct vgpu_tick_report *")
     activity, cus = report.activity, ffi.buffer(report.cus.words)  # views of `report`
     for index, gpu_id, column in _read_columns(ledger_fd, head, head.slot_count, gpu_ids):
         if column.totals.import_count:
-            holdings = _new_uncleared("struct vgpu_holdings *")
+            holdings = new_uncleared("struct vgpu_holdings *")
             checked(
                 lib.vgpu_ledger_add_unpaid(ledger_fd, index, head.slot_count, is_live, column, holdings),
                 _ACTION,
@@ -233,7 +231,7 @@ def _read_columns(
     ledger_fd: int, head: Any, slot_count: int, gpu_ids: Container[int] | None = None
 ) -> Iterator[tuple[int, int, Any]]:
     """Each GPU's place, id and column, in one buffer. Like the shim, it takes an id's first column."""
-    column, seen = _new_uncleared("struct vgpu_column *"), set()
+    column, seen = new_uncleared("struct vgpu_column *"), set()
     for index, gpu_id in enumerate(takewhile(bool, head.gpu_ids)):
         if gpu_id not in seen and (gpu_ids is None or gpu_id in gpu_ids):
             seen.add(gpu_id)

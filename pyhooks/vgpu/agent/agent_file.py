@@ -65,5 +65,5 @@ class AgentFile:
             if (uid := os.lstat(self._path).st_uid) != os.geteuid() and not serves_everyone():
                 raise VgpuError(f"{self._path} belongs to {owner_name(uid)}", "ask root to remove it")
             if uid != os.geteuid() or not self._path.is_file():
-                files.remove_tree(self._path.name, folder)
+                files.clear_name(self._path)
         return os.open(self._path.name, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder)

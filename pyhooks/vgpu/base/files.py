@@ -172,6 +172,12 @@ def _draft_of(name: str, folder: int) -> Iterator[str]:
         raise
 
 
+def clear_name(path: Path) -> None:
+    """Frees a name that another user has taken, even with a tree that is too large to remove."""
+    path.rename(aside := path.with_name(f".{path.name}.{os.urandom(4).hex()}"))
+    remove_tree(str(aside))
+
+
 def remove_tree(name: str, parent: int | None = None, depth: int = _DEEPEST_TREE) -> None:
     """Remove what can be removed. It gives up on a tree far larger than any of ours."""
     with contextlib.suppress(OSError):

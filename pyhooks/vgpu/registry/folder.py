@@ -138,6 +138,8 @@ def write_grant(folder: int, content: Record, agent_seen_at_ns: int | None = Non
 def change_grant(grant: int, content: Record) -> None:
     """Makes a grant say what the record does. It starts no loan: that is for the agent."""
     old = vgpu_shim.read_grant(grant)
+    if len(old.gpus) != len(content.allocations):
+        raise vgpu_shim.RegionError("cannot change the grant: it names other GPUs than the slice has")
     if content.is_elastic and not old.is_elastic:
         changes.set_elastic(grant, True)  # first, since only an elastic slice may have no CUs
     for one, granted in zip(content.allocations, old.gpus, strict=True):

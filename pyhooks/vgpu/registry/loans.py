@@ -14,7 +14,7 @@ from vgpu.registry import folder as slice_folder
 from vgpu.registry.entry import Entry
 from vgpu.registry.record import RECALLED, Record
 from vgpu.registry.transaction import Transaction
-from vgpu_shim import changes
+from vgpu_shim import RegionError, changes
 
 
 def set_borrowed(change: Transaction, entry: Entry, gpu_id: int, borrowed_bytes: int) -> Entry:
@@ -59,7 +59,10 @@ def set_recalled(change: Transaction, entry: Entry, is_recalled: bool) -> Entry:
 
 
 def _on(entry: Entry, gpu_id: int) -> Allocation:
-    return next(one for one in entry.allocations if one.gpu.gpu_id == gpu_id)
+    for one in entry.allocations:
+        if one.gpu.gpu_id == gpu_id:
+            return one
+    raise RegionError("its files are damaged")  # since they were last read
 
 
 def _write_record(change: Transaction, entry: Entry, content: Record) -> None:

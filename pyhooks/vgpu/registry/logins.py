@@ -36,8 +36,7 @@ def open_folder() -> int:
     """For root. Any user may have put something else there first."""
     with files.unless_absent():
         if FOLDER.is_symlink() or FOLDER.lstat().st_uid != 0:
-            FOLDER.rename(aside := FOLDER.with_name(f".logins.{os.urandom(4).hex()}"))
-            files.remove_tree(str(aside))
+            files.clear_name(FOLDER)
     files.ensure_folder(FOLDER, 0o755)
     return files.open_folder(FOLDER)
 

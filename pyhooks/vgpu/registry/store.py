@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 
 from vgpu.base import files
@@ -40,16 +40,16 @@ class Registry:
         self.shim: Path | None = None
         """What this process's slices link to, once it has been chosen."""
 
-    def all_entries(self, gpus: Sequence[Gpu] | None = None) -> list[Entry]:
+    def all_entries(self, gpus: Sequence[Gpu] | None = None, skipped_ids: Container[str] = ()) -> list[Entry]:
         """Never waits. It includes slices that have ended, and those that are half made."""
         gpus = self.gpus() if gpus is None else gpus
         entries: dict[str, Entry] = {}
         with state_errors(self.folder), contextlib.suppress(FileNotFoundError):
-            entries = {entry.id: entry for entry in _read_entries(self.folder, gpus)}
+            entries = {entry.id: entry for entry in _read_entries(self.folder, gpus, skipped_ids)}
         # A reboot empties the registry, and leaves the standing slices in their stores.
         for store in self.state.stores:
             with state_errors(store), files.unless_absent(or_denied=True):
-                for stored in _read_entries(store, gpus):
+                for stored in _read_entries(store, gpus, skipped_ids):
                     if entry := _merged(entries.get(stored.id), stored._replace(store=store), gpus):
                         entries[stored.id] = entry
         return [self._with_recall(entry) for entry in entries.values()]
@@ -123,10 +123,10 @@ def living(entries: Sequence[Entry], dead_ids: set[str]) -> list[Entry]:
     ]
 
 
-def _read_entries(path: Path, gpus: Sequence[Gpu]) -> Iterator[Entry]:
+def _read_entries(path: Path, gpus: Sequence[Gpu], skipped_ids: Container[str]) -> Iterator[Entry]:
     with files.closing(files.open_folder(path)) as parent:
         for name in sorted(os.listdir(parent)):
-            if "@" in name and (entry := read_entry(name, parent, gpus)):
+            if "@" in name and name not in skipped_ids and (entry := read_entry(name, parent, gpus)):
                 yield entry
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 import vgpu_shim
@@ -33,13 +33,18 @@ _RELEASE_WAIT_SECONDS = 2.0
 
 
 @contextlib.contextmanager
-def transaction(registry: Registry, wait_seconds: float | None = None) -> Iterator[Transaction]:
-    """Clears the dead slices first. If the block raises, the slices that it added are removed again."""
+def transaction(
+    registry: Registry, wait_seconds: float | None = None, skipped_ids: Container[str] = ()
+) -> Iterator[Transaction]:
+    """Clears the dead slices first. If the block raises, the slices that it added are removed again.
+
+    It does not read or list `skipped_ids`, so nothing may be booked or lent on their GPUs.
+    """
     dead_ids = None
     while True:
         lock = _locked_and_waking(registry, LOCK_WAIT_SECONDS if wait_seconds is None else wait_seconds)
         with state_errors(registry.folder), lock as (folder, freed):
-            entries = registry.all_entries()
+            entries = registry.all_entries(skipped_ids=skipped_ids)
             known_ids = sweep.known_dead(folder, entries)
             suspects = {entry.id for entry in entries if entry.seems_dead} - known_ids
             if dead_ids is not None or not suspects:

@@ -19,6 +19,7 @@ from vgpu.registry import agents, record
 from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.transaction import Transaction
 from vgpu.slices.host import Host
+from vgpu_shim import MAX_NESTING, RegionError
 
 # Programs follow a change within a quarter of a second. The rest is for a loaded machine.
 LET_GO_SECONDS = 2.0
@@ -32,13 +33,17 @@ def settle(change: Transaction, added: Sequence[Entry] = ()) -> None:
     if not any(map(_may_change, live)):
         return
     policy = change.registry.policy()
-    # Once for each depth, since a pool inside a slice follows that slice's CUs.
-    while pools := list(_pools_to_move(change.live, added, policy)):
-        moved = [_resize(change, entry, allocations) for entry, allocations in pools]
+    # Once for each depth, since a pool inside a slice follows that slice's CUs. Wrong records may loop.
+    for _ in range(MAX_NESTING):
+        moved = []
+        for entry, allocations in list(_pools_to_move(change.live, added, policy)):
+            with contextlib.suppress(RegionError):  # a damaged slice stays as it is, and holds up no other
+                moved.append(_resize(change, entry, allocations))
         if not any(entry.parent in moved for entry in change.live):
             break
     for entry in filter(_has_lent, change.live):
-        _repay(change, entry, added, policy)
+        with contextlib.suppress(RegionError):
+            _repay(change, entry, added, policy)
 
 
 def settle_if_needed(host: Host) -> None:
