@@ -91,6 +91,22 @@ def test_the_admins_edits_and_the_history_are_kept(machine):
     machine.run("rm", "-r", "/etc/vgpu", "/var/lib/vgpu", "/var/lib/vgpu-setup.json")
 
 
+def test_undo_never_leaves_logins_with_a_line_that_names_a_missing_shim(machine):
+    environment, sudo = machine.path("/etc/environment"), machine.path("/etc/pam.d/sudo")
+    environment.write_text("")
+    before = files_of(machine)
+    machine.vgpu("setup", "--all-users")
+    shim = "/usr/local/lib/vgpu/vgpu-login.so"
+    environment.write_text(f'export LD_AUDIT="{shim}"\nLD_AUDIT={shim}:other.so\n')
+    sudo.write_text(sudo.read_text().replace(" ", "\t", 2).replace("\n", "  # for vgpu\n", 1))
+    assert "/etc/environment still names it" in machine.vgpu("setup", "--undo").stdout
+    assert environment.read_text() == f"LD_AUDIT={shim}:other.so\n"
+    assert machine.path(shim).is_file()
+    environment.write_text("")
+    machine.vgpu("setup", "--undo")
+    assert files_of(machine) == before
+
+
 def test_where_systemd_runs_the_services_are_started_and_stopped(machine):
     """systemctl is a stand-in that notes its arguments."""
     machine.path("/run/systemd/system").mkdir(parents=True)

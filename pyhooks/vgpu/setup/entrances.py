@@ -31,7 +31,7 @@ def missing_lines() -> list[Line]:
 
 def added_lines() -> list[Line]:
     lines = (ENVIRONMENT, *map(_pam_line, _PAM_SERVICES), *_container_lines())
-    return [line for line in lines if line.is_there()]
+    return [line for line in lines if line.is_there_in_any_form()]
 
 
 def open_entrances() -> Iterator[tuple[str, str]]:

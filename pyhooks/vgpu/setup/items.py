@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path
 from typing import NamedTuple
 
 from vgpu.base import files
+
+_DECORATION = re.compile(rb"""^\s*export\s|#.*|[\s"']""")
 
 
 class File(NamedTuple):
@@ -77,6 +80,9 @@ class Line(NamedTuple):
     def is_there(self) -> bool:
         return self.text.encode() in read_if_there(self.path).splitlines()
 
+    def is_there_in_any_form(self) -> bool:
+        return any(map(self._is_form, read_if_there(self.path).splitlines()))
+
     def add(self) -> None:
         """It goes first, so that the rest stays byte for byte, with or without a last newline."""
         write_file(self.path, f"{self.text}\n".encode() + self.rest())
@@ -84,7 +90,11 @@ class Line(NamedTuple):
     def rest(self) -> bytes:
         """The file without this line. Unlike the readers, it raises if it is denied the file."""
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-        return b"".join(line for line in lines if line.rstrip(b"\r\n") != self.text.encode())
+        return b"".join(line for line in lines if not self._is_form(line))
+
+    def _is_form(self, line: bytes) -> bool:
+        """An admin may have quoted it, aligned it, exported it or added a comment."""
+        return _DECORATION.sub(b"", line) == _DECORATION.sub(b"", self.text.encode())
 
 
 def read_if_there(path: Path) -> bytes:

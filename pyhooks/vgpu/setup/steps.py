@@ -169,6 +169,8 @@ class Steps:
         if path in (SHIM, LOGIN_SHIM) and (count := _count_users_of(path)):
             # Without the file, the loader would complain at the start of each of their programs.
             return f"it is still used by {format_count(count, 'program')} (undo again once they have ended)"
+        if path == LOGIN_SHIM and os.fsencode(path) in re.sub(rb"#.*", b"", ENVIRONMENT.rest()):
+            return f"{ENVIRONMENT.path} still names it (remove it there, and undo again)"
         if path == SHIM and os.path.lexists(LOGIN_SHIM) and LOGIN_SHIM not in self._removed:
             return f"{LOGIN_SHIM.name} leads to it"
         if path == ADMIN_REGISTRY:
