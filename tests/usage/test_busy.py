@@ -165,7 +165,8 @@ def test_a_process_with_no_tick_is_unknown_and_so_is_its_slice(bench):
 def test_a_slice_that_never_opened_its_gpu_is_idle_since_it_was_made_or_the_boot(bench):
     for name, age_seconds in (("new", 5), ("old", 1e9)):
         make_slice(bench, name)
-        change_record(bench, name, created_at=time.time() - age_seconds)
+        # A neighbour's booking resizes every slice in the shared pool, and that is no activity.
+        change_record(bench, name, created_at=time.time() - age_seconds, resized_at=time.time())
     new, old = (slice_.gpus[0] for slice_ in snapshot_of(bench).slices)
     assert (new.busy_ratio, 5 <= new.idle_seconds < 60) == (0, True)
     assert old.idle_seconds == pytest.approx(time.clock_gettime(time.CLOCK_BOOTTIME), abs=10)

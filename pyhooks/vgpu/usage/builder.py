@@ -180,7 +180,9 @@ class Builder:
         counted = None if gpu.gpu_id in uncounted else ledger.activity
         key, cus = (source.id, gpu.gpu_id), occupied.get(gpu.gpu_id)
         self._meter.note(key, counted, cus)
-        busy = self._meter.measure(key, counted, cus, source.resized_at or source.outline.created_at)
+        # A standing slice's ledger may have been reset, and have lost the time of its last work.
+        began_at = max([source.outline.created_at or 0, *(one.joined_at_ns / 1e9 for one in usage.processes)])
+        busy = self._meter.measure(key, counted, cus, began_at)
         return share._replace(
             used_bytes=ledger.use.used_bytes,
             application_bytes=ledger.use.application_bytes,

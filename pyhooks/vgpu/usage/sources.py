@@ -36,8 +36,6 @@ class Source(NamedTuple):
     turn: Turn | None = None
     is_capped: bool = False
     """Its maker was under a limit, which may be a bare environment's."""
-    resized_at: float | None = None
-    """A resize may have cleared the ledger, and with it the time of the slice's last activity."""
     entry: Entry | None = None
 
 
@@ -63,8 +61,7 @@ def read_registry(registry: Registry, gpus: Sequence[Gpu], agent_uids: Container
                 continue
             problem = ledger_problem(error)
         is_capped = entry.record is not None and any(share.cap_bytes for share in entry.record.allocations)
-        resized_at = untrusted.moment(entry.record.resized_at or 0) if entry.record else None
-        yield Source(entry.id, outline, usage, problem, entry.turn, is_capped, resized_at, entry)
+        yield Source(entry.id, outline, usage, problem, entry.turn, is_capped, entry)
 
 
 def read_usage(ledger: int, shares: Iterable[SliceGpu], gpus: Mapping[str, Gpu]) -> Usage:
