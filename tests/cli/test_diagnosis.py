@@ -170,7 +170,12 @@ def test_the_demo_limits_one_tenant_and_then_lends_as_the_readme_shows(bench):
 
 
 @pytest.mark.parametrize(
-    ("text", "name"), [("excluded_gpus = [7]", "7"), ("[users.nobodyy]\nslices = 1", "nobodyy")]
+    ("text", "name"),
+    [
+        ("excluded_gpus = [7]", "7"),
+        ("[users.nobodyy]\nslices = 1", "nobodyy"),
+        ('[each_user]\nmax_memory = "8G"', "stops only loans"),
+    ],
 )
 def test_the_doctor_names_a_rule_that_applies_to_nothing(bench, text, name):
     (bench.folder / "admin.toml").write_text(text)

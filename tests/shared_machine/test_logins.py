@@ -431,7 +431,10 @@ def test_ps_names_an_escape_and_doctor_a_way_in_that_is_open(machine):
     assert "alice" in line
     assert "every ordinary user is limited" in machine.vgpu("doctor").stdout
     machine.path("/etc/pam.d/crond").write_text("auth required pam_env.so\n")
-    assert "/etc/pam.d/crond lacks" in machine.vgpu("doctor").stdout
+    machine.path("/etc/vgpu/admin.toml").chmod(0o600)
+    said = machine.vgpu("doctor").stdout
+    machine.path("/etc/vgpu/admin.toml").chmod(0o644)
+    assert ("/etc/pam.d/crond lacks" in said, "not every user can read" in said) == (True, True)
     machine.path("/etc/ssh").mkdir()
     machine.path("/etc/ssh/sshd_config").write_text("#UsePAM yes\n")
     added, warning = machine.vgpu("setup").stdout.splitlines()[-2:]

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 import vgpu_shim
 from vgpu.base import files
-from vgpu.base.units import format_count, format_size
+from vgpu.base.units import WHOLE, format_count, format_size
 from vgpu.base.users import find_uid, user_name
 from vgpu.containers import install, selinux
 from vgpu.diagnosis.probe import probe
@@ -23,6 +23,7 @@ from vgpu.hardware import dmem
 from vgpu.hardware.health import is_kfd_locked
 from vgpu.hardware.readings import SILENCE, is_silent
 from vgpu.hardware.topology import count_hidden_gpus
+from vgpu.placement.admin_file import ADMIN_FILE
 from vgpu.placement.place import on_present_gpus
 from vgpu.preflight.shim import check_shim
 from vgpu.registry import agents, logins, record
@@ -194,6 +195,17 @@ def _admin_file(host: Host) -> Result:
             grp.getgrgid(int(name)) if name.isdecimal() else grp.getgrnam(name)
         except (KeyError, ValueError, OverflowError):
             return Result("warning", f"groups.{name} names no group", "write a group name or a numeric gid")
+    if policy.default_caps.memory_bytes is None and any(
+        caps.memory_bytes is None and caps.max_memory not in (None, WHOLE, vgpu_shim.UNLIMITED)
+        for caps in (policy.default_caps, *policy.caps_by_group.values(), *policy.caps_by_user.values())
+    ):
+        problem = "max_memory stops only loans, so users can book more than it with --memory"
+        return Result("warning", problem, "set memory too")
+    # Root can read it whatever its mode, but other users could then book nothing.
+    with files.unless_absent():
+        is_readable = os.stat(ADMIN_FILE).st_mode & stat.S_IROTH and is_open_to_all(Path(ADMIN_FILE).parent)
+        if not is_readable and not host.environ.get("VGPU_ADMIN_FILE"):
+            return Result("warning", f"not every user can read {ADMIN_FILE}", "sudo chmod -R a+rX /etc/vgpu")
     return Result("ok", "valid, or absent")
 
 

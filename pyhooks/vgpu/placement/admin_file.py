@@ -55,6 +55,7 @@ _CAP_KEYS = (
     *_TIME_KEYS,
     *_LOGIN_KEYS,
 )
+_QUOTE_THE_NAME = 'quote a name that has a dot, a space or an @, as in [users."jo.doe"]'
 _MOST_PERCENT = 100_000
 _PCI_ADDRESS = r"[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _GPU_NAME = rf"0|[1-9][0-9]*|gpu-[0-9a-f]{{16}}(-\w+)*|pci-[0-9a-f.-]+(-\w+)*|[0-9a-f]{{4,8}}:{_PCI_ADDRESS}"
@@ -100,7 +101,8 @@ def read_admin_file(path: str) -> Policy:
             f"admin file {path} is not UTF-8", "save it as UTF-8, as TOML requires"
         ) from error
     except (ValueError, RecursionError) as error:
-        fix = "retype its no-break spaces" if "\xa0".encode() in data else 'write lines like memory = "64G"'
+        fix = _QUOTE_THE_NAME if "table declaration" in str(error) else 'write lines like memory = "64G"'
+        fix = "retype its no-break spaces" if "\xa0".encode() in data else fix
         raise AdminFileError(f"admin file {path} is not TOML: {error}", fix) from error
     except VgpuError as error:
         raise AdminFileError(f"admin file {path}: {error.problem}", error.hint) from error
@@ -146,6 +148,8 @@ def _check_table(table: object, where: str, keys: tuple[str, ...] | None = None)
                 fix = "move it above the first [table]"
             elif key in _CAP_KEYS:
                 fix = "move it under [each_user], [groups.NAME] or [users.NAME]"
+            elif "." in where and isinstance(table[key], dict):
+                fix = _QUOTE_THE_NAME
             raise VgpuError(f"unknown key {show(key)} in {where}", fix)
     return table
 
