@@ -280,6 +280,8 @@ def test_a_login_that_has_all_of_the_cap_gives_up_what_it_does_not_use_for_a_whi
             machine, "alice", sys.executable, "-c", f"import vgpu; vgpu.enter(memory='2G')\n{script}"
         )
     else:
+        as_user(machine, "alice", SCRIPTS / "vgpu-run", "--memory", "2G", "--dry-run", "true")
+        assert "give --memory" in as_user(machine, "alice", SCRIPTS / "vgpu-run", "true", check=False).stderr
         done = as_user(machine, "alice", SCRIPTS / "vgpu-run", "--memory", "2G", sys.executable, "-c", script)
     assert 26 <= int(done.stdout) < 32
     assert login.memory_info()[1] == 4 * GIB

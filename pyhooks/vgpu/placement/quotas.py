@@ -12,6 +12,8 @@ from vgpu.placement.room import Allowance, peak_total
 from vgpu.request.parse import Request
 from vgpu_shim import MIN_LIMIT_BYTES
 
+LOGIN_NAME = "login"
+
 
 class OverCapError(NoRoomError):
     """The machine has room, but the user's cap does not."""
@@ -24,9 +26,10 @@ def find_allowance(uid: int, held: list[Booking], request: Request, policy: Poli
     if (cap_bytes := memory_bytes) is not None:
         memory_bytes = (cap_bytes - _total(held, lambda one: one.held_bytes)) // request.gpu_count
         if request.memory is None and memory_bytes < MIN_LIMIT_BYTES:
-            raise _over_cap(
-                uid, "any memory", format_size(cap_bytes), held, "end a slice" if held else "ask the admin"
-            )
+            fix = "end a slice" if held else "ask the admin"
+            if any(booking.slice_name == LOGIN_NAME for booking in held):
+                fix = f"give {option('memory')} to take it from the login's slice, or {fix}"
+            raise _over_cap(uid, "any memory", format_size(cap_bytes), held, fix)
     if cores_percent is not None:
         cores_percent = (cores_percent * 100 - _total(held, _core_hundredths)) // (100 * request.gpu_count)
     return Allowance(memory_bytes, cores_percent)

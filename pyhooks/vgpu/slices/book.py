@@ -81,9 +81,13 @@ def _priority(description: Description, host: Host) -> vgpu_shim.Priority | None
 
 def preview(host: Host, request: Request, description: Description) -> Offer:
     """Books nothing."""
-    request = _sized_for_job(request, host)
+    request, live = _sized_for_job(request, host), list(host.registry.live_entries())
+    if environment.is_login(host.environ):
+        from vgpu.slices import login_room
+
+        live = login_room.as_if_taken(host, request, live)
     claims = queue.read_claims(host.registry.folder, host.require_gpus())
-    return make_offer(host, [*host.registry.live_entries(), *claims], request, description, os.geteuid())
+    return make_offer(host, [*live, *claims], request, description, os.geteuid())
 
 
 def book(

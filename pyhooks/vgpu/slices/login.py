@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import vgpu_shim
 from vgpu.base import files
 from vgpu.base.units import MIB, WHOLE, Share
-from vgpu.placement.quotas import find_allowance
+from vgpu.placement.quotas import LOGIN_NAME, find_allowance
 from vgpu.registry import folder as slice_folder
 from vgpu.registry import logins
 from vgpu.registry.entry import Entry, bookings_of
@@ -16,7 +16,6 @@ from vgpu.request.parse import Request
 from vgpu.slices import book
 from vgpu.slices.host import Host
 
-_NAME = "login"
 _UNCAPPED_MEMORY = Share(1, 16)
 # The shim waits for 10 seconds in all.
 _LOCK_SECONDS = 3.0
@@ -43,8 +42,8 @@ def held_login_slice(host: Host, uid: int, links: int) -> Iterator[str]:
 
 
 def _description(live: Sequence[Entry], uid: int) -> book.Description:
-    is_taken = any(entry.name == _NAME and entry.uid == uid for entry in live)
-    return book.Description(None if is_taken else _NAME, command=_NAME)
+    is_taken = any(entry.name == LOGIN_NAME and entry.uid == uid for entry in live)
+    return book.Description(None if is_taken else LOGIN_NAME, command=LOGIN_NAME)
 
 
 def _request(host: Host, live: Sequence[Entry], uid: int) -> Request:

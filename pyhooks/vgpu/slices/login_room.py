@@ -23,6 +23,30 @@ _LEAST_BYTES = 256 * MIB
 
 def take(host: Host, request: Request) -> str | None:
     """Lowers the login's guarantee if the request needs that. Returns what `give_back` needs to undo it."""
+    if needed := _needed(host, request):
+        entry, taken_mib = needed
+        first = entry.allocations[0]
+        kept_bytes = first.memory_bytes - taken_mib * MIB
+        ceiling_bytes = max(first.max_memory_bytes, first.memory_bytes)
+        with contextlib.suppress(VgpuError):  # it may have ended meanwhile
+            update.resize(host, entry.id, Request(memory=kept_bytes, max_memory=ceiling_bytes))
+            return f"{taken_mib}M of {entry.id}"
+    return None
+
+
+def as_if_taken(host: Host, request: Request, live: list[Entry]) -> list[Entry]:
+    """For a dry run."""
+    if (needed := _needed(host, request)) is None:
+        return live
+    entry, taken_mib = needed
+    lowered = tuple(
+        one._replace(memory_bytes=one.memory_bytes - taken_mib * MIB) for one in entry.allocations
+    )
+    return [entry._replace(allocations=lowered) if one.id == entry.id else one for one in live]
+
+
+def _needed(host: Host, request: Request) -> tuple[Entry, int] | None:
+    """The login's slice and the MiB that it must give up on each GPU, if it can."""
     if request.memory is None or (entry := _own_login(host)) is None:
         return None
     if entry.record is None or entry.record.is_locked:  # only root could raise it again
@@ -38,13 +62,7 @@ def take(host: Host, request: Request) -> str | None:
     kept_bytes = first.memory_bytes - taken_mib * MIB
     usage = host.registry.usage(entry.id)
     used_bytes = [gpu.use.used_bytes for gpu in usage.gpus.values()] if usage else [first.memory_bytes]
-    if taken_mib <= 0 or kept_bytes < max([_LEAST_BYTES, *used_bytes]):
-        return None
-    ceiling_bytes = max(first.max_memory_bytes, first.memory_bytes)
-    with contextlib.suppress(VgpuError):  # it may have ended meanwhile
-        update.resize(host, entry.id, Request(memory=kept_bytes, max_memory=ceiling_bytes))
-        return f"{taken_mib}M of {entry.id}"
-    return None
+    return (entry, taken_mib) if taken_mib > 0 and kept_bytes >= max([_LEAST_BYTES, *used_bytes]) else None
 
 
 def give_back(host: Host, taken: str) -> None:
