@@ -147,9 +147,9 @@ def test_dates(text):
 
 
 def test_zones_and_times_ago():
-    assert (
-        parse_moment("1970-01-02T00:00:00Z", "--since") == parse_moment("1970-01-02T01:00+01:00", "") == 86400
-    )
+    for text in ("1970-01-02T00:00:00Z", "1970-01-02T01:00+01:00", "1970-01-02 00:00 UTC", "1970-01-02 utc"):
+        assert parse_moment(text, "--since") == 86400
+    assert parse_moment("1970-01-02+01:00", "--since") == 86400 - HOUR
     for text in ("2d", "48 hours ago"):
         assert time.time() - parse_moment(text, "--since") == pytest.approx(2 * 86400, abs=60)
     assert parse_moment("yesterday", "") < parse_moment("today", "") <= parse_moment("now", "")

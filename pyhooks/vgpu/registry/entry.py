@@ -113,7 +113,7 @@ def find_entry(live: Sequence[Entry], name: str) -> Entry:
         raise VgpuError(f"several users have a slice named {name!r}", f"say which: {list_names(choices)}")
     if named:
         return named[0]
-    names = sorted({entry.name for entry in live})
+    names = sorted({full_name(entry.name, entry.uid) if "/" in name else entry.name for entry in live})
     there = f"there are: {list_names(names)}" if names else "there are none"
     raise NoSuchSliceError(f"there is no slice named {name[:80]!r}", there)
 

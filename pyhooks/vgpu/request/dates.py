@@ -28,7 +28,9 @@ def parse_moment(text: str, name: str) -> float:
     if re.fullmatch(r"[0-9][^:-]*[a-z]", word):
         with contextlib.suppress(VgpuError):
             return time.time() - parse_duration(word.removesuffix("ago"), name)
-    word = word.upper().replace("/", "-").replace("Z", "+00:00")
+    word = re.sub(r"\s*(Z|UTC|GMT)$", "+00:00", word.upper().replace("/", "-"))
+    # Python would take the zone of 2026-03-01+01:00 for a time of day.
+    word = re.sub(r"^([0-9]{4}-[0-9]{2}-[0-9]{2})\s*(?=[+-])", r"\1T00:00", word)
     with contextlib.suppress(*_BAD_DATE):
         return datetime.fromisoformat(word).timestamp()
     for form in _SHORT_FORMS:

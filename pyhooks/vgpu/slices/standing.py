@@ -80,7 +80,7 @@ def remove(host: Host, name: str) -> bool:
     with host.transaction() as change:
         entry = change.find_own(name, "remove")
         if not entry.is_standing:
-            raise VgpuError(f"slice {name!r} is not a standing slice", "it ends with its processes")
+            raise VgpuError(f"slice {name!r} is not a standing slice", "end its processes with vgpu kill")
         if entry.record is not None:
             entry.writable_record("remove")
         check_unlocked(entry, "remove")
