@@ -1,6 +1,7 @@
 """vgpu report: its sums against sizes and times that the test knows."""
 
 import csv
+import os
 import random
 import time
 from datetime import datetime
@@ -64,6 +65,19 @@ def test_a_slice_that_crosses_the_month_s_edge_is_split_by_the_sizes_that_it_had
     assert "leaves out 2 slices" in text
     rows = list(csv.DictReader(bench.vgpu("report", "--by=label:team", "--csv").stdout.splitlines()))
     assert [(row["name"], float(row["gib_hours"])) for row in rows] == [("'=vision\\u001b", 87), ("", 2)]
+
+
+@pytest.mark.driver_only
+def test_a_period_that_may_have_lost_records_gets_a_warning(bench, monkeypatch):
+    monkeypatch.setattr(history, "FULL_FILE_BYTES", 1)
+    for number in range(history.KEPT_FILES + 1):
+        if number == history.KEPT_FILES:
+            assert bench.vgpu("report", "--month=2026-04").stderr == ""
+        finish(bench, "sweep", [(APRIL + number, 1, 8), (APRIL + number + 1, 0, 0)])
+    for path in host_of(bench).registry.state.writable_store().glob("history-*"):
+        os.utime(path, (APRIL + HOUR, APRIL + HOUR))
+    assert "before 2026-04-01 01:00:00 have been dropped" in bench.vgpu("report", "--month=2026-04").stderr
+    assert bench.vgpu("report", "--month=2026-05").stderr == ""
 
 
 @pytest.mark.driver_only

@@ -12,9 +12,10 @@ from vgpu.base.units import format_count
 from vgpu.cli.frame import UsageError, add_json_argument, print_json, print_lines, say, terminal_width
 from vgpu.host import open_host
 from vgpu.request.dates import parse_moment, parse_month
-from vgpu.usage.accounts import clear_dead_slices, read_accounts, read_live_accounts
+from vgpu.usage.accounts import clear_dead_slices, incomplete_until, read_accounts, read_live_accounts
 from vgpu.usage.report import GroupKey, Period, total
 from vgpu.usage.snapshot import as_json
+from vgpu.views.format import clock
 from vgpu.views.report import report_lines, write_report_csv
 
 EXAMPLES = """
@@ -50,6 +51,12 @@ def run(arguments: argparse.Namespace) -> int:
         print_lines(report_lines(totals, arguments.by, period, terminal_width()))
     if finished.skipped:
         say("vgpu", f"skipped {format_count(finished.skipped, 'record')}: damaged, or from a newer vgpu")
+    if period.since < (whole_at := incomplete_until(host.registry.state)):
+        say(
+            "vgpu",
+            f"warning: the totals may be too low: some records from before {clock(whole_at, with_date=True)}"
+            " have been dropped (export them more often)",
+        )
     return 0
 
 

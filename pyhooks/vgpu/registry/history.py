@@ -101,6 +101,12 @@ def file_names(names: Iterable[str], prefix: str = FILE_PREFIX) -> list[str]:
     return sorted(name for name in names if name.startswith(prefix) and name.endswith(FILE_SUFFIX))
 
 
+def oldest_kept(names: Iterable[str]) -> list[str]:
+    """The oldest file of each user who once had older ones."""
+    oldest = {name.split("-")[1]: name for name in reversed(file_names(names))}
+    return [name for name in oldest.values() if "-00000001-" not in name]
+
+
 def _gpu_fields(allocation: Allocation, usage: Usage | None) -> dict[str, object]:
     fields = {"id": allocation.gpu.id, "limit_bytes": allocation.memory_bytes, "cus": allocation.cus}
     if usage is not None:

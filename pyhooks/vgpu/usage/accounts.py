@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import math
 import os
 import stat
 import time
@@ -109,6 +110,15 @@ def read_live_accounts(registry: Registry) -> list[Account]:
             with contextlib.suppress(*_DAMAGE):
                 accounts.append(_decode(fields, entry.uid))
     return accounts
+
+
+def incomplete_until(state: State) -> float:
+    """Records of slices that ended after this have not been dropped. Minus infinity if none has."""
+    moments = [-math.inf]
+    for path in state.stores:
+        with state_errors(path), files.unless_absent(or_denied=True):
+            moments += [(path / name).lstat().st_mtime for name in history.oldest_kept(os.listdir(path))]
+    return max(moments)
 
 
 def clear_dead_slices(host: Host) -> None:
