@@ -82,6 +82,12 @@ def set_recalled(grant_fd: int, is_recalled: bool) -> None:
     _set_flag(grant_fd, lib.VGPU_GRANT_RECALLED, is_recalled)
 
 
+def warn_of_end(grant_fd: int, at: float, is_idle_end: bool) -> None:
+    """Makes the slice's running GPU processes say that it ends at that time of the wall clock."""
+    _store(grant_fd, _head_offset("is_idle_end"), is_idle_end)
+    _store(grant_fd, _head_offset("warned_end_ns"), int(at * 1e9))
+
+
 def _set_flag(grant_fd: int, flag: int, is_set: bool) -> None:
     """It reads and then writes, so two callers need a lock between them."""
     flags = read_stored(grant_fd).flags

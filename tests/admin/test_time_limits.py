@@ -15,6 +15,7 @@ from admin.jobs import Job, end_reasons, listing
 from cli.commands import ALICE, assert_refused, booked, dry_run, folder_of, host_of
 from support import wait_for
 from support.client import GIB
+from usage.scenes import change_record
 from vgpu.errors import VgpuError
 from vgpu.request.durations import parse_duration
 from vgpu.slices import countdown
@@ -176,6 +177,18 @@ def test_the_agent_ends_what_has_no_supervisor_and_tells_the_owner_s_terminal(be
     with pytest.raises(BlockingIOError):
         os.read(terminals[0][0], 1)
     wait_for(lambda: end_reasons(bench) == {"left": "time-limit", "unused": "idle-timeout"})
+
+
+@pytest.mark.slow
+def test_with_no_supervisor_and_no_terminal_the_program_itself_warns(bench, start_agent):
+    client = bench.run_client("--name=job", "--memory=1G")
+    client.allocate(GIB // 2)
+    client.process.kill()
+    wait_for(lambda: "busy_ratio" in listing(bench, "ps")["slices"][0]["processes"][0]["gpus"][0], "a tick")
+    change_record(bench, "job", created_at=time.time() - 3500, time_limit_seconds=3600)
+    start_agent()
+    wait_for(lambda: "slice 'job' ends this process in" in client.stderr, "the warning")
+    assert client.stderr.count("s, at its time limit") == 1
 
 
 def test_an_unused_standing_slice_expires_with_no_agent(bench, alice, bob):

@@ -138,6 +138,21 @@ static void announce_recall(void)
     process.has_announced_recall = recalled != NULL;
 }
 
+/* For an owner who has no terminal, as in a notebook or under cron. At the first tick the warning may be out of date:
+ * opening the GPU starts an idle timeout again. */
+static void announce_end(uint64_t now_ns, bool is_first_tick)
+{
+    for (size_t depth = 0; depth < slices.count; depth++) {
+        const struct vgpu_grant *grant = slices.list[depth].grant;
+        uint64_t end_ns = __atomic_load_n(&grant->warned_end_ns, __ATOMIC_ACQUIRE);
+        if (end_ns != process.warned_ends_ns[depth] && end_ns > now_ns && !is_first_tick)
+            log_line(LOG_WARNING, "slice '%q' ends this process in %lu s%s", grant->name,
+                     (end_ns - now_ns) / SECOND_NS + 1,
+                     grant->is_idle_end ? " unless it uses the GPU" : ", at its time limit");
+        process.warned_ends_ns[depth] = end_ns;
+    }
+}
+
 static uint32_t interval_ms(uint64_t now_ns)
 {
     for (size_t depth = 0; depth < slices.count; depth++)
@@ -169,6 +184,7 @@ uint32_t tick_run(const struct site *site)
             warn_of_long_pause(gpu, now_ns);
         }
         announce_recall();
+        announce_end(now_ns, !is_known);
     }
     uint32_t wait_ms = interval_ms(now_ns);
     mutex_unlock(&process.queue_lock);

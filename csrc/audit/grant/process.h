@@ -68,7 +68,7 @@ struct process {
     bool oversubscribes, hides_gpus, has_lowered_priority;
     bool has_records, has_ticked, may_borrow_cus, has_announced_recall;
     uint64_t fault_events[4]; /* one for each runtime that is up; see events.c */
-    uint64_t ticked_at_ns;
+    uint64_t ticked_at_ns, warned_ends_ns[VGPU_MAX_NESTING];
     struct cu_settings cu_settings;
     bool has_warned_of_spills, has_warned_of_sharing, has_asked_for_slice;
     uint64_t managed_count, lingering_count, save_area_count, prefetch_count; /* of records */

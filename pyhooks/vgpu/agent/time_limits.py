@@ -15,9 +15,11 @@ from vgpu.agent.log import Log, name_of
 from vgpu.base import files
 from vgpu.base.text import plain
 from vgpu.registry.entry import Entry
+from vgpu.registry.record import IDLE_TIMEOUT
 from vgpu.slices.countdown import Countdown
 from vgpu.slices.ending import end_processes, wait_for_supervisors
 from vgpu.slices.members import find_holders
+from vgpu_shim import changes
 
 _LONGEST_SLEEP_SECONDS = 60.0
 
@@ -77,11 +79,14 @@ class TimeLimitWorker:
             self._log.warn(f"cannot end {entry.name}: {error}")
 
     def _warn(self, entry: Entry, text: str) -> None:
-        """A supervisor or the Python API tells the owner itself. Otherwise the owner's terminals get it."""
-        self._log.say(text)
+        """A supervisor or the Python API tells the owner itself. Otherwise terminals and programs get it."""
+        self._log.say(f"{name_of(entry)}: {text}")
         entry = self._host.registry.entry(entry.id) or entry
         if any(holder.role != "member" for holder in find_holders([entry])[entry.id]):
             return
+        due = self._countdowns[entry.id].latest_warning()
+        with contextlib.suppress(*FAILURES), self._host.open_grant(entry.id) as grant:
+            changes.warn_of_end(grant, due.at, due.reason == IDLE_TIMEOUT)
         for terminal in (self._host.sysroot / "dev/pts").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 if terminal.stat().st_uid != entry.uid:

@@ -66,6 +66,11 @@ class Countdown:
                 self.check_at = min(self.check_at, end_at)
         return None
 
+    def latest_warning(self) -> Due:
+        """With the time at which its notice runs out."""
+        due, warned_at = next(reversed(self._warned_at.items()))
+        return due._replace(at=warned_at + due.warning_seconds)
+
     def _dues(self, entry: Entry, content: Record) -> list[Due]:
         dues = []
         if content.time_limit_seconds:
