@@ -1,4 +1,4 @@
-"""An install of vgpu, this checkout or the released one, driven only through its commands."""
+"""An install of vgpu, this checkout or a release, driven only through its commands."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 from support import CHECKOUT, DEADLINE_SECONDS, lacking, need_program, wait_for
 from support.bench import SCRIPTS, Bench, Launcher, changed
 
-RELEASED_COMMIT = "4f081b1"
+RELEASES = FIRST_RELEASE, LATEST_RELEASE = "4f081b1", "86eeb23"
 RELEASED = Path(__file__).with_name("released")
 
 
@@ -87,11 +88,11 @@ def run(*command, cwd=None) -> None:
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 
 
-def released_source(folder: Path) -> Path:
+def released_source(folder: Path, commit: str = FIRST_RELEASE) -> Path:
     git = [need_program("git"), "-C", CHECKOUT]
-    if subprocess.run([*git, "cat-file", "-e", RELEASED_COMMIT], capture_output=True).returncode:
-        lacking(f"commit {RELEASED_COMMIT} in the checkout's history (git fetch --unshallow)")
-    run(*git, "archive", "--prefix=released/", f"--output={folder}/released.tar", RELEASED_COMMIT)
+    if subprocess.run([*git, "cat-file", "-e", commit], capture_output=True).returncode:
+        lacking(f"commit {commit} in the checkout's history (git fetch --unshallow)")
+    run(*git, "archive", "--prefix=released/", f"--output={folder}/released.tar", commit)
     run("tar", "-xf", "released.tar", cwd=folder)
     return folder / "released"
 
@@ -105,14 +106,22 @@ def build_shim(source: Path) -> Path:
 
 
 def build_wheel(source: Path) -> Path:
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", source / "dist", source)
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", source / "dist", source)
     (wheel,) = (source / "dist").glob("*.whl")
     return wheel
 
 
-def pip_install(venv: Path, *arguments) -> Path:
-    """Makes the virtual environment if need be, and returns the folder of its commands."""
+def pip_install(venv: Path, wheel: Path) -> Path:
+    """Makes the virtual environment if need be, and returns the folder of its commands.
+
+    It takes vgpu's dependencies from the tests' own environment, which is far quicker than installing them.
+    """
     if not venv.exists():
         run(sys.executable, "-m", "venv", "--without-pip", venv)
-    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", *arguments)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    (packages,) = venv.glob("lib/python*/site-packages")
+    borrowed = packages / "dependencies.pth"
+    borrowed.unlink(missing_ok=True)  # or pip would find the checkout's vgpu too
+    run(*pip, "install", "--no-compile", "--no-deps", "--force-reinstall", wheel)
+    borrowed.write_text(f"{sysconfig.get_path('purelib')}\n")
     return venv / "bin"

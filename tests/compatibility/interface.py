@@ -26,6 +26,7 @@ ROUTES = (
     "/none",
     *(f"/api/v1/{name}" for name in ("snapshot", "gpus", "slices", "timeline")),
 )
+_VARIABLE = r"(?:VGPU|HIP|LIBHIP|HSA|ROCR|ROCM|CUDA|GPU|AMD|SLURM)_[A-Z_]+"
 MANIFEST = """
 kind: Pod
 metadata: {name: serve}
@@ -81,6 +82,13 @@ def python_facts(install: Install):
     return install.output("python", "-I", Path(__file__).with_name("python_names.py")).splitlines()
 
 
+def variable_facts(*packages: Path) -> set[str]:
+    """The variables that the packages' code and libraries spell out. Other tests show what each one does."""
+    files = (path for package in packages for path in package.rglob("*") if path.suffix in (".py", ".so"))
+    text = "\0".join(path.read_text(errors="replace") for path in files)
+    return set(re.findall(rf"""(?<![A-Z_ ])({_VARIABLE})[\0"'=]""", text))
+
+
 def flag_facts(install: Install):
     listing = install.output("vgpu", "--help").partition("commands:\n")[2].partition("\n\n")[0]
     subcommands = [("vgpu", name) for name in re.findall(r"^  ([a-z-]+)", listing, re.MULTILINE)]
@@ -100,6 +108,11 @@ def exit_facts(install: Install):
     (install.bench.folder / "too-large.yaml").write_text(MANIFEST % 999999)
     for line in COMMAND_LINES.strip().splitlines():
         yield f"{line}: exits with {install.attempt(*shlex.split(line)).returncode}"
+    done = install.attempt(
+        "vgpu-run", "--dry-run", "--report-cus=card", VGPU_ADMIN_FILE=RELEASED / "admin.toml"
+    )
+    yield f"with admin.toml, vgpu-run --dry-run --report-cus=card: exits with {done.returncode}"
+    yield from (f"with admin.toml, a slice has {name}" for name in re.findall(r"(?m)^(\w+)=", done.stdout))
 
 
 def shape(value, path):
@@ -126,6 +139,9 @@ def command_output_facts(install: Install):
     yield from described("vgpu", "plan", "pods.yaml", "--json")
     yield from described("vgpu", "create", "web", "--gpus=2", "--memory=1G", "--cus=16", "--json")
     yield from described("vgpu", "container-args", "web", "--json")
+    yield from described(
+        "vgpu", "container-args", "web", "--compose", "--json", title="vgpu container-args --compose"
+    )
     yield from described("vgpu", "devices", "--json")
     yield from described("vgpu-run", "--dry-run", "--json", "--memory=1G", "--cus=16")
     yield from described("vgpu-run", "--slice=web", "--dry-run", "--json")

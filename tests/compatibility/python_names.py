@@ -24,7 +24,8 @@ def signature(function):
 
 def class_facts(name, kind):
     for base in kind.__mro__[1:-1]:
-        yield f"{name} is a {base.__name__}"
+        if not base.__name__.startswith(("_", "NamedTuple")):
+            yield f"{name} is a {base.__name__}"
     if kind.__name__ not in HANDLES:
         yield f"{name}{signature(kind if issubclass(kind, tuple) else kind.__init__)}"
     for member in dir(kind):
@@ -33,7 +34,7 @@ def class_facts(name, kind):
             continue
         if inspect.isfunction(value):
             yield f"{name}.{member}{signature(value)}"
-        elif isinstance(value, property):
+        elif isinstance(value, property) and member not in getattr(kind, "_fields", ()):
             yield f"{name}.{member} is a property"
 
 

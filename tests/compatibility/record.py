@@ -1,4 +1,4 @@
-"""Writes released/ from an install of the released commit. Run it as root, and only for a new release:
+"""Adds LATEST_RELEASE to released/, from an install of it. Run it as root, and only for a new release:
 
 PYTHONPATH=tests .venv/bin/python -m compatibility.record
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -14,8 +15,8 @@ import psutil
 
 from cli.commands import ALICE, become, public_client
 from compatibility import stored
-from compatibility.install import RELEASED, Install, pip_install, released_source
-from compatibility.interface import TOPICS, helm_facts, python_facts
+from compatibility.install import LATEST_RELEASE, RELEASED, Install, build_wheel, pip_install, released_source
+from compatibility.interface import TOPICS, helm_facts, python_facts, variable_facts
 from kubernetes_plugin import hami_model
 from support import wait_for
 from support.bench import Bench
@@ -33,7 +34,10 @@ def new_bench(spec, toolchain):
 
 
 def write_facts(topic, facts):
-    (RELEASED / f"{topic}.txt").write_text("".join(f"{fact}\n" for fact in sorted(set(facts))))
+    """Those of earlier releases stay."""
+    path = RELEASED / f"{topic}.txt"
+    earlier = path.read_text().splitlines() if path.exists() else []
+    path.write_text("".join(f"{fact}\n" for fact in sorted({*earlier, *facts})))
 
 
 def use(install, *options):
@@ -101,6 +105,11 @@ def record(source, scripts, toolchain):
         with new_bench(spec, toolchain) as bench:
             write_facts(topic, facts(Install(bench, scripts)))
     (packages,) = scripts.parent.glob("lib/python*/site-packages")
+    manual = "".join(page.read_text() for page in source.glob("docs/**/*.md"))
+    write_facts(
+        "variables",
+        variable_facts(packages / "vgpu", packages / "vgpu_shim") & set(re.findall(r"\w+", manual)),
+    )
     for name in ("root", "user", "hami", "stock"):
         with stored.machine_folder() as folder, new_bench("mi300x", toolchain) as bench:
             install = Install(
@@ -110,11 +119,11 @@ def record(source, scripts, toolchain):
                 fill_host(install, folder)
             else:
                 fill_node(install, folder, name)
-            stored.save(name, folder, scripts / "python", packages)
+            stored.save(LATEST_RELEASE, name, folder, scripts / "python", packages)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        source = released_source(Path(scratch))
-        scripts = pip_install(Path(scratch, "venv"), f"{source}[kubernetes]")
+        source = released_source(Path(scratch), LATEST_RELEASE)
+        scripts = pip_install(Path(scratch, "venv"), build_wheel(source))
         record(source, scripts, Toolchain(Path(scratch, "built")))

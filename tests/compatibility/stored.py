@@ -1,4 +1,4 @@
-"""State that the released commit wrote: how it is saved with no path of this machine, and put back."""
+"""State that a release wrote: how it is saved with no path of this machine, and put back."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def machine_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def save(name: str, folder: Path, python: Path, packages: Path) -> None:
+def save(release: str, name: str, folder: Path, python: Path, packages: Path) -> None:
     """Keeps the libraries' names and leaves out their content."""
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, "copy")
@@ -47,14 +47,15 @@ def save(name: str, folder: Path, python: Path, packages: Path) -> None:
         for library in copy.rglob("*.so"):
             if not library.is_symlink():
                 library.write_bytes(b"")
-        with tarfile.open(RELEASED / f"{name}.tar.xz", "w:xz") as archive:
+        (RELEASED / release).mkdir(exist_ok=True)
+        with tarfile.open(RELEASED / release / f"{name}.tar.xz", "w:xz") as archive:
             archive.add(copy, ".")
 
 
-def restore(name: str, folder: Path) -> None:
+def restore(release: str, name: str, folder: Path) -> None:
     """As after an upgrade in place: the saved install's paths lead to this checkout."""
     need_root()
-    _unpack(RELEASED / f"{name}.tar.xz", folder)
+    _unpack(RELEASED / release / f"{name}.tar.xz", folder)
     moves = {
         SAVED_FOLDER: str(folder),
         SAVED_PYTHON: sys.executable,
@@ -62,8 +63,9 @@ def restore(name: str, folder: Path) -> None:
         SAVED_PACKAGES: str(Path(vgpu.__file__).parents[1]),
     }
     _move(folder, moves)
-    for library in folder.glob(f"state/standing/lib-*/{vgpu_shim.LINK_NAME}"):
-        library.write_bytes(vgpu_shim.shim_path().read_bytes())
+    for pattern in (f"state/standing/lib-*/{vgpu_shim.LINK_NAME}", "state/shim-*.so"):
+        for library in folder.glob(pattern):
+            library.write_bytes(vgpu_shim.shim_path().read_bytes())
 
 
 def _unpack(path: Path, folder: Path) -> None:

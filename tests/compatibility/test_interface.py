@@ -1,12 +1,14 @@
-"""All that the released commit offered is still there. Additions pass; a removal or a change fails."""
+"""All that any release offered is still there. Additions pass; a removal or a change fails."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 
 import vgpu
+import vgpu_shim
 from compatibility.install import RELEASED, Install
-from compatibility.interface import TOPICS, helm_facts, python_facts
+from compatibility.interface import TOPICS, helm_facts, python_facts, variable_facts
 from support import CHECKOUT
 from support.client import GIB
 from vgpu.simulator import open_machine
@@ -86,6 +88,10 @@ def test_attributes_that_only_an_instance_has(tmp_path):
 def test_commands(make_bench, topic):
     spec, facts = TOPICS[topic]
     assert_kept(topic, facts(Install(make_bench(spec))))
+
+
+def test_variables():
+    assert_kept("variables", variable_facts(*(Path(module.__file__).parent for module in (vgpu, vgpu_shim))))
 
 
 def test_helm_chart():

@@ -1,4 +1,4 @@
-"""What the released commit stored opens whole, and works."""
+"""What each release stored opens whole, and works."""
 
 import csv
 import json
@@ -9,7 +9,7 @@ import pytest
 
 from cli.commands import ALICE, become, public_client
 from compatibility import stored
-from compatibility.install import Install
+from compatibility.install import FIRST_RELEASE, LATEST_RELEASE, Install
 from support import DEADLINE_SECONDS, need_module, need_program, unshare, wait_for
 from support.checks import assert_limited
 from support.client import GIB, MIB, OUT_OF_MEMORY
@@ -18,13 +18,16 @@ pytestmark = pytest.mark.driver_only
 
 BOOKED = ("gpu", "limit_bytes", "cu_list", "shares_cus")
 LEDGER = ("peak_bytes", "refusals")
+# Root's slices have another layout than a user's.
+USERS = ("root", "user")
+MOMENTS = ("upgraded", "rebooted")
 
 
 class Upgraded(Install):
-    """This checkout, on the saved state `name`. `seen` is what the released commit said of that state."""
+    """This checkout, on the saved state `name`. `seen` is what the release said of that state."""
 
-    def __init__(self, bench, folder, name):
-        stored.restore(name, folder)
+    def __init__(self, bench, folder, release, name):
+        stored.restore(release, name, folder)
         super().__init__(
             bench, prefix=become(ALICE) if name == "user" else (), VGPU_STATE_DIR=folder / "state"
         )
@@ -62,10 +65,19 @@ def folder():
         yield made
 
 
-@pytest.fixture(params=["root", "user"])
-def host(request, make_bench, folder):
-    """Root's slices have another layout than a user's."""
-    return Upgraded(make_bench("mi300x"), folder, request.param)
+@pytest.fixture
+def host(make_bench, folder, release, state, moment):
+    upgraded = Upgraded(make_bench("mi300x"), folder, release, state)
+    if moment == "rebooted":
+        stored.reboot(folder)
+    return upgraded
+
+
+def cases(states, moments=("upgraded",), *, latest):
+    """Every case for the first release. To save time, the latest gets only those that are named."""
+    first = (pytest.param(FIRST_RELEASE, state, moment) for state in states for moment in moments)
+    chosen = (pytest.param(LATEST_RELEASE, *case.split(), marks=pytest.mark.slow) for case in latest)
+    return pytest.mark.parametrize(("release", "state", "moment"), [*first, *chosen])
 
 
 def includes(now, before):
@@ -76,6 +88,7 @@ def includes(now, before):
     return now == (pytest.approx(before) if isinstance(before, float) else before)
 
 
+@cases(USERS, latest=["user upgraded"])
 def test_history_reads_the_same_and_goes_on(host):
     host.output("vgpu-run", "--name=later", "--memory=1G", "true")
     history = host.history()
@@ -89,12 +102,10 @@ def test_history_reads_the_same_and_goes_on(host):
     assert any(includes(row, old_row) for row in rows)
 
 
-@pytest.mark.parametrize("has_rebooted", [False, True], ids=["upgraded", "rebooted"])
+@cases(USERS, MOMENTS, latest=["user rebooted"])
 @pytest.mark.slow
-def test_standing_slice(host, has_rebooted):
-    if has_rebooted:
-        stored.reboot(host.folder)
-    before, now = host.assert_shows("web", BOOKED if has_rebooted else BOOKED + LEDGER)
+def test_standing_slice(host, moment):
+    before, now = host.assert_shows("web", BOOKED if moment == "rebooted" else BOOKED + LEDGER)
     assert now["created_at"] == before["created_at"]
     client = host.run_client("--slice=web")
     host.assert_confined(client, "web")
@@ -108,6 +119,7 @@ def test_standing_slice(host, has_rebooted):
     assert host.history()["web"]["started_at"] == before["created_at"]
 
 
+@cases(USERS, latest=["user upgraded"])
 def test_running_slice(host):
     """Its supervisor is gone, and one of its processes starts another."""
     client = host.client(**host.seen["variables"])
@@ -129,17 +141,16 @@ def spec_edits(host):
     return device["containerEdits"]
 
 
-@pytest.mark.parametrize("has_rebooted", [False, True], ids=["upgraded", "rebooted"])
+@cases(USERS, MOMENTS, latest=["root rebooted"])
 @pytest.mark.slow
-def test_container_made_from_an_old_cdi_spec(host, has_rebooted):
+def test_container_made_from_an_old_cdi_spec(host):
     """An engine keeps a container's variables and mounts, whatever becomes of the spec."""
     edits = spec_edits(host)
-    if has_rebooted:
-        stored.reboot(host.folder)
-    host.output("vgpu", "container-args", "boxed")
-    # The container keeps its shim, which crashes a program whose overdraft is smaller.
     (record,) = host.folder.glob("**/standing/boxed@*/record.json")
-    assert json.loads(record.read_text()).get("overdraft_bytes") is None
+    overdraft_bytes = json.loads(record.read_text()).get("overdraft_bytes")
+    host.output("vgpu", "container-args", "boxed")
+    # The container keeps its shim. The first release's crashes a program whose overdraft is smaller.
+    assert json.loads(record.read_text()).get("overdraft_bytes") == overdraft_bytes
     variables = dict(word.split("=", 1) for word in edits["env"])
     mounts = {mount["containerPath"]: mount["hostPath"] for mount in edits["mounts"]}
     client = host.container_client(variables, mounts)
@@ -152,8 +163,8 @@ def test_container_made_from_an_old_cdi_spec(host, has_rebooted):
 
 
 @pytest.mark.parametrize(("program", "status"), [("true", 0), ("busybox", 1)], ids=["glibc", "static"])
-def test_hook_that_an_old_cdi_spec_names(make_bench, folder, program, status):
-    host = Upgraded(make_bench("mi300x"), folder, "root")
+@cases(["root"], latest=["root upgraded"])
+def test_hook_that_an_old_cdi_spec_names(host, folder, program, status):
     (hook,) = spec_edits(host)["hooks"]
     (folder / "rootfs").mkdir()
     (folder / "rootfs/program").write_bytes(Path(need_program(program)).read_bytes())
@@ -166,24 +177,20 @@ def test_hook_that_an_old_cdi_spec_names(make_bench, folder, program, status):
     assert (done.returncode, "statically linked" in done.stderr) == (status, bool(status)), done.stderr
 
 
-@pytest.mark.parametrize("scheduler", ["hami", "stock"])
-@pytest.mark.parametrize("has_rebooted", [False, True], ids=["upgraded", "rebooted"])
+@cases(["hami", "stock"], MOMENTS, latest=["hami upgraded", "stock rebooted"])
 @pytest.mark.slow
-def test_pod_in_an_old_kubelet_checkpoint(make_bench, folder, scheduler, has_rebooted):
+def test_pod_in_an_old_kubelet_checkpoint(host, folder, state):
     need_module("kubernetes")
-    node = Upgraded(make_bench("mi300x"), folder, scheduler)
-    (name,) = node.seen["slices"]
-    if has_rebooted:
-        stored.reboot(folder)
-    with stored.device_plugin(node, folder, scheduler, [node.seen["pod"]]) as (api, kubelet):
+    (name,) = host.seen["slices"]
+    with stored.device_plugin(host, folder, state, [host.seen["pod"]]) as (api, kubelet):
         # The kubelet matches its checkpoint to the offer by these ids.
-        for resource, ids in node.seen["devices"].items():
+        for resource, ids in host.seen["devices"].items():
             assert kubelet.healthy(resource) == ids
-        node.assert_shows(name, BOOKED)
-        client = node.container_client(node.seen["variables"], node.seen["mounts"])
-        node.assert_confined(client, name)
+        host.assert_shows(name, BOOKED)
+        client = host.container_client(host.seen["variables"], host.seen["mounts"])
+        host.assert_confined(client, name)
         client.finish()
         with api.changing():
             api.pods.clear()
-        wait_for(lambda: name in node.history(), "the slice to end with its pod")
-    assert node.history()[name]["labels"]["pod"] == "serve"
+        wait_for(lambda: name in host.history(), "the slice to end with its pod")
+    assert host.history()[name]["labels"]["pod"] == "serve"

@@ -1,4 +1,4 @@
-"""The released commit starts work, pip upgrades it in place, and the two versions run side by side."""
+"""A release starts work, pip upgrades it in place, and the two versions run side by side."""
 
 import json
 import shutil
@@ -6,23 +6,23 @@ from pathlib import Path
 
 import pytest
 
-from compatibility.install import Install, build_wheel, pip_install, released_source
+from compatibility.install import FIRST_RELEASE, RELEASES, Install, build_wheel, pip_install, released_source
 from compatibility.interface import fetch
 from support import CHECKOUT, need_module, wait_for
 from support.client import GIB, MIB, OUT_OF_MEMORY
 
-pytestmark = [pytest.mark.slow, pytest.mark.driver_only]
+pytestmark = [pytest.mark.slow, pytest.mark.driver_only, pytest.mark.xdist_group("upgrade")]
 
 
-@pytest.fixture
-def wheels(tmp_path):
+@pytest.fixture(scope="module")
+def new_wheel(tmp_path_factory):
     need_module("build")
-    current = tmp_path / "current"
+    current = tmp_path_factory.mktemp("current")
     for name in ("csrc", "pyhooks", "shim"):
         shutil.copytree(CHECKOUT / name, current / name, ignore=shutil.ignore_patterns("*.so", "*.egg-info"))
     for file in filter(Path.is_file, CHECKOUT.glob("[!.]*")):
         shutil.copy(file, current)
-    return build_wheel(released_source(tmp_path)), build_wheel(current)
+    return build_wheel(current)
 
 
 def shim_inode(client):
@@ -46,9 +46,10 @@ def assert_share(bench, clients, limit_bytes):
             client.release()
 
 
-def test_upgrade_in_place(make_bench, wheels):
+@pytest.mark.parametrize("release", RELEASES)
+def test_upgrade_in_place(make_bench, tmp_path, new_wheel, release):
     bench = make_bench("mi300x")
-    old_wheel, new_wheel = wheels
+    old_wheel = build_wheel(released_source(tmp_path, release))
     upgraded = Install(bench, pip_install(bench.folder / "upgraded", old_wheel))
     # Another user's, or a second environment's, which nobody upgrades.
     old = Install(bench, pip_install(bench.folder / "old", old_wheel))
@@ -59,21 +60,24 @@ def test_upgrade_in_place(make_bench, wheels):
     old_trainer = upgraded.run_client("--name=train", "--memory=2G", "--cores=50", "--report")
     for client in (old_server, old_trainer):
         client.allocate(512 * MIB)
+    # A waiter of 86eeb23 imports more of its code later, so its own install must stay. The manual says so.
+    waiters_install = upgraded if release == FIRST_RELEASE else old
     with (
         upgraded.vgpud() as old_port,
-        upgraded.background(
+        waiters_install.background(
             "vgpu-run", "--name=old-waiter", "--cores=50", "--wait", "--", "true"
         ) as old_waiter,
     ):
         old_waiter.wait_for_log("waiting")
-        pip_install(bench.folder / "upgraded", "--upgrade", "--force-reinstall", new_wheel)
+        pip_install(bench.folder / "upgraded", new_wheel)
 
         # Processes of both versions share each slice's budget.
         new_server = upgraded.run_client("--slice=web")
         new_trainer = old_trainer.fork()
         new_trainer.exec()
         assert shim_inode(new_server) != shim_inode(old_server)
-        assert shim_inode(new_trainer) != shim_inode(old_trainer)
+        # Later releases give a slice a copy of the shim, which the upgrade leaves alone.
+        assert (shim_inode(new_trainer) != shim_inode(old_trainer)) == (release == FIRST_RELEASE)
         assert_share(bench, [old_server, new_server], 2 * GIB)
         assert_share(bench, [old_trainer, new_trainer], 2 * GIB)
 
