@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
-from support import lacking
+from support import lacking, new_public_folder
 from support.toolchain import Toolchain
 
 if TYPE_CHECKING:
@@ -110,9 +109,7 @@ def make_bench(
     def make(spec: str | None = None, count: int = 1, clock: bool = False) -> Bench:
         if spec is None and not request.config.getoption("--hardware"):
             spec = f"{'mi300x' if rocm.version >= (6,) else 'mi210'}:{count}{'+clock' * clock}"
-        # Not in tmp_path, whose parents other users cannot enter.
-        folder = Path(tempfile.mkdtemp(prefix="vgpu-test-"))
-        folder.chmod(0o755)
+        folder = new_public_folder()
         benches.append(Bench(spec, rocm, toolchain, folder))
         return benches[-1]
 
@@ -125,6 +122,20 @@ def make_bench(
 def bench(make_bench: Callable[..., Bench]) -> Bench:
     """One MI300X; an MI210 before ROCm 6; the real machine with --hardware."""
     return make_bench()
+
+
+@pytest.fixture
+def alice(bench: Bench) -> Launcher:
+    from cli.commands import ALICE, User
+
+    return User(bench, ALICE)
+
+
+@pytest.fixture
+def bob(bench: Bench) -> Launcher:
+    from cli.commands import BOB, User
+
+    return User(bench, BOB)
 
 
 @pytest.fixture

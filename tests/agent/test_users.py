@@ -6,23 +6,13 @@ import subprocess
 import pytest
 
 from agent.programs import ALL, FIRST, FOURTH, SECOND, TERMINATED, THIRD, Program, borrower
-from cli.commands import ALICE, BOB, VGPU, User, assert_refused, become
+from cli.commands import ALICE, VGPU, assert_refused, become
 from support import CHECKOUT, DEADLINE_SECONDS, need_program, need_root
 from support.client import GIB, OUT_OF_MEMORY
 
 UNIT = CHECKOUT / "deploy/systemd/vgpu-agent.service"
 
 pytestmark = pytest.mark.driver_only
-
-
-@pytest.fixture
-def alice(bench):
-    return User(bench, ALICE)
-
-
-@pytest.fixture
-def bob(bench):
-    return User(bench, BOB)
 
 
 @pytest.fixture

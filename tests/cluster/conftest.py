@@ -1,19 +1,16 @@
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-
 import pytest
 
 from cluster.rig import Rig
+from support import new_public_folder
 from support.bench import Bench
 
 
 @pytest.fixture(scope="session")
 def cluster(rocm, toolchain):
     """One serves every module, since it is slow to start."""
-    folder = Path(tempfile.mkdtemp(prefix="vgpu-test-"))
-    folder.chmod(0o755)
+    folder = new_public_folder()
     bench = Bench("mi300x:2", rocm, toolchain, folder)
     try:
         rig = Rig(bench)

@@ -18,7 +18,7 @@ from compatibility import stored
 from compatibility.install import LATEST_RELEASE, RELEASED, Install, build_wheel, pip_install, released_source
 from compatibility.interface import TOPICS, helm_facts, python_facts, variable_facts
 from kubernetes_plugin import hami_model
-from support import wait_for
+from support import new_public_folder, wait_for
 from support.bench import Bench
 from support.client import GIB, MIB
 from support.toolchain import Toolchain
@@ -27,8 +27,7 @@ from vgpu.simulator.runtime import find_runtime
 
 @contextlib.contextmanager
 def new_bench(spec, toolchain):
-    folder = Path(tempfile.mkdtemp(prefix="vgpu-test-"))
-    folder.chmod(0o755)
+    folder = new_public_folder()
     with contextlib.closing(Bench(spec, find_runtime(), toolchain, folder)) as bench:
         yield bench
 

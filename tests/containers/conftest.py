@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from containers.engine import Engine, Station
+from support import new_public_folder
 
 
 @pytest.fixture(scope="package")
 def engine(toolchain, rocm):
-    # Not in tmp_path, whose parents other users cannot enter.
-    folder = Path(tempfile.mkdtemp(prefix="vgpu-podman-"))
-    folder.chmod(0o755)
+    folder = new_public_folder()
     try:
         with Engine(folder, toolchain, rocm) as started:
             yield started

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
-from support import need_prefix, need_program, podman
+from support import need_prefix, need_program, new_public_folder, podman
 from support.bench import Bench
 from support.client import Client
 from support.images import CLIENT, Image
@@ -77,8 +76,7 @@ class Station:
 
     def __init__(self, engine: Engine, spec: str) -> None:
         self.engine = engine
-        folder = Path(tempfile.mkdtemp(prefix="bench-", dir=engine.folder))
-        folder.chmod(0o755)
+        folder = new_public_folder(engine.folder)
         self.bench = Bench(spec, engine.runtime, engine.toolchain, folder)
         self.environment = {
             name: value for name, value in self.bench.command_environment.items() if name.startswith("VGPU_")

@@ -2,14 +2,13 @@
 
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from cli.commands import ALICE, assert_refused, booked
 from containers.engine import MUSL_LOADER, Station
-from support import hip, need_prefix, need_program, wait_for
+from support import hip, need_prefix, need_program, new_public_folder, wait_for
 from support.checks import assert_limited
 from support.client import GIB, MIB
 from support.images import CLIENT, Image
@@ -58,8 +57,7 @@ class Site(Sandbox):
 
 @pytest.fixture(scope="module")
 def site(toolchain, rocm):
-    folder = Path(tempfile.mkdtemp(prefix="vgpu-apptainer-"))
-    folder.chmod(0o755)
+    folder = new_public_folder()
     try:
         with Site(folder, toolchain, rocm) as started:
             yield started

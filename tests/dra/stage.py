@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import json
-import threading
 import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
 
-import vgpu_shim
 from dra.manifests import DRIVER
-from kubernetes_plugin.api_server import NODE_NAME, ApiServer, _Handler
+from kubernetes_plugin.api_server import NODE_NAME, _Handler
+from kubernetes_plugin.node_stage import NodeStage
 from support import DEADLINE_SECONDS, wait_for
-from vgpu.host import open_host
-from vgpu.kubernetes.cluster import connect
 from vgpu.kubernetes.dra import api_pb2
 from vgpu.kubernetes.dra.loop import Driver
 from vgpu.kubernetes.dra.node import Node
@@ -68,35 +65,24 @@ class _ResourceHandler(_Handler):
             self._reply(200, self.server.slices.pop(self.path.rpartition("/")[2]))
 
 
-class Stage:
+class Stage(NodeStage):
     def __init__(self, folder: Path, spec: str):
-        self.folder = folder
-        self.spec = spec
-        self.environ = {
-            "VGPU_STATE_DIR": str(folder / "state"),
-            "VGPU_ADMIN_FILE": str(folder / "admin.toml"),
-        }
-        (folder / "admin.toml").touch()
+        super().__init__(folder, spec)
         (folder / "plugins_registry").mkdir()
-        self.api = ApiServer()
         self.api.RequestHandlerClass = _ResourceHandler
         self.api.slices, self.api.claims, self.api.has_gate = {}, {}, True
         self.api.release = "v1.36.0"
         self.api.node["metadata"]["uid"] = "the-node"
-        self.kubeconfig = self.api.write_kubeconfig(folder / "kubeconfig")
         self.driver = self._channel = None
 
     @property
-    def host(self):
-        return open_host(self.spec, self.environ)
+    def gpus(self):
+        return self.host.gpus()
 
     def start(self, **bounds):
         self.stop()
-        cluster = connect(NODE_NAME, str(self.kubeconfig))
-        node = Node(lambda: self.host, cluster, self.folder, self.folder / "cdi", Bounds(**bounds))
-        self.driver = Driver(node, self.folder)
-        self._thread = threading.Thread(target=self.driver.run)
-        self._thread.start()
+        node = Node(lambda: self.host, self.connect(), self.folder, self.folder / "cdi", Bounds(**bounds))
+        self.driver = self.run_in_thread(Driver(node, self.folder))
         self.register()
         return self
 
@@ -114,13 +100,7 @@ class Stage:
     def stop(self):
         if self._channel:
             self._channel.close()
-        if self.driver:
-            self.driver.stopping.set()
-            self._thread.join()
-
-    def close(self):
-        self.stop()
-        self.api.close()
+        super().stop()
 
     def devices(self):
         slices = list(self.api.slices.values())
@@ -202,29 +182,12 @@ class Stage:
         return next(filter(Path.exists, paths), None)
 
     def shares(self, claim):
-        """From its grant: each GPU's index on the node, MiB, and CUs."""
-        try:
-            with open(self.grant_path(claim) or "", "rb") as file:
-                grant = vgpu_shim.read_grant(file.fileno())
-        except FileNotFoundError:
-            return None
-        indices = {gpu.gpu_id: gpu.index for gpu in self.host.gpus()}
-        return [
-            (indices.get(one.gpu_id), one.limit_bytes >> 20, vgpu_shim.format_cu_list(one.cus or ()))
-            for one in grant.gpus
-        ]
+        with contextlib.suppress(FileNotFoundError):
+            return self.shares_in(self.grant_path(claim) or "")
+        return None
 
-    def records(self):
-        return [entry.record for entry in self.host.registry.live_entries() if entry.record]
-
-    def wait_for_event(self, pod, reason):
-        def messages():
-            events = list(self.api.events.values())
-            return [
-                e["message"] for e in events if (e["involvedObject"]["name"], e["reason"]) == (pod, reason)
-            ]
-
-        return wait_for(messages, f"{reason} on {pod}")[0]
+    def event_message(self, pod_name, reason):
+        return self.wait_for_event({"metadata": {"uid": pod_name}}, reason)["message"]
 
     def _call(self, method, request, reply):
         call = self._channel.unary_unary(f"/{method}", type(request).SerializeToString, reply.FromString)

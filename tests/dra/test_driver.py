@@ -77,7 +77,7 @@ def test_parameters_set_the_terms_within_the_bounds(make_stage):
     (own,) = record.allocations
     assert (own.max_memory_bytes, own.max_cus, record.priority) == (8 * GIB, 152, "high")
     assert (record.lends_cores, record.lends_memory) == (True, False)
-    message = stage.wait_for_event("web", "GpuTermsNotMet")
+    message = stage.event_message("web", "GpuTermsNotMet")
     assert "this cluster allows at most 50; no agent is running" in message
 
     idle = stage.run("idle", (0, "1Gi", 8), config=[opaque({"best-effort": True})])
@@ -117,7 +117,7 @@ def test_a_claim_that_cannot_be_served_is_refused_with_the_reason_and_leaves_not
     stage.prepare(claim)  # for the sake of its other pod
     stage.add_pod("modest", "second")
     stage.prepare(second)
-    assert "only one slice" in stage.wait_for_event("greedy", "GpuSliceRefused")
+    assert "only one slice" in stage.event_message("greedy", "GpuSliceRefused")
 
 
 def test_the_capacity_is_what_the_host_leaves(stage):
@@ -226,7 +226,7 @@ def test_without_the_gate_it_says_so_and_offers_only_whole_gpus(make_stage, capl
     stage.start().wait_for_capacities(WHOLE)
     assert caplog.text.count("switch on the feature gate DRAConsumableCapacity") == 1
     assert stage.shares(stage.run("job", (0,))) == [(1, 195584, "")]
-    assert "DRAConsumableCapacity" in stage.wait_for_event("job", "GpuNotShared")
+    assert "DRAConsumableCapacity" in stage.event_message("job", "GpuNotShared")
 
     stage.api.has_gate = True
     stage.wait_for_capacities((194560, 296), WHOLE)
@@ -257,7 +257,7 @@ def test_after_a_switch_of_modes_no_claim_lands_on_a_partition_of_the_same_id(ma
     stage.wait_for_capacities(WHOLE, *[(23808, 38)] * 8)
     wait_for(lambda: stage.cdi_spec(old) is None, "its spec to be withdrawn")
     assert stage.health()[half] is False
-    assert "other partitions now" in stage.wait_for_event("old", "GpuSliceRefused")
+    assert "other partitions now" in stage.event_message("old", "GpuSliceRefused")
     assert "is gone" in refusal(stage, late)
     new = stage.run("new", (1, "23808Mi", 38))
     assert stage.shares(new) == [(1, 23808, "")]

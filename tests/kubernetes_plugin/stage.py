@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-import threading
 import uuid
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +11,10 @@ from typing import NamedTuple
 import grpc
 import pytest
 
-import vgpu_shim
 from kubernetes_plugin import hami_model
-from kubernetes_plugin.api_server import NODE_NAME, ApiServer
 from kubernetes_plugin.kubelet import Kubelet
+from kubernetes_plugin.node_stage import NodeStage
 from support import wait_for
-from vgpu.host import open_host
-from vgpu.kubernetes.cluster import connect
 from vgpu.kubernetes.deviceplugin.hami.mode import HamiMode
 from vgpu.kubernetes.deviceplugin.layouts import read_layouts
 from vgpu.kubernetes.deviceplugin.loop import Plugin
@@ -39,47 +35,29 @@ class Given(NamedTuple):
     """From its grant: the GPU's index on the node, MiB, and CUs."""
 
 
-class Stage:
+class Stage(NodeStage):
     def __init__(self, folder: Path, spec: str):
-        self.folder = folder
-        self.spec = spec
-        self.environ = {
-            "VGPU_STATE_DIR": str(folder / "state"),
-            "VGPU_ADMIN_FILE": str(folder / "admin.toml"),
-        }
-        (folder / "admin.toml").touch()
-        self.host = open_host(spec, self.environ)
+        super().__init__(folder, spec)
         self.gpus = self.host.gpus()
-        self.api = ApiServer()
-        self.kubeconfig = self.api.write_kubeconfig(folder / "kubeconfig")
         self.kubelet = Kubelet(folder)
         self.plugin = None
 
     def start(self, layouts=None, **bounds):
         self.stop()
-        cluster = connect(NODE_NAME, str(self.kubeconfig))
-        node = Node(lambda: open_host(self.spec, self.environ), cluster, self.folder, Bounds(**bounds))
+        node = Node(lambda: self.host, self.connect(), self.folder, Bounds(**bounds))
         if layouts:
             (self.folder / "layouts.yaml").write_text(layouts)
             mode = StockMode(node, read_layouts(str(self.folder / "layouts.yaml")))
         else:
             mode = HamiMode(node, self.kubelet.pod_resources)
         self.kubelet.devices = {}
-        self.plugin = Plugin(node, mode, self.folder)
-        self._thread = threading.Thread(target=self.plugin.run)
-        self._thread.start()
+        self.plugin = self.run_in_thread(Plugin(node, mode, self.folder))
         wait_for(lambda: len(self.kubelet.devices) == len(mode.endpoints), "the plugin to register")
         return self
 
-    def stop(self):
-        if self.plugin:
-            self.plugin.stopping.set()
-            self._thread.join()
-
     def close(self):
-        self.stop()
+        super().close()
         self.kubelet.stop()
-        self.api.close()
 
     @property
     def lock(self):
@@ -120,17 +98,8 @@ class Stage:
             dict(answer.variables),
             [device.container_path for device in answer.devices],
             grant_path,
-            self.shares(grant_path),
+            self.shares_in(grant_path),
         )
-
-    def shares(self, grant_path):
-        with grant_path.open("rb") as file:
-            grant = vgpu_shim.read_grant(file.fileno())
-        indices = {gpu.gpu_id: gpu.index for gpu in self.gpus}
-        return [
-            (indices[g.gpu_id], g.limit_bytes >> 20, vgpu_shim.format_cu_list(g.cus or ()))
-            for g in grant.gpus
-        ]
 
     def reboot(self):
         """The registry is in memory, and the kubelet's checkpoint is on disk."""
@@ -168,19 +137,9 @@ class Stage:
         entries = (entry for entry in self.host.registry.live_entries() if entry.record)
         return next((entry for entry in entries if entry.record.labels.get("pod") == pod), None)
 
-    def wait_for_event(self, pod, reason):
-        def find():
-            wanted = (pod["metadata"]["uid"], reason)
-            events = list(self.api.events.values())
-            return next((e for e in events if (e["involvedObject"]["uid"], e["reason"]) == wanted), None)
-
-        return wait_for(find, f"the event {reason}")
-
     def owners(self):
-        records = [entry.record for entry in self.host.registry.live_entries() if entry.record]
-        return sorted(
-            "/".join(r.labels.get(key, "?") for key in ("namespace", "pod", "container")) for r in records
-        )
+        keys = ("namespace", "pod", "container")
+        return sorted("/".join(record.labels.get(key, "?") for key in keys) for record in self.records())
 
     def wait_for_owners(self, *owners):
         wait_for(lambda: self.owners() == sorted(owners), f"the slices to be those of {owners}")

@@ -46,7 +46,7 @@ def test_slices_are_back_after_a_reboot_before_anything_is_offered(stage):
     stage.delete("ends-unseen")
     given.grant_path.with_name("ledger").mkdir(parents=True)  # as containerd does with a missing mount
     stage.start()
-    assert stage.shares(given.grant_path) == given.shares == [(1, 2048, "0-75"), (0, 2048, "76-151")]
+    assert stage.shares_in(given.grant_path) == given.shares == [(1, 2048, "0-75"), (0, 2048, "76-151")]
     assert given.grant_path.with_name("ledger").is_file()
     assert stage.owners() == ["team/pod/app"]
     assert stage.run("new", container(memory_mib=1024, cores=50)).shares == [(0, 1024, "152-303")]
@@ -71,7 +71,7 @@ def test_an_init_container_that_runs_again_gets_its_slice_back_once_it_is_free(s
 
     stage.delete("other")
     wait_for(warm.grant_path.exists, "the grant to come back")
-    assert stage.shares(warm.grant_path) == warm.shares
+    assert stage.shares_in(warm.grant_path) == warm.shares
     stage.set_status(pod, conditions=[])
     stage.finish_init(pod, "warm")
     wait_for(lambda: len(read_accounts(stage.host.registry.state).slices) == 3, "a record of each run")

@@ -61,7 +61,7 @@ def test_slices_are_back_after_a_reboot_and_still_count_as_their_slots(stage):
     given = take(stage, stage.add_pod("pod", APP), 1, 2)
     stage.reboot()
     stage.start(QUARTERS)
-    assert stage.shares(given.grant_path) == given.shares
+    assert stage.shares_in(given.grant_path) == given.shares
     assert (stage.owners(), len(stage.kubelet.healthy(QUARTER))) == (["team/pod/app"], 8)
 
 

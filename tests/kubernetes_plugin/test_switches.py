@@ -45,11 +45,11 @@ def test_layouts_are_cut_anew_and_a_checkpoint_waits_for_its_mode(make_stage, ca
     stage.reboot()
     stage.start(HALVES)
     assert "whose card is now in another partition mode" in caplog.text
-    assert (old.grant_path.exists(), stage.shares(new.grant_path)) == (False, new.shares)
+    assert (old.grant_path.exists(), stage.shares_in(new.grant_path)) == (False, new.shares)
 
     switch(stage, 1, "DPX")
     wait_for(old.grant_path.exists, "the old grant to come back")
-    assert stage.shares(old.grant_path) == [(2, 1024, "0-75")]
+    assert stage.shares_in(old.grant_path) == [(2, 1024, "0-75")]
     wait_for(lambda: set(stage.kubelet.healthy(HALF)) == set(old_ids))
 
 

@@ -12,7 +12,6 @@ from cli.commands import (
     BOB,
     VGPU,
     VGPU_RUN,
-    User,
     assert_refused,
     become,
     booked,
@@ -25,16 +24,6 @@ from cli.commands import (
 from support import need_root, unshare
 from support.bench import Launcher
 from support.client import GIB, OUT_OF_MEMORY
-
-
-@pytest.fixture
-def alice(bench):
-    return User(bench, ALICE)
-
-
-@pytest.fixture
-def bob(bench):
-    return User(bench, BOB)
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,13 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 DEADLINE_SECONDS = 60.0
 
 _T = TypeVar("_T")
+
+
+def new_public_folder(parent: Path | None = None) -> Path:
+    """One that every user can enter, unlike tmp_path. The caller removes it."""
+    folder = Path(tempfile.mkdtemp(prefix="vgpu-test-", dir=parent))
+    folder.chmod(0o755)
+    return folder
 
 
 def lacking(what: str) -> NoReturn:
