@@ -82,7 +82,7 @@ struct vgpu_grant {
     uint64_t mask_variable_hash;     /* of HSA_CU_MASK */
     uint64_t agent_seen_at_ns;       /* by the wall clock, which containers share. See VGPU_LOAN_NS */
     uint64_t recall_ns;              /* the longest that the agent takes to get lent memory back */
-    uint64_t warned_end_ns;          /* an end by a time limit, of which each GPU process is to warn. Changes in place */
+    uint64_t warned_end_ns;          /* an end by a time limit, of which each GPU process warns. Changes in place */
     uint64_t is_idle_end;            /* whether GPU work would put that end off */
     uint64_t reserved[20];
     char name[256];

@@ -286,6 +286,8 @@ def test_a_login_that_has_all_of_the_cap_gives_up_what_it_does_not_use_for_a_whi
     assert 26 <= int(done.stdout) < 32
     assert login.memory_info()[1] == 4 * GIB
     login.allocate(2 * GIB)
+    assert login.try_allocate(2 * GIB) == OUT_OF_MEMORY
+    assert "start it with vgpu-run --memory 6G" in login.stderr
 
 
 @pytest.fixture(scope="module")
@@ -431,7 +433,10 @@ def test_ps_names_an_escape_and_doctor_a_way_in_that_is_open(machine):
         client.allocate(5 * GIB, machine.bench.open_driver(client))
     (line,) = [line for line in machine.vgpu("ps").stderr.splitlines() if "escaped" in line]
     assert "alice" in line
-    assert "every ordinary user is limited" in machine.vgpu("doctor").stdout
+    set_rules(machine, '[each_user]\nmemory = "16G"\nmax_memory = "40G"\n')
+    said = machine.vgpu("doctor").stdout
+    assert "every ordinary user is limited" in said
+    assert re.search(r"refused after 2\d\d(\.\d+)? MiB", said)
     machine.path("/etc/pam.d/crond").write_text("auth required pam_env.so\n")
     machine.path("/etc/vgpu/admin.toml").chmod(0o600)
     said = machine.vgpu("doctor").stdout

@@ -52,6 +52,9 @@ static void describe_fix(const struct refusal *refusal, const struct vgpu_refusa
         vgpu_text_format(text, "use less, or give the container %lu %siB of GPU memory", amount, unit);
     else if (is_own_limit || !slice_name(refusal->depth))
         vgpu_text_format(text, "use less, or start with " LIMIT_VARIABLE "=%lu%s", amount, unit);
+    else if (slices.is_login) /* it ends with the program, so there may be nothing left to resize */
+        vgpu_text_format(text, "use less, or start it with vgpu-run --memory %lu%s if the admin allows that", amount,
+                         unit);
     else
         vgpu_text_format(text, "use less, or run: vgpu resize %q --%smemory %lu%s", slice_name(refusal->depth),
                          is_at_ceiling(refusal) ? "max-" : "", amount, unit);

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 import vgpu_shim
 from vgpu.base import files
-from vgpu.base.units import WHOLE, format_count, format_size
+from vgpu.base.units import WHOLE, Share, format_count, format_size
 from vgpu.base.users import find_uid, user_name
 from vgpu.containers import install, selinux
 from vgpu.diagnosis.probe import probe
@@ -314,7 +314,9 @@ def _trial(host: Host) -> Result:
 
 def _book_trial(host: Host) -> Lease:
     description = book.Description(command="doctor")
+    # With the admin's default ceiling it would borrow, and never be refused.
+    request = parse_request(memory=_TRIAL_MEMORY, max_memory=_TRIAL_MEMORY)
     try:
-        return book.book(host, parse_request(memory=_TRIAL_MEMORY, cores=1), description)
+        return book.book(host, request._replace(cores=Share(1)), description)
     except NoRoomError:
-        return book.book(host, parse_request(memory=_TRIAL_MEMORY), description)
+        return book.book(host, request, description)
