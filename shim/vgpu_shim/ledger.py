@@ -115,6 +115,19 @@ class Usage(NamedTuple):
     recent_refusals: tuple[Refusal, ...]
 
 
+class TickSummary(NamedTuple):
+    """A slice's work on one GPU."""
+
+    has_processes: bool
+    has_all_ticks: bool
+    has_any_tick: bool
+    """Fresh ones, among the processes that have opened the GPU."""
+    has_request: bool
+    """An allocation is waiting."""
+    active_at_ns: int
+    """When a process last had work on the GPU, or joined the slice."""
+
+
 class EnvironmentGrant(NamedTuple):
     """What a bare environment granted, on the GPUs that its processes have opened, in their own order."""
 
@@ -196,6 +209,15 @@ def read_ledger(ledger_fd: int, gpu_ids: Container[int] | None = None) -> Usage:
         if e.at_ns
     )
     return Usage(gpus, tuple(process for _, _, process in live), tuple(refusals))
+
+
+def read_tick_summary(ledger_fd: int, gpu_id: int) -> TickSummary:
+    """Far quicker than `read_ledger`, and raises as that does."""
+    found = ffi.new("struct vgpu_tick_summary *")
+    checked(lib.vgpu_ticks_summarize(ledger_fd, gpu_id, found), _ACTION)
+    return TickSummary(
+        found.has_processes, found.has_all_ticks, found.has_any_tick, found.has_request, found.active_at_ns
+    )
 
 
 def read_environment_grant(ledger_fd: int) -> EnvironmentGrant | None:

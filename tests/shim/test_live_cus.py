@@ -89,7 +89,7 @@ def test_a_streams_own_mask_keeps_its_meaning_and_gets_no_loan(bench):
 
 
 @pytest.mark.core
-def test_a_loan_is_noted_is_rung_back_and_lapses_by_itself(bench):
+def test_a_loan_is_noted_without_waking_the_agent_and_lapses_by_itself(bench):
     grant = LiveGrant(bench.make_slice(GIB, FIRST)).make_elastic().set(borrowed_cus=bits(SECOND))
     client = grant.held.client()
     hip.stream(client)
@@ -99,7 +99,7 @@ def test_a_loan_is_noted_is_rung_back_and_lapses_by_itself(bench):
     with grant.bell() as has_rung:
         grant.renew().set(borrowed_cus=bits(THIRD))
         wait_for_note(grant, client, FIRST | THIRD)
-        wait_for(has_rung, "the bell")
+        assert not has_rung()
     assert {queue.mask for queue in queues(bench)} == {FIRST | THIRD}
     grant.renew(0.1)
     wait_for_note(grant, client, FIRST)

@@ -103,10 +103,7 @@ void follow_note_cus(struct gpu *gpu)
             cus = vgpu_mask_union(&cus, &queue->cus);
     if (gpu->compute.has_unmaskable_queue)
         cus = vgpu_mask_first(gpu->node.geometry.cu_count);
-    bool has_let_go = !vgpu_mask_contains(&cus, &gpu->compute.noted_cus);
     notes_set_cus(gpu, &cus);
-    if (has_let_go)
-        notes_ring(gpu);
 }
 
 void follow_let_go(struct gpu *gpu)

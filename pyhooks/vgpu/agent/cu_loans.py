@@ -6,12 +6,12 @@ import contextlib
 import math
 import os
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 
 from vgpu.agent import cu_policy, cu_sets
 from vgpu.agent.cu_policy import Borrower, CuState, Holder
-from vgpu.agent.host import FAILURES, AgentHost, is_served
+from vgpu.agent.host import FAILURES, AgentHost
 from vgpu.agent.log import Log
 from vgpu.agent.rate_limit import RateLimit
 from vgpu.agent.slice_state import SliceOnGpu, SliceState
@@ -24,14 +24,16 @@ from vgpu_shim import changes
 
 # On Instinct cards each mask change stalls every tenant. A recall counts, but is never held back.
 CHANGES_PER_SECOND = 8
-_FEWEST_CHANGES = 2  # one slice gives, and another takes
+# CUs are divided only once so many changes are allowed, so a busy GPU gets few divisions that each do more.
+_FEWEST_CHANGES = CHANGES_PER_SECOND // 2
 _RETRY_SECONDS = 0.1
 _SLICES_PER_CPU_LIMIT = 100  # more slices get more of the agent's time, or some GPUs would never have a turn
 _WHOLE = 10_000  # a user's cap counts in these parts of a GPU, as in placement/quotas.py
 
 
 class _GpuSlices:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.id = name
         self.parts: dict[str, SliceOnGpu] = {}
         self.lent_mask = 0
         self.lend_at = math.inf
@@ -42,38 +44,43 @@ class CuLoans:
     def __init__(self, host: AgentHost, log: Log) -> None:
         self._host = host
         self._log = log
-        self._by_gpu: defaultdict[str, _GpuSlices] = defaultdict(_GpuSlices)
+        self._by_gpu: dict[str, _GpuSlices] = {}
         self._to_recall: set[_GpuSlices] = set()
         self._cpu_limit = RateLimit(most=0.1, per_second=0.02)
         self.unread_ids: set[str] = set()
         """Slices whose records could not be read. Any CU may be theirs, so nothing more is lent."""
-
-    @property
-    def due_at(self) -> float:
-        return min((here.lend_at for here in self._by_gpu.values()), default=math.inf)
+        self.due_at = math.inf
+        """When `lend_next` has work."""
 
     def note_booking(self, state: SliceState) -> None:
         for here in self._by_gpu.values():
             if here.parts.pop(state.id, None):
                 self._schedule(here)
         for gpu, part in state.parts.items():
-            self._by_gpu[gpu].parts[state.id] = part
+            self._by_gpu.setdefault(gpu, _GpuSlices(gpu)).parts[state.id] = part
             part.set_loan(part.allocation.borrowed_cu_mask)
-            self.note_change(part)
+            self._note_change(part)
 
     def note_loan(self, part: SliceOnGpu, loan_mask: int) -> None:
         """What its grant says, which may not be what the agent last wrote."""
         if loan_mask != part.loan_mask:
             part.set_loan(loan_mask)
-            self.note_change(part)
+            self._note_change(part)
 
-    def note_change(self, part: SliceOnGpu) -> None:
-        """It has woken, gone idle, or has another booking or loan."""
+    def note_activity(self, part: SliceOnGpu) -> None:
+        """It has woken, or gone idle."""
         here = self._by_gpu[part.allocation.gpu.id]
-        here.lent_mask |= part.loan_mask
-        if part.loan_mask or (not part.is_offered and part.allocation.held_cu_mask & here.lent_mask):
+        if not part.is_offered and part.held_mask & here.lent_mask:
             self._to_recall.add(here)
         self._schedule(here)
+
+    def _note_change(self, part: SliceOnGpu) -> None:
+        """It has another booking or loan."""
+        if part.loan_mask:
+            here = self._by_gpu[part.allocation.gpu.id]
+            here.lent_mask |= part.loan_mask
+            self._to_recall.add(here)
+        self.note_activity(part)
 
     def note_new_rules(self) -> None:
         for here in self._by_gpu.values():
@@ -94,10 +101,11 @@ class CuLoans:
 
     def lend_next(self) -> None:
         """Divides the idle CUs of one GPU, if any is due."""
-        here = min(self._by_gpu.values(), key=lambda here: here.lend_at, default=None)
-        if here is None or here.lend_at > time.monotonic():
+        if self.due_at > time.monotonic():
             return
+        here = min(self._by_gpu.values(), key=lambda here: here.lend_at)
         here.lend_at = math.inf
+        self.due_at = min(one.lend_at for one in self._by_gpu.values())
         if self.unread_ids or not any(part.wants_cus for part in here.parts.values()):
             return
         if here.change_limit.left() < _FEWEST_CHANGES or self._cpu_limit.left() < 0:
@@ -117,7 +125,7 @@ class CuLoans:
         """Another user's agent lends unbooked CUs too. If both lend one at once, a scan undoes that."""
         for part in here.parts.values():
             entry = part.slice.entry
-            if part.may_borrow_cus and entry and not entry.is_ours_to_change:
+            if not part.is_ours and part.may_borrow_cus and entry:
                 entry = self._host.registry.entry(entry.id)
                 found = (
                     one for one in (entry.allocations if entry else ()) if one.gpu == part.allocation.gpu
@@ -139,32 +147,28 @@ class CuLoans:
             seconds, here.change_limit.seconds_until(_FEWEST_CHANGES), self._cpu_limit.seconds_until()
         )
         here.lend_at = min(here.lend_at, time.monotonic() + seconds)
+        self.due_at = min(self.due_at, here.lend_at)
 
     def _state(self, here: _GpuSlices, with_all_borrowers: bool) -> CuState | None:
-        """The policy's input. None if the GPU has no slices, or has gone."""
-        ids = {part.allocation.gpu.id for part in here.parts.values()}
-        gpu = next((gpu for gpu in self._host.gpus() if gpu.id in ids), None)
+        """The policy's input. None if the GPU has gone."""
+        gpu = next((gpu for gpu in self._host.gpus() if gpu.id == here.id), None)
         if gpu is None or not gpu.cus:
             return None
-        holders, borrowers = [] if self._host.may_lend(gpu) else [Holder(gpu.all_cus_mask)], []
+        taken_mask, offered_mask = 0 if self._host.may_lend(gpu) else gpu.all_cus_mask, 0
+        borrowers, now = [], time.time()
         for part in here.parts.values():
-            holders.append(Holder(part.allocation.held_cu_mask, part.is_offered))
-            if (entry := part.slice.entry) is None or not entry.is_ours_to_change:
-                holders.append(Holder(part.loan_mask))
+            if part.is_offered:
+                offered_mask |= part.held_mask
+            else:
+                taken_mask |= part.held_mask
+            if not part.is_ours:
+                taken_mask |= part.loan_mask
             elif part.loan_mask or (part.wants_cus and with_all_borrowers):
-                one = part.allocation
-                borrower = Borrower(
-                    entry.id,
-                    entry.uid,
-                    one.cu_mask & gpu.all_cus_mask,
-                    one.max_cus if is_served(entry) and part.gpu_id == gpu.gpu_id else 0,
-                    part.loan_mask,
-                    one.cap_cu_mask or -1,
-                    is_busy=part.wants_cus,
-                    is_high=entry.record is not None and entry.record.priority == "high",
-                    turn_seconds=time.time() - part.switched_at,
+                borrower = part.borrower._replace(
+                    loan_mask=part.loan_mask, is_busy=part.wants_cus, turn_seconds=now - part.switched_at
                 )
-                borrowers.append(borrower)
+                borrowers.append(borrower if part.gpu_id == gpu.gpu_id else borrower._replace(max_cus=0))
+        holders = [Holder(taken_mask), Holder(offered_mask, is_offered=True)]
         return CuState(gpu, holders, borrowers, self._allowed_cus(gpu, borrowers))
 
     def _allowed_cus(self, gpu: Gpu, borrowers: Iterable[Borrower]) -> dict[int, int]:
@@ -209,7 +213,7 @@ class CuLoans:
         owners = [
             part.slice.name
             for name, part in here.parts.items()
-            if name not in lost and not part.is_offered and part.allocation.held_cu_mask & lost_mask
+            if name not in lost and not part.is_offered and part.held_mask & lost_mask
         ]
         borrowers = list_names([here.parts[name].slice.name for name in lost])
         whom = f" for {list_names(owners)}" if owners else ""

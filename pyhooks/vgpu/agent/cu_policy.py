@@ -35,11 +35,11 @@ class Borrower(NamedTuple):
 
 
 class Holder(NamedTuple):
-    """A slice's booked CUs, or those that another agent has lent."""
+    """Booked CUs, or those that another agent has lent."""
 
     cu_mask: int
     is_offered: bool = False
-    """It lends cores, and has been idle for long enough."""
+    """Their slice lends cores, and has been idle for long enough."""
 
 
 class CuState(NamedTuple):

@@ -6,6 +6,7 @@ one pair where the hardware masks pairs. A unit is named by its first bit.
 
 from __future__ import annotations
 
+import heapq
 import operator
 from collections.abc import Iterable, Sequence
 from functools import cache, reduce
@@ -48,14 +49,17 @@ def grow(gpu: Gpu, have_mask: int, free_mask: int, most_cus: int, prefer_masks: 
     if most_cus < gpu.cus_per_wgp:
         return 0
     have, free = _counts(gpu, have_mask), _units_by_xcd(gpu, free_mask & ~have_mask)
+    # Among equals, draw on the XCD with most to spare, which leaves the rest usable by others.
+    line = sorted((have[xcd], -units.bit_count(), xcd) for xcd, units in enumerate(free) if units)
     added = 0
     for _ in range(min(most_cus, useful_cus(gpu, have_mask, free_mask)) // gpu.cus_per_wgp):
-        # Among equals, draw on the XCD with most to spare, which leaves the rest usable by others.
-        _, _, xcd = min((have[at], -units.bit_count(), at) for at, units in enumerate(free) if units)
-        choice = next(filter(None, (free[xcd] & preferred for preferred in prefer_masks)), free[xcd])
+        choice = free[xcd := _take_turn(line, free)]
+        for preferred in prefer_masks:
+            if choice & preferred:
+                choice &= preferred
+                break
         unit = choice & -choice
         free[xcd] ^= unit
-        have[xcd] += 1
         added |= unit
     added *= _unit_mask(gpu)
     return added if is_valid(gpu, have_mask | added) else 0
@@ -67,14 +71,21 @@ def shrink(gpu: Gpu, own_mask: int, loan_mask: int, most_cus: int, free_mask: in
     if left.bit_count() > most_cus:
         have, loan = _counts(gpu, own_mask | loan_mask), _units_by_xcd(gpu, loan_mask)
         free = _counts(gpu, free_mask)
+        # Among equals, give up the XCD that others lack most.
+        line = sorted((-have[xcd], free[xcd], xcd) for xcd, units in enumerate(loan) if units)
         for _ in range(sum(map(int.bit_count, loan)) - max(0, most_cus) // gpu.cus_per_wgp):
-            # Among equals, give up the XCD that others lack most.
-            _, _, xcd = min((-have[at], free[at], at) for at, units in enumerate(loan) if units)
+            xcd = _take_turn(line, loan)
             loan[xcd] ^= 1 << loan[xcd].bit_length() - 1
-            have[xcd] -= 1
-            free[xcd] += 1
         left = sum(loan) * _unit_mask(gpu)
     return left if is_valid(gpu, own_mask | left) else 0
+
+
+def _take_turn(line: list[tuple[int, int, int]], units: Sequence[int]) -> int:
+    """The first XCD of a heap. It moves back by one unit, or leaves if it is about to give its last."""
+    rank, tie_rank, xcd = heapq.heappop(line)
+    if units[xcd].bit_count() > 1:
+        heapq.heappush(line, (rank + 1, tie_rank + 1, xcd))
+    return xcd
 
 
 def _unit_mask(gpu: Gpu) -> int:
@@ -86,8 +97,9 @@ def _counts(gpu: Gpu, cu_mask: int) -> list[int]:
 
 
 def _units_by_xcd(gpu: Gpu, cu_mask: int) -> list[int]:
-    starts = cu_mask & cu_mask >> (gpu.cus_per_wgp - 1)
-    return [starts & xcd for xcd in _first_bits_by_xcd(gpu.cus, atom_cus(gpu), gpu.cus_per_wgp)]
+    width = gpu.cus_per_wgp
+    starts = cu_mask & cu_mask >> (width - 1)
+    return [starts & xcd for xcd in _first_bits_by_xcd(gpu.cus, atom_cus(gpu), width)]
 
 
 @cache

@@ -31,19 +31,6 @@ def has_all_ticks(usage: Usage, gpu_id: int) -> bool:
     return all(tick and tick.is_fresh for tick in ticks_on(usage, gpu_id))
 
 
-def has_any_tick(usage: Usage, gpu_id: int) -> bool:
-    return any(tick and tick.is_fresh for tick in ticks_on(usage, gpu_id))
-
-
-def active_at_ns(usage: Usage, gpu_id: int) -> int:
-    """When a process last had work on the GPU, or joined the slice."""
-    times_ns = [process.joined_at_ns for process in usage.processes]
-    times_ns += [tick.activity.active_at_ns for tick in ticks_on(usage, gpu_id) if tick]
-    if gpu_id in usage.gpus and (activity := usage.gpus[gpu_id].activity):
-        times_ns.append(activity.active_at_ns)
-    return max(times_ns, default=0)
-
-
 def requests_on(usage: Usage, granted: GpuGrant) -> list[Tick]:
     """The allocations that are waiting. One within the guarantee goes on waiting after a refusal."""
     now_ns = time.time_ns()

@@ -21,6 +21,7 @@ from vgpu.agent.logins import LoginWorker
 from vgpu.agent.monitor import Monitor
 from vgpu.agent.occupancy import OccupancyReader
 from vgpu.agent.registry_worker import RegistryWorker
+from vgpu.agent.scanner import Scanner
 from vgpu.agent.slice_state import SliceState
 from vgpu.agent.threads import Threads
 from vgpu.agent.time_limits import TimeLimitWorker
@@ -73,16 +74,17 @@ def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop:
     """Returns when `stop` can be read, or the file is no longer this agent's."""
     slices: dict[str, SliceState] = {}
     cu_loans, occupancy = CuLoans(host, log), OccupancyReader(host)
-    worker = RegistryWorker(host, log, file, slices, grace_seconds)
+    worker, scanner = RegistryWorker(host, log, file, slices, grace_seconds), Scanner(host, log, slices)
     with ExitStack() as cleanup:
         watches = cleanup.enter_context(closing(Watches(host.registry.folder, log)))
-        monitor = Monitor(host, log, slices, watches, cu_loans, worker, occupancy)
+        monitor = Monitor(host, log, slices, watches, cu_loans, worker, occupancy, scanner)
         cleanup.callback(lambda: None if file.is_outranked() else monitor.end_loans())
         threads = cleanup.enter_context(closing(Threads()))
         monitor.read_all()
         time_limits = TimeLimitWorker(host, log)
-        threads.start(time_limits, lambda _: None)
-        threads.start(worker, monitor.note_scan, time_limits.note_scan)
+        threads.start(time_limits)
+        threads.start(worker)
+        threads.start(scanner, monitor.note_scan, worker.note_scan, time_limits.note_scan)
         threads.start(occupancy, monitor.note_occupancy)
         if serves_everyone() and host.registry.folder == ADMIN_REGISTRY:
             threads.start(LoginWorker(host, log))

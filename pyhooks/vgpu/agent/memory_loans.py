@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import vgpu_shim
 from vgpu.agent import heartbeat, ledgers, memory_policy
@@ -16,11 +16,14 @@ from vgpu.agent.processes import SliceProcesses
 from vgpu.agent.recalls import owed_bytes
 from vgpu.base.text import list_names
 from vgpu.base.units import format_size
+from vgpu.hardware.readings import card_used_bytes
 from vgpu.hardware.topology import Gpu
-from vgpu.placement.allocation import Allocation, Turn
+from vgpu.placement.allocation import Allocation
+from vgpu.placement.outside import Outside
 from vgpu.placement.room import find_room, peak_total
 from vgpu.registry import loans, record
 from vgpu.registry.entry import Entry
+from vgpu.registry.store import living
 from vgpu.registry.transaction import Transaction
 from vgpu.slices.census import take_census
 from vgpu_shim import GpuGrant, Usage, changes
@@ -32,38 +35,47 @@ _MOST_PLANS = 6
 
 class MemoryLoans:
     def __init__(
-        self, host: AgentHost, log: Log, processes: SliceProcesses, change: Transaction, recall_seconds: float
+        self,
+        host: AgentHost,
+        log: Log,
+        processes: SliceProcesses,
+        change: Transaction,
+        recall_seconds: float,
+        skipped: Mapping[str, Entry] | None = None,
     ) -> None:
+        """`skipped` are the slices that the transaction has not read, as they last were."""
         self._host = host
         self._log = log
         self._processes = processes
         self._change = change
         self._recall_seconds = recall_seconds
         self._entries = {entry.id: entry for entry in change.live if entry.parent is None}
+        self._booked: defaultdict[str, dict[str, Gpu]] = defaultdict(dict)
+        """By GPU id and slice id: the GPU as that slice knows it."""
+        for entry in self._entries.values():
+            for one in entry.allocations:
+                self._booked[one.gpu.id][entry.id] = one.gpu
+        self._skipped = skipped or {}
+        self._elsewhere: dict[int, list[Entry]] = {}
         self._usages: dict[str, Usage | None] = {}
         self._owed_bytes: dict[tuple[str, int], int] = {}
         self._failed: set[str] = set()
         self.served: set[str] = set()
         """The slices whose limits have risen."""
 
-    def run(self, askers: Container[str] | None = None) -> None:
-        """With `askers`, no other slice's ledger is read on a GPU that has neither them nor a loan."""
+    def run(self, gpus: Container[str] | None = None, askers: Container[str] | None = None) -> None:
+        """On the GPUs with these ids, or on all. `askers` are the slices that may have a request, or all."""
         for entry in filter(is_served, list(self._entries.values())):
             with self._unless_it_fails(entry.id):
                 self._reconcile(entry)
-        asked_on, with_loans = set(), set()
-        for entry in filter(is_served, self._entries.values()):
-            for one in entry.allocations:
-                if one.gpu not in self._host.gpus():
-                    continue
-                if (askers is None or entry.id in askers) and self._requests(entry, one.gpu):
-                    asked_on.add(one.gpu.id)
-                elif one.lent_bytes or one.borrowed_bytes:
-                    with_loans.add(one.gpu.id)
-        # First where an allocation is waiting.
-        for ids in (asked_on, with_loans - asked_on):
-            for gpu in (gpu for gpu in self._host.gpus() if gpu.id in ids):
-                self._balance(gpu)
+        for gpu in (gpu for gpu in self._host.gpus() if gpus is None or gpu.id in gpus):
+            involved = [
+                entry.id
+                for entry in filter(is_served, self._on(gpu))
+                if askers is None or entry.id in askers or _has_loans(self._allocation(entry, gpu))
+            ]
+            if involved:
+                self._balance(gpu, involved)
 
     def _reconcile(self, entry: Entry) -> None:
         """Ends lapsed loans, whose memory others may have booked, and books what the driver shows as held."""
@@ -86,10 +98,16 @@ class MemoryLoans:
         if entry.grant.is_recalled and not any(self._owed_bytes[entry.id, _id(one.gpu)] for one in borrowed):
             self._keep(loans.set_recalled(self._change, self._entries[entry.id], False))
 
-    def _balance(self, gpu: Gpu) -> None:
-        """Takes memory first, reads the result, and gives only by a plan that takes no more."""
-        requests = {entry.id: self._requests(entry, gpu) for entry in self._on(gpu) if is_served(entry)}
-        outside_bytes = self._outside_bytes(gpu) if any(requests.values()) else 0
+    def _balance(self, gpu: Gpu, involved: list[str]) -> None:
+        """Takes memory first, reads the result, and gives only by a plan that takes no more.
+
+        While unbooked memory covers every request, it reads no ledger but those of the `involved` slices.
+        """
+        requests = {name: self._requests(self._entries[name], gpu) for name in involved}
+        outside_bytes = self._most_outside_bytes(gpu, involved) if any(requests.values()) else 0
+        if not self._is_roomy(gpu, requests, outside_bytes):
+            requests = {entry.id: self._requests(entry, gpu) for entry in self._on(gpu) if is_served(entry)}
+            outside_bytes = self._outside_bytes(gpu) if any(requests.values()) else 0
         most_offered_bytes: dict[str, int] = {}
         for _ in range(_MOST_PLANS):
             entries = [self._entries[name] for name in requests if name not in self._failed]
@@ -98,7 +116,7 @@ class MemoryLoans:
                 before,
                 self._free_bytes(gpu),
                 outside_bytes,
-                self._allowed_bytes(gpu),
+                self._allowed_bytes(gpu, {one.uid for one in before if one.wanted_bytes}),
                 self._host.may_lend(gpu) and not self._is_overbooked(gpu),
             )
             pairs = list(zip(before, memory_policy.decide(state), strict=True))
@@ -108,6 +126,18 @@ class MemoryLoans:
         for name, asked in requests.items():
             with self._unless_it_fails(name):
                 self._refuse_the_rest(self._entries[name], gpu, asked)
+
+    def _is_roomy(self, gpu: Gpu, requests: Mapping[str, list[Tick]], outside_bytes: int) -> bool:
+        """Whether nothing is lent, and no request needs a lender or a recall."""
+        wanted_bytes = 0
+        for name, asked in requests.items():
+            one = self._allocation(self._entries[name], gpu)
+            if one.lent_bytes:
+                return False
+            if asked:
+                more_bytes = max(tick.wanted_bytes for tick in asked) - one.memory_bytes - one.borrowed_bytes
+                wanted_bytes += max(0, more_bytes) + memory_policy.STEP_BYTES
+        return wanted_bytes <= self._free_bytes(gpu) - outside_bytes
 
     def _take(
         self, gpu: Gpu, pairs: list[tuple[Account, Account]], most_offered_bytes: dict[str, int]
@@ -215,8 +245,10 @@ class MemoryLoans:
 
     def _shares_booking(self, entry: Entry, gpu: Gpu) -> bool:
         """As a pod's container does until its init containers are done. What it leaves may be theirs."""
-        turn, others = entry.turn, (other.turn for other in self._on(gpu))
-        return any(turn and other and other.group == turn.group and other != turn for other in others)
+        if (turn := entry.turn) is None:
+            return False
+        others = (other.turn for other in self._on(gpu))
+        return any(other and other.group == turn.group and other != turn for other in others)
 
     def _free_bytes(self, gpu: Gpu) -> int:
         reach_bytes = peak_total((one.turn, self._counted(one, gpu).reach_bytes) for one in self._on(gpu))
@@ -242,14 +274,33 @@ class MemoryLoans:
             )
         return one
 
-    def _allowed_bytes(self, gpu: Gpu) -> dict[int, int]:
-        by_uid: dict[int, list[tuple[Turn | None, int]]] = defaultdict(list)
-        for entry in self._entries.values():
-            by_uid[entry.uid] += [
-                (entry.turn, one.with_loan_booked().held_bytes) for one in entry.allocations
-            ]
-        caps = {uid: self._host.policy().caps_with_loans(uid, gpu)[0] for uid in by_uid}
-        return {uid: cap - peak_total(by_uid[uid]) for uid, cap in caps.items() if cap is not None}
+    def _allowed_bytes(self, gpu: Gpu, uids: Iterable[int]) -> dict[int, int]:
+        caps = {uid: self._host.policy().caps_with_loans(uid, gpu)[0] for uid in uids}
+        return {uid: cap - self._held_by(uid) for uid, cap in caps.items() if cap is not None}
+
+    def _held_by(self, uid: int) -> int:
+        """A user's cap covers every GPU, so this reads those of the user's slices that were skipped."""
+        if uid not in self._elsewhere:
+            others = {name for name, entry in self._skipped.items() if entry.uid != uid}
+            found = self._host.registry.all_entries(skipped_ids=others | self._entries.keys())
+            self._elsewhere[uid] = [one for one in living(found, set()) if one.id in self._skipped]
+        entries = (*self._entries.values(), *self._elsewhere[uid])
+        return peak_total(
+            (entry.turn, one.with_loan_booked().held_bytes)
+            for entry in entries
+            if entry.uid == uid and entry.parent is None
+            for one in entry.allocations
+        )
+
+    def _most_outside_bytes(self, gpu: Gpu, involved: list[str]) -> int:
+        """A quick bound on `_outside_bytes`, which takes all that other slices use for outside too."""
+        used_bytes = card_used_bytes(self._host.usage_root(), gpu)
+        if used_bytes is None:
+            return self._outside_bytes(gpu)
+        for usage in filter(None, (self._usage(self._entries[name]) for name in involved)):
+            use = ledgers.use_on(usage, _id(gpu))
+            used_bytes -= use.used_bytes - use.managed_bytes
+        return find_room(gpu, [], self._host.policy(), outside=Outside(used_bytes)).lost_bytes
 
     def _outside_bytes(self, gpu: Gpu) -> int:
         policy, live = self._host.policy(), list(self._entries.values())
@@ -281,11 +332,11 @@ class MemoryLoans:
 
     def _usage(self, entry: Entry) -> Usage | None:
         if entry.id not in self._usages:
-            self._usages[entry.id] = self._host.registry.usage(entry.id)
+            self._usages[entry.id] = self._host.read_usage(entry)
         return self._usages[entry.id]
 
     def _on(self, gpu: Gpu) -> list[Entry]:
-        return [entry for entry in self._entries.values() if any(one.gpu == gpu for one in entry.allocations)]
+        return [self._entries[name] for name, known in self._booked[gpu.id].items() if known == gpu]
 
     @contextlib.contextmanager
     def _unless_it_fails(self, slice_id: str) -> Iterator[None]:
@@ -316,6 +367,10 @@ class MemoryLoans:
     def _granted(entry: Entry, gpu: Gpu) -> GpuGrant:
         assert entry.grant is not None
         return next(one for one in entry.grant.gpus if one.gpu_id == gpu.gpu_id)
+
+
+def _has_loans(allocation: Allocation) -> bool:
+    return bool(allocation.lent_bytes or allocation.borrowed_bytes)
 
 
 def _id(gpu: Gpu) -> int:

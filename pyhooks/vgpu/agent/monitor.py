@@ -1,7 +1,7 @@
 """Keeps the agent's picture of the slices up to date, and passes on what needs a decision.
 
-To *check* a slice is to renew its loans and read its ledger. An elastic slice is checked every second or two,
-and at once when one of its processes rings the ledger's bell.
+To *check* a slice is to read a summary of its ticks, and to renew its loans if that is due. An elastic slice
+is checked every second or two, when it may have become idle, and at once when its ledger's bell is rung.
 """
 
 from __future__ import annotations
@@ -9,9 +9,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 import math
-import os
 import time
-from collections.abc import Sequence
 
 import vgpu_shim
 from vgpu.agent import heartbeat, ledgers
@@ -21,12 +19,14 @@ from vgpu.agent.log import Log
 from vgpu.agent.memory_policy import STEP_BYTES
 from vgpu.agent.occupancy import Occupancy, OccupancyReader
 from vgpu.agent.registry_worker import RegistryWorker
-from vgpu.agent.slice_state import SliceState
+from vgpu.agent.scanner import Scan, Scanner
+from vgpu.agent.slice_state import SliceOnGpu, SliceState
 from vgpu.agent.watches import Event, Watches
 from vgpu.base import files
-from vgpu.registry import folder as slice_folder
 from vgpu.registry.entry import Entry
 from vgpu_shim import Grant, ShimError, Usage
+from vgpu_shim.grant import Loans
+from vgpu_shim.ledger import TickSummary, read_tick_summary
 
 _CHECK_SECONDS = 0.9
 _SLOW_CHECK_SECONDS = 1.8  # where the bell is heard and no memory is on loan
@@ -35,6 +35,7 @@ _RENEW_NS = 700_000_000
 _ROUTINE_GRID_SECONDS, _QUIET_GRID_SECONDS = 0.3, 0.1
 # In place of a time, for checks that must not wait behind routine ones.
 _FOR_A_RECALL, _AT_ONCE = -2.0, -1.0
+_NO_LOANS = Loans()
 
 
 class Monitor:
@@ -47,6 +48,7 @@ class Monitor:
         cu_loans: CuLoans,
         worker: RegistryWorker,
         occupancy: OccupancyReader,
+        scanner: Scanner,
     ) -> None:
         self._host = host
         self._log = log
@@ -55,6 +57,7 @@ class Monitor:
         self._cu_loans = cu_loans
         self._worker = worker
         self._occupancy = occupancy
+        self._scanner = scanner
         self._stored: dict[str, Entry] = {}
         """Standing slices that have had no folder in the registry since the reboot."""
         self._checks: list[tuple[float, str]] = []
@@ -69,14 +72,14 @@ class Monitor:
 
     def read_all(self) -> None:
         """Before anything is lent."""
-        self.note_scan(self._host.scan())
+        self.note_scan(self._scanner.scan())
         for state in list(self._slices.values()):
             self._check(state)
 
     def handle_events(self) -> None:
         for event, slice_id in set(self._watches.read()):
             if event is Event.OVERFLOW:
-                self._worker.scan_soon()
+                self._scanner.scan_soon()
                 for state in self._slices.values():
                     self._schedule(state, _FOR_A_RECALL if state.offers_cus else time.monotonic())
                 continue
@@ -98,15 +101,13 @@ class Monitor:
                 self._check(state)
                 return
 
-    def note_scan(self, entries: Sequence[Entry]) -> None:
-        """The scan is old by now, so it only says which slices to read again."""
-        self._stored = {entry.id: entry for entry in entries if entry.store and entry.grant_inode is None}
-        found = {entry.id: entry for entry in entries}
-        for slice_id in found.keys() | self._slices.keys():
-            state, entry = self._state_of(slice_id), found.get(slice_id)
-            if entry is None or state.entry is None or entry.seems_dead or _differ(entry, state.entry):
-                state.is_stale = True
-                self._schedule(state, time.monotonic())
+    def note_scan(self, scan: Scan) -> None:
+        self._stored = {
+            entry.id: entry for entry in scan.entries if entry.store and entry.grant_inode is None
+        }
+        for state in map(self._state_of, scan.changed_ids):
+            state.is_stale = True
+            self._schedule(state, time.monotonic())
         self._cu_loans.note_new_rules()
 
     def note_occupancy(self, reading: Occupancy) -> None:
@@ -134,25 +135,20 @@ class Monitor:
         if state.is_stale:
             self._read_booking(state)
         if state.needs_checks:
-            self._renew_and_read(state)
+            self._read_and_renew(state)
         else:
             self._watches.unwatch(state.id, Event.BELL)
-            self._note_activity(state, None, is_watched=False, loans_hold=False)
+            self._note_activity(state, {})
         if state.needs_checks or state.is_stale:
             self._schedule_next(state)
         state.cpu_limit.spend(time.thread_time() - started)
 
     def _schedule_next(self, state: SliceState) -> None:
         now = time.monotonic()
-        has_memory_loans = any(
-            part.allocation.borrowed_bytes or part.allocation.lent_bytes for part in state.parts.values()
-        )
-        can_wait = self._watches.has_ledger(state.id) and not (has_memory_loans or state.is_stale)
-        seconds = _SLOW_CHECK_SECONDS if can_wait else _CHECK_SECONDS
-        due_at = (now + seconds) // _ROUTINE_GRID_SECONDS * _ROUTINE_GRID_SECONDS
+        due_at = state.renew_at if state.renew_at > now else _on_grid(now + _CHECK_SECONDS)
         quiet_at = min((part.quiet_at for part in state.parts.values()), default=math.inf) - time.time() + now
         if quiet_at < due_at:
-            due_at = (quiet_at // _QUIET_GRID_SECONDS + 1) * _QUIET_GRID_SECONDS
+            due_at = (max(quiet_at, now) // _QUIET_GRID_SECONDS + 1) * _QUIET_GRID_SECONDS
         self._schedule(state, due_at)
 
     def _read_booking(self, state: SliceState) -> None:
@@ -169,78 +165,92 @@ class Monitor:
         if entry is None:
             self._watches.unwatch(state.id, Event.BOOKING, Event.BELL)
             self._slices.pop(state.id, None)
+            self._host.forget(state.id)
         earlier = state.entry
         state.set_entry(entry)
         self._cu_loans.note_booking(state)
         if not (entry and earlier) or _guarantees(entry) != _guarantees(earlier):
             self._worker.note_booking()
 
-    def _renew_and_read(self, state: SliceState) -> None:
-        usage, is_watched, loans_hold = None, False, False
+    def _read_and_renew(self, state: SliceState) -> None:
+        assert state.entry is not None
+        is_due = time.monotonic() >= state.renew_at
         try:
-            with self._host.registry.opened(state.id) as folder:
-                grant, loans_hold = self._renew(state, folder)
-                with (
-                    files.unless_absent(or_denied=True),
-                    contextlib.suppress(ShimError),
-                    files.closing(slice_folder.open_ledger(folder)) as ledger,
-                ):
-                    # Before the reading, so that no ring falls between the two.
-                    is_watched = state.cpu_limit.left() > 0 and self._watches.watch_ledger(state.id, ledger)
-                    usage = vgpu_shim.read_ledger(ledger, [one.gpu_id for one in grant.gpus])
-            if not loans_hold:
-                self._worker.note_changed_loan()
-            if usage:
-                self._note_memory(state, grant, usage, loans_hold)
+            ticks = self._read_ticks(state, is_due)
+            has_request = any(one.has_request for one in ticks.values())
+            if is_due or has_request or state.has_memory_loans:
+                grant = self._renew(state)
+                if not state.loans_hold:
+                    self._worker.note_changed_loan(state)
+                if (has_request or state.has_memory_loans) and (usage := self._host.read_usage(state.entry)):
+                    self._note_memory(state, grant, usage)
         except FAILURES as error:
-            state.is_stale = True
+            ticks, state.is_stale, state.renew_at = {}, True, 0.0
             if not isinstance(error, FileNotFoundError):
                 self._log.warn(f"cannot renew the loans of slice {state.name}: {error}")
-        self._note_activity(state, usage, is_watched, loans_hold)
+        self._note_activity(state, ticks)
 
-    def _renew(self, state: SliceState, folder: int) -> tuple[Grant, bool]:
-        """Returns the grant, and whether its loans hold."""
+    def _read_ticks(self, state: SliceState, renews_watch: bool) -> dict[SliceOnGpu, TickSummary]:
+        """Empty if the ledger is damaged."""
+        assert state.entry is not None
+        with (
+            files.unless_absent(or_denied=True),
+            contextlib.suppress(ShimError),
+            self._host.open_ledger(state.entry) as ledger,
+        ):
+            # Before the reading, so that no ring falls between the two.
+            if (renews_watch or not self._watches.has_ledger(state.id)) and state.cpu_limit.left() > 0:
+                self._watches.watch_ledger(state.id, ledger)
+            return {part: read_tick_summary(ledger, part.gpu_id) for part in state.parts.values()}
+        return {}
+
+    def _renew(self, state: SliceState) -> Grant:
         now_ns, loans_hold = time.time_ns(), True
-        with files.closing(slice_folder.open_grant(folder, os.O_RDWR)) as file:
+        with self._host.open_grant(state.id) as file:
             grant = vgpu_shim.read_grant(file)
             if not state.has_recall_time:
                 loans_hold = heartbeat.renew(file, grant, now_ns, self._worker.recall_seconds)
                 state.has_recall_time = loans_hold
             elif abs(now_ns - grant.agent_seen_at_ns) >= _RENEW_NS:
                 loans_hold = heartbeat.renew(file, grant, now_ns)
-        loans = {one.gpu_id: one.loans.borrowed_cu_mask for one in grant.gpus}
+        state.loans_hold, state.has_memory_loans = loans_hold, False
+        granted = {one.gpu_id: one.loans for one in grant.gpus}
         for part in state.parts.values():
-            self._cu_loans.note_loan(part, loans.get(part.gpu_id, 0))
-        return grant, loans_hold
+            loans = granted.get(part.gpu_id, _NO_LOANS)
+            self._cu_loans.note_loan(part, loans.borrowed_cu_mask)
+            if loans.borrowed_bytes or loans.lent_bytes or part.allocation.borrowed_bytes:
+                state.has_memory_loans = True
+        can_wait = self._watches.has_ledger(state.id) and not state.has_memory_loans
+        state.renew_at = _on_grid(time.monotonic() + (_SLOW_CHECK_SECONDS if can_wait else _CHECK_SECONDS))
+        return grant
 
-    def _note_activity(
-        self, state: SliceState, usage: Usage | None, is_watched: bool, loans_hold: bool
-    ) -> None:
+    def _note_activity(self, state: SliceState, ticks: dict[SliceOnGpu, TickSummary]) -> None:
         now = time.time()
+        is_watched = self._watches.has_ledger(state.id) and state.cpu_limit.left() > 0
         for part in state.parts.values():
             before = part.is_offered, part.wants_cus
-            part.update(usage, now, is_watched, loans_hold)
+            part.update(ticks.get(part), now, is_watched)
             if before != (part.is_offered, part.wants_cus) or (part.wants_cus and part.is_paused):
-                self._cu_loans.note_change(part)
-            if usage and part.quiet_at <= now:
+                self._cu_loans.note_activity(part)
+            if part.quiet_at <= now and state.entry and (usage := self._host.read_usage(state.entry)):
                 part.awaits_occupancy = True
                 self._occupancy.ask(part, usage)
 
-    def _note_memory(self, state: SliceState, grant: Grant, usage: Usage, loans_hold: bool) -> None:
+    def _note_memory(self, state: SliceState, grant: Grant, usage: Usage) -> None:
         allocations = {part.gpu_id: part.allocation for part in state.parts.values()}
         for granted in grant.gpus:
             loans, one = granted.loans, allocations.get(granted.gpu_id)
             if one is None or not (loans.max_bytes or loans.lent_bytes or one.borrowed_bytes):
                 continue
-            limit_bytes = granted.limit_bytes + loans.borrowed_bytes * loans_hold - loans.lent_bytes
+            limit_bytes = granted.limit_bytes + loans.borrowed_bytes * state.loans_hold - loans.lent_bytes
             if any(tick.wanted_bytes > limit_bytes for tick in ledgers.requests_on(usage, granted)):
                 self._worker.note_request(state.id)
             elif loans.lent_bytes and ledgers.has_older_shim(usage, granted.gpu_id):
-                self._worker.note_changed_loan()
+                self._worker.note_changed_loan(state)
             elif loan_bytes := max(one.borrowed_bytes, loans.borrowed_bytes):
                 needed_bytes = ledgers.needed_bytes(one, usage)
                 if not needed_bytes or loan_bytes - needed_bytes >= STEP_BYTES:
-                    self._worker.note_changed_loan()
+                    self._worker.note_changed_loan(state)
 
 
 def _guarantees(entry: Entry) -> tuple[object, ...]:
@@ -249,11 +259,5 @@ def _guarantees(entry: Entry) -> tuple[object, ...]:
     return entry.record and entry.record._replace(allocations=()), entry.seems_dead, allocations
 
 
-def _differ(one: Entry, other: Entry) -> bool:
-    def booking(entry: Entry) -> tuple[object, ...]:
-        allocations = entry.allocations
-        if entry.is_ours_to_change:  # the agent knows which CUs it has lent
-            allocations = tuple(each._replace(borrowed_cu_mask=0) for each in allocations)
-        return entry.record, entry.grant_inode, entry.grant, entry.seems_dead, allocations
-
-    return booking(one) != booking(other)
+def _on_grid(at: float) -> float:
+    return at // _ROUTINE_GRID_SECONDS * _ROUTINE_GRID_SECONDS

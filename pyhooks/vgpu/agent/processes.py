@@ -22,6 +22,8 @@ class SliceProcesses:
         self._kfd: KfdProcesses | None = None
         # A process that has exited stays here for as long as the driver is still freeing its memory.
         self._mappings: dict[tuple[int, int], list[GrantFile]] = {}
+        self._inodes: dict[int, int] | None = None
+        self._by_inode: dict[int, list[tuple[int, GrantFile]]] = {}
         self._has_kfd_pids = host.machine is not None or pids.sees_host_pids()
 
     @contextlib.contextmanager
@@ -42,21 +44,34 @@ class SliceProcesses:
 
     def pids_of(self, entry: Entry) -> list[int]:
         if self._listing() is not None:
-            found = {pid: mappings for (pid, _), mappings in self._mappings.items()}
+            found = self._by_inode.get(entry.grant_inode[1], []) if entry.grant_inode else []
         else:
             # The driver's PIDs are not ours, as in a container. So the ledger suggests whom to look at.
-            usage = self._host.registry.usage(entry.id)
+            usage = self._host.read_usage(entry)
             named = {process.pid for process in usage.processes} if usage else set()
-            found = {pid: mapped_grants(pid) for pid in named - {os.getpid()}}
-        return [pid for pid, mappings in found.items() if any(one.is_of(entry) for one in mappings)]
+            found = [(pid, grant) for pid in named - {os.getpid()} for grant in mapped_grants(pid)]
+        return list(dict.fromkeys(pid for pid, grant in found if grant.is_of(entry)))
+
+    def refresh(self) -> None:
+        """Reads new processes before a loan has to wait for that, and again those that were in no slice."""
+        self._mappings = {key: grants for key, grants in self._mappings.items() if grants}
+        self._inodes = None
+        with self.reading():
+            self._listing()
 
     def _listing(self) -> KfdProcesses | None:
         if self._kfd is None and self._has_kfd_pids:
             self._kfd = KfdProcesses(self._host.usage_root())
-            known = self._mappings
-            self._mappings = {
-                key: known[key] if key in known else mapped_grants(key[0]) for key in self._kfd.inodes.items()
-            }
+            if self._kfd.inodes != self._inodes:
+                known = self._mappings
+                self._mappings = {
+                    key: known[key] if key in known else mapped_grants(key[0])
+                    for key in self._kfd.inodes.items()
+                }
+                self._inodes, self._by_inode = self._kfd.inodes, {}
+                for (pid, _), grants in self._mappings.items():
+                    for grant in grants:
+                        self._by_inode.setdefault(grant.inode, []).append((pid, grant))
         return self._kfd if self._kfd is not None and self._kfd.is_listed else None
 
 

@@ -11,6 +11,7 @@ from vgpu.agent import ledgers
 from vgpu.agent.host import FAILURES, AgentHost, is_served
 from vgpu.agent.log import Log, name_of
 from vgpu.agent.processes import SliceProcesses, send_signal
+from vgpu.agent.slice_state import gpus_of
 from vgpu.placement.allocation import Allocation
 from vgpu.registry.entry import Entry
 from vgpu_shim import Usage
@@ -43,8 +44,13 @@ def owed_bytes(entry: Entry, allocation: Allocation, usage: Usage | None, proces
     return max(noted_bytes, (held_bytes or 0) - guaranteed_bytes)
 
 
+def _is_recalled(entry: Entry) -> bool:
+    return entry.grant is not None and entry.grant.is_recalled and is_served(entry)
+
+
 class _Recall:
-    def __init__(self) -> None:
+    def __init__(self, gpus: frozenset[str]) -> None:
+        self.gpus = gpus
         self.term_at = time.monotonic() + _NOTICE_SECONDS
         self.kill_at = math.inf
         self.warned_pids: set[int] = set()
@@ -65,28 +71,28 @@ class Recalls:
 
     def follow(self, entries: Iterable[Entry]) -> None:
         """The grants say who is recalled, so that an agent takes up what an earlier one began."""
-        marked = (
-            entry.id for entry in entries if entry.grant and entry.grant.is_recalled and is_served(entry)
-        )
-        self._recalls = {slice_id: self._recalls.get(slice_id) or _Recall() for slice_id in marked}
+        for entry in filter(_is_recalled, entries):
+            self._recalls.setdefault(entry.id, _Recall(gpus_of(entry)))
 
-    def advance(self) -> bool:
-        """Sends the signals that are due. True if a slice has repaid."""
-        has_repaid = False
+    def advance(self) -> set[str]:
+        """Sends the signals that are due. Returns the GPUs of the slices that have repaid."""
+        gpus: set[str] = set()
         with self._processes.reading():
-            for slice_id, recall in self._recalls.items():
+            for slice_id, recall in list(self._recalls.items()):
                 try:
                     entry = self._host.registry.entry(slice_id)
-                    if entry is None or not is_served(entry) or self._has_repaid(entry):
-                        has_repaid = True
+                    if entry is None or not _is_recalled(entry):
+                        gpus |= self._recalls.pop(slice_id).gpus
+                    elif self._has_repaid(entry):
+                        gpus |= recall.gpus
                     elif time.monotonic() >= recall.term_at:
                         self._signal(entry, recall)
                 except FAILURES as error:
                     self._log.warn(f"cannot end slice {slice_id.rpartition('@')[0]}: {error}")
-        return has_repaid
+        return gpus
 
     def _has_repaid(self, entry: Entry) -> bool:
-        usage = self._host.registry.usage(entry.id)
+        usage = self._host.read_usage(entry)
         borrowed = (one for one in entry.allocations if one.borrowed_bytes)
         return not any(owed_bytes(entry, one, usage, self._processes) for one in borrowed)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 from vgpu.agent.host import FAILURES, AgentHost
 from vgpu.agent.log import Log, name_of
+from vgpu.agent.scanner import Scan
 from vgpu.base import files
 from vgpu.base.text import plain
 from vgpu.registry.entry import Entry
@@ -32,8 +33,8 @@ class TimeLimitWorker:
         self._countdowns: dict[str, Countdown] = {}
         self._endings: dict[str, threading.Thread] = {}
 
-    def note_scan(self, entries: Sequence[Entry]) -> None:
-        self._scans.put([entry for entry in entries if _is_timed(entry)])
+    def note_scan(self, scan: Scan) -> None:
+        self._scans.put([entry for entry in scan.entries if _is_timed(entry)])
 
     def stop(self) -> None:
         self._scans.put(None)
@@ -98,4 +99,4 @@ class TimeLimitWorker:
 
 def _is_timed(entry: Entry) -> bool:
     is_live = entry.is_held or entry.is_standing
-    return is_live and entry.is_ours_to_change and entry.record is not None and entry.record.has_time_limits
+    return is_live and entry.record is not None and entry.record.has_time_limits and entry.is_ours_to_change
