@@ -100,9 +100,7 @@ class CuLoans:
                     self._count_recall(here.parts[name].slice)
 
     def lend_next(self) -> None:
-        """Divides the idle CUs of one GPU, if any is due."""
-        if self.due_at > time.monotonic():
-            return
+        """Divides the idle CUs of one GPU. Call it once `due_at` has come."""
         here = min(self._by_gpu.values(), key=lambda here: here.lend_at)
         here.lend_at = math.inf
         self.due_at = min(one.lend_at for one in self._by_gpu.values())

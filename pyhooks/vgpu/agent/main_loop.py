@@ -38,6 +38,8 @@ _RETRY_SECONDS = 0.05
 _VACANCY_SECONDS = 3.0
 # The longest that another thread may keep Python's lock from a recall.
 _SWITCH_SECONDS = 0.001
+# While an allocation waits, routine work may be this late, and leave Python's lock to the loan.
+_GIVE_WAY_SECONDS = 0.2
 
 
 def serve(host: AgentHost, log: Log, grace_seconds: float, stands_by: bool = False) -> None:
@@ -97,7 +99,9 @@ def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop:
         for descriptor in (stop, watches.descriptor, threads.descriptor):
             poller.register(descriptor, select.POLLIN)
         while True:
-            due_at = min(touch_at, monitor.due_at, cu_loans.due_at)
+            due_at = min(
+                touch_at, min(monitor.due_at, cu_loans.due_at) + _GIVE_WAY_SECONDS * worker.is_lending
+            )
             ready = dict(poller.poll(max(0.0, due_at - time.monotonic()) * 1000))
             if stop in ready:
                 return
@@ -109,9 +113,10 @@ def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop:
                 monitor.handle_events()
             if threads.descriptor in ready:
                 threads.deliver()
-            monitor.check_next()
+            due_by = time.monotonic() - _GIVE_WAY_SECONDS * worker.is_lending
+            monitor.check_next(due_by)
             cu_loans.recall()
-            if not monitor.has_urgent_checks:
+            if cu_loans.due_at <= due_by and not monitor.has_urgent_checks:
                 cu_loans.lend_next()
 
 

@@ -65,17 +65,43 @@ class MemoryLoans:
 
     def run(self, gpus: Container[str] | None = None, askers: Container[str] | None = None) -> None:
         """On the GPUs with these ids, or on all. `askers` are the slices that may have a request, or all."""
-        for entry in filter(is_served, list(self._entries.values())):
+        left = [gpu for gpu in self._host.gpus() if gpus is None or gpu.id in gpus]
+        if askers:
+            self._reconcile_all(name for name in self._entries if name in askers)
+            if not (left := [gpu for gpu in left if not self._lend_unbooked(gpu, askers)]):
+                return
+        self._reconcile_all(self._entries)
+        for gpu in left:
+            entries = list(filter(is_served, self._on(gpu)))
+            if any(
+                askers is None or one.id in askers or _has_loans(self._allocation(one, gpu))
+                for one in entries
+            ):
+                requests = {entry.id: self._requests(entry, gpu) for entry in entries}
+                self._balance(gpu, requests, self._outside_bytes(gpu) if any(requests.values()) else 0)
+
+    def _lend_unbooked(self, gpu: Gpu, askers: Container[str]) -> bool:
+        """The quick way, which reads only the askers' ledgers. False if it takes a lender or a recall."""
+        entries = self._on(gpu)
+        if any(self._allocation(entry, gpu).lent_bytes for entry in entries):
+            return False
+        requests, wanted_bytes = {}, 0
+        for entry in (entry for entry in entries if entry.id in askers and is_served(entry)):
+            if asked := self._requests(entry, gpu):
+                one, requests[entry.id] = self._allocation(entry, gpu), asked
+                more_bytes = max(tick.wanted_bytes for tick in asked) - one.memory_bytes - one.borrowed_bytes
+                wanted_bytes += max(0, more_bytes) + memory_policy.STEP_BYTES
+        if requests:
+            outside_bytes = self._most_outside_bytes(gpu, requests)
+            if wanted_bytes > self._free_bytes(gpu) - outside_bytes:
+                return False
+            self._balance(gpu, requests, outside_bytes)
+        return True
+
+    def _reconcile_all(self, slice_ids: Iterable[str]) -> None:
+        for entry in filter(is_served, [self._entries[name] for name in slice_ids]):
             with self._unless_it_fails(entry.id):
                 self._reconcile(entry)
-        for gpu in (gpu for gpu in self._host.gpus() if gpus is None or gpu.id in gpus):
-            involved = [
-                entry.id
-                for entry in filter(is_served, self._on(gpu))
-                if askers is None or entry.id in askers or _has_loans(self._allocation(entry, gpu))
-            ]
-            if involved:
-                self._balance(gpu, involved)
 
     def _reconcile(self, entry: Entry) -> None:
         """Ends lapsed loans, whose memory others may have booked, and books what the driver shows as held."""
@@ -98,16 +124,11 @@ class MemoryLoans:
         if entry.grant.is_recalled and not any(self._owed_bytes[entry.id, _id(one.gpu)] for one in borrowed):
             self._keep(loans.set_recalled(self._change, self._entries[entry.id], False))
 
-    def _balance(self, gpu: Gpu, involved: list[str]) -> None:
-        """Takes memory first, reads the result, and gives only by a plan that takes no more.
+    def _balance(self, gpu: Gpu, requests: Mapping[str, list[Tick]], outside_bytes: int) -> None:
+        """Changes only the slices in `requests`.
 
-        While unbooked memory covers every request, it reads no ledger but those of the `involved` slices.
+        It takes memory first, reads the result, and gives only by a plan that takes no more.
         """
-        requests = {name: self._requests(self._entries[name], gpu) for name in involved}
-        outside_bytes = self._most_outside_bytes(gpu, involved) if any(requests.values()) else 0
-        if not self._is_roomy(gpu, requests, outside_bytes):
-            requests = {entry.id: self._requests(entry, gpu) for entry in self._on(gpu) if is_served(entry)}
-            outside_bytes = self._outside_bytes(gpu) if any(requests.values()) else 0
         most_offered_bytes: dict[str, int] = {}
         for _ in range(_MOST_PLANS):
             entries = [self._entries[name] for name in requests if name not in self._failed]
@@ -126,18 +147,6 @@ class MemoryLoans:
         for name, asked in requests.items():
             with self._unless_it_fails(name):
                 self._refuse_the_rest(self._entries[name], gpu, asked)
-
-    def _is_roomy(self, gpu: Gpu, requests: Mapping[str, list[Tick]], outside_bytes: int) -> bool:
-        """Whether nothing is lent, and no request needs a lender or a recall."""
-        wanted_bytes = 0
-        for name, asked in requests.items():
-            one = self._allocation(self._entries[name], gpu)
-            if one.lent_bytes:
-                return False
-            if asked:
-                more_bytes = max(tick.wanted_bytes for tick in asked) - one.memory_bytes - one.borrowed_bytes
-                wanted_bytes += max(0, more_bytes) + memory_policy.STEP_BYTES
-        return wanted_bytes <= self._free_bytes(gpu) - outside_bytes
 
     def _take(
         self, gpu: Gpu, pairs: list[tuple[Account, Account]], most_offered_bytes: dict[str, int]
@@ -268,10 +277,8 @@ class MemoryLoans:
         if not entry.is_ours_to_change:
             # What it has lent is for its own agent to lend, who could not recall it from our borrowers.
             return one._replace(lent_bytes=0)
-        if is_served(entry):
-            return one._replace(
-                borrowed_bytes=max(one.borrowed_bytes, self._granted(entry, gpu).loans.borrowed_bytes)
-            )
+        if is_served(entry) and (loan_bytes := self._granted(entry, gpu).loans.borrowed_bytes):
+            return one._replace(borrowed_bytes=max(one.borrowed_bytes, loan_bytes))
         return one
 
     def _allowed_bytes(self, gpu: Gpu, uids: Iterable[int]) -> dict[int, int]:
@@ -292,12 +299,12 @@ class MemoryLoans:
             for one in entry.allocations
         )
 
-    def _most_outside_bytes(self, gpu: Gpu, involved: list[str]) -> int:
+    def _most_outside_bytes(self, gpu: Gpu, askers: Iterable[str]) -> int:
         """A quick bound on `_outside_bytes`, which takes all that other slices use for outside too."""
         used_bytes = card_used_bytes(self._host.usage_root(), gpu)
         if used_bytes is None:
             return self._outside_bytes(gpu)
-        for usage in filter(None, (self._usage(self._entries[name]) for name in involved)):
+        for usage in filter(None, (self._usage(self._entries[name]) for name in askers)):
             use = ledgers.use_on(usage, _id(gpu))
             used_bytes -= use.used_bytes - use.managed_bytes
         return find_room(gpu, [], self._host.policy(), outside=Outside(used_bytes)).lost_bytes

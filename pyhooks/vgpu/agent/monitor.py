@@ -32,7 +32,7 @@ _CHECK_SECONDS = 0.9
 _SLOW_CHECK_SECONDS = 1.8  # where the bell is heard and no memory is on loan
 _RENEW_NS = 700_000_000
 # Checks that are due at about the same time share a wake-up, since the first after a sleep costs the most.
-_ROUTINE_GRID_SECONDS, _QUIET_GRID_SECONDS = 0.3, 0.1
+_ROUTINE_TURNS, _QUIET_GRID_SECONDS = 6, 0.1
 # In place of a time, for checks that must not wait behind routine ones.
 _FOR_A_RECALL, _AT_ONCE = -2.0, -1.0
 _NO_LOANS = Loans()
@@ -93,9 +93,9 @@ class Monitor:
             else:
                 self._schedule(state, _AT_ONCE)
 
-    def check_next(self) -> None:
+    def check_next(self, due_by: float) -> None:
         """Checks one slice, if any is due."""
-        while self.due_at <= time.monotonic():
+        while self.due_at <= due_by:
             due_at, slice_id = heapq.heappop(self._checks)
             if (state := self._slices.get(slice_id)) and state.due_at == due_at:
                 self._check(state)
@@ -145,7 +145,7 @@ class Monitor:
 
     def _schedule_next(self, state: SliceState) -> None:
         now = time.monotonic()
-        due_at = state.renew_at if state.renew_at > now else _on_grid(now + _CHECK_SECONDS)
+        due_at = state.renew_at if state.renew_at > now else _next_turn(state, _CHECK_SECONDS)
         quiet_at = min((part.quiet_at for part in state.parts.values()), default=math.inf) - time.time() + now
         if quiet_at < due_at:
             due_at = (max(quiet_at, now) // _QUIET_GRID_SECONDS + 1) * _QUIET_GRID_SECONDS
@@ -221,7 +221,7 @@ class Monitor:
             if loans.borrowed_bytes or loans.lent_bytes or part.allocation.borrowed_bytes:
                 state.has_memory_loans = True
         can_wait = self._watches.has_ledger(state.id) and not state.has_memory_loans
-        state.renew_at = _on_grid(time.monotonic() + (_SLOW_CHECK_SECONDS if can_wait else _CHECK_SECONDS))
+        state.renew_at = _next_turn(state, _SLOW_CHECK_SECONDS if can_wait else _CHECK_SECONDS)
         return grant
 
     def _note_activity(self, state: SliceState, ticks: dict[SliceOnGpu, TickSummary]) -> None:
@@ -259,5 +259,7 @@ def _guarantees(entry: Entry) -> tuple[object, ...]:
     return entry.record and entry.record._replace(allocations=()), entry.seems_dead, allocations
 
 
-def _on_grid(at: float) -> float:
-    return at // _ROUTINE_GRID_SECONDS * _ROUTINE_GRID_SECONDS
+def _next_turn(state: SliceState, period_seconds: float) -> float:
+    """Each slice has its own place in the period, so that a crowd's checks do not all come at once."""
+    offset_seconds = hash(state.id) % _ROUTINE_TURNS * _SLOW_CHECK_SECONDS / _ROUTINE_TURNS
+    return ((time.monotonic() - offset_seconds) // period_seconds + 1) * period_seconds + offset_seconds

@@ -52,6 +52,8 @@ class RegistryWorker:
         self.recall_seconds = recall_seconds(grace_seconds)
         self._condition = threading.Condition()
         self._askers: set[str] = set()
+        self.is_lending = False
+        """It is in a transaction that an allocation waits for."""
         self._is_woken = self._is_stopping = False
         self._has_new_booking, self._needs_settling = True, False
         self._changed_gpus: dict[str, None] = {}
@@ -170,7 +172,11 @@ class RegistryWorker:
         with self._condition:
             askers, self._askers = self._askers, set()
         gpus = {gpu for name in askers if (state := self._slices.get(name)) for gpu in state.gpus}
-        served = self._transact(gpus, askers)
+        self.is_lending = True
+        try:
+            served = self._transact(gpus, askers)
+        finally:
+            self.is_lending = False
         with self._condition:
             if served is None:
                 self._askers |= askers

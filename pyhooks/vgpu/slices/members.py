@@ -69,6 +69,7 @@ def mapped_grants(pid: int) -> list[GrantFile]:
     maps = pids.read_proc(pid, "maps")
     if _GRANT_ENDING not in maps:  # most processes, and far quicker than the pattern
         return []
+    maps = b"\n".join(line for line in maps.split(b"\n") if _GRANT_ENDING in line)
     return [
         GrantFile(os.makedev(int(major, 16), int(minor, 16)), int(inode), os.fsdecode(folder))
         for major, minor, inode, folder in _MAPPED_GRANT.findall(maps)
