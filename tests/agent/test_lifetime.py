@@ -57,7 +57,7 @@ def test_a_wrong_grace_is_named(bench, grace, status):
 
 
 @pytest.mark.slow
-def test_a_stopped_agents_loans_lapse_and_it_revives_none_that_others_have_booked(bench, agent):
+def test_a_stopped_agents_loans_lapse_and_it_revives_none_that_others_have_booked(bench, agent, start_agent):
     job = Program(bench, "--cus 76 --max-cores 100 --max-memory 100%")
     block = job.client.allocate(100 * GIB)
     job.work().wait_for_cus(ALL)
@@ -68,6 +68,7 @@ def test_a_stopped_agents_loans_lapse_and_it_revives_none_that_others_have_booke
     assert_refused(bench.vgpu_run("--memory", "100G", "true"), job.name, "still in use")
     job.client.free(block)
     wait_for(lambda: not share_of(bench, job.name).borrowed_bytes, "the loan to lapse")
+    start_agent().wait_for_log("that agent is stopped or stuck")
     owner = bench.run_client("--memory", "190G", "--cus", "152")
     owner.allocate(189 * GIB)
 

@@ -58,6 +58,8 @@ def serve(host: AgentHost, log: Log, grace_seconds: float, stands_by: bool = Fal
         else:
             other = "root's agent" if file.is_outranked() else "another agent"
             log.say(f"{other} serves these slices, so this one {'stands by' if stands_by else 'steps aside'}")
+            if not agents.has_agent(host.registry.folder, os.geteuid()):
+                log.say("that agent is stopped or stuck, and makes no loans (continue it, or end it)")
             if not stands_by:
                 return
             _wait_for_vacancy(host, stop)

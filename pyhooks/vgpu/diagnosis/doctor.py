@@ -240,7 +240,7 @@ def _agent(host: Host) -> Result:
         return Result(
             "warning",
             f"no agent serves {count}, such as {unserved[0].name!r}: nothing is lent, and best effort waits",
-            f"run vgpu agent, as root or as {user_name(unserved[0].uid)}",
+            f"run vgpu agent as {user_name(unserved[0].uid)}{' or as root' if unserved[0].uid else ''}",
         )
     if is_running:
         return Result("ok", f"running, for {format_count(len(elastic), 'elastic slice')}")
