@@ -19,8 +19,8 @@ pytestmark = pytest.mark.usefixtures("_in_this_process")
 
 
 @pytest.fixture
-def bench(make_bench):
-    return make_bench("mi300x")
+def bench(request, make_bench):
+    return make_bench(getattr(request, "param", "mi300x"))
 
 
 def working(bench, *options, launcher=None, **variables):
@@ -90,6 +90,8 @@ def test_the_pool_keeps_its_floor(bench):
             vgpu.reserve(cores=41, memory="1G")
         with pytest.raises(vgpu.NoRoomError, match="shared pool keeps at least 30"):
             owner.resize(cores=95)
+        with pytest.raises(vgpu.NoRoomError, match="no size means the whole GPU"):
+            vgpu.reserve(max_cores=100)
         assert (len(pooled.gpus[0].cus), len(owner.gpus[0].cus)) == (152, 152)
         (bench.folder / "admin.toml").write_text("least_shared_cores = 0")
         owner.resize(cus=296)
@@ -144,6 +146,15 @@ def test_slices_inside_follow_the_outer_one(bench):
     wait_for_cus(bench, inner, range(152))
     vgpu.resize("outer", cus=16)
     assert cus_in_use(bench, inner) == set(range(16))
+
+
+@pytest.mark.parametrize("bench", ["mi300x:2"], indirect=True)
+def test_a_nested_slice_keeps_no_cus_booked_on_a_gpu_that_it_lacks(bench):
+    vgpu.create("outer", gpus=2, memory="8G", cores=50)
+    inner = working(bench, "--slice=outer", "--", "vgpu-run", "--gpu=1", "--memory=1G")
+    vgpu.resize("outer", cores=25)
+    wait_for_cus(bench, inner, range(76))
+    wait_for(lambda: [one.free_cus for one in vgpu.devices()] == [228, 228], "the CUs to come free")
 
 
 def test_a_resize_names_the_nested_slices_that_lose_their_cus(bench):

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.usefixtures("_in_this_process")
 
 
 @pytest.fixture
-def bench(make_bench):
-    return make_bench("mi300x")
+def bench(request, make_bench):
+    return make_bench(getattr(request, "param", "mi300x"))
 
 
 def entry_of(bench, name):
@@ -74,6 +74,22 @@ def test_only_the_guarantee_is_booked_and_it_says_once_that_there_is_no_agent(be
     assert client.stderr.count("no agent is running, so the slice keeps") == 1
     play_agent(bench)
     assert bench.vgpu_run(*options, "true").stderr == ""
+
+
+@pytest.mark.filterwarnings("ignore:no agent is running")
+@pytest.mark.parametrize("sizing", [{"cores": 100}, {}], ids=["own CUs", "shared pool"])
+@pytest.mark.parametrize("bench", ["mi300x:2"], indirect=True)
+def test_a_best_effort_slice_avoids_a_gpu_whose_cus_are_not_lent(bench, sizing):
+    def gpu_of_a_job(**options):
+        with vgpu.reserve(best_effort=True, memory="1G", **options) as job:
+            return job.gpus[0].index
+
+    vgpu.create("web", memory="80G", **sizing)
+    assert gpu_of_a_job() == 1
+    with pytest.warns(RuntimeWarning, match="GPU 0 have all its CUs and do not lend them"):
+        gpu_of_a_job(gpu=0)
+    vgpu.resize("web", lend="cores")
+    assert gpu_of_a_job() == 0
 
 
 def test_a_best_effort_slice_fits_where_no_cu_is_free(bench):

@@ -102,3 +102,4 @@ class Booking(NamedTuple):
     turn: Turn | None = None
     can_shrink: bool = False
     """It is in the shared pool, and would give up CUs to a request for them."""
+    lends_cores: bool = False

@@ -208,6 +208,8 @@ def fit_count(request: Request, room: Room, policy: Policy) -> int | Shortage:
         fix = f"lower {option('cores')}, or leave it out to share CUs too"
     elif room.shared_cu_mask:
         fix = f"leave out {option('cores')} to share CUs too, or give {option('cores')} to every slice"
+    if not request.names_cus and request.memory is None and (free_mask or room.shared_cu_mask):
+        fix = f"no size means the whole GPU, so give {option('memory')}"
     return Shortage(gpu, wanted, free, fix, cu_holders=room.rivals)
 
 

@@ -15,7 +15,7 @@ from vgpu.placement.fit import Shortage, find_shortage, fit
 from vgpu.placement.outside import MeasureOutside, Outside
 from vgpu.placement.policy import Policy
 from vgpu.placement.quotas import check_caps, find_allowance
-from vgpu.placement.room import Bound, Room, bookings_by_gpu, find_room
+from vgpu.placement.room import Bound, Room, bookings_by_gpu, find_room, has_cus_to_lend
 from vgpu.request.parse import Request
 
 _SHORTAGES_SHOWN = 3
@@ -160,7 +160,7 @@ def _candidates(
 def _choose(request: Request, rooms: list[Room], policy: Policy) -> list[Allocation]:
     if request.gpu_selectors:
         return [_first_fit(request, position, [room], policy) for position, room in enumerate(rooms)]
-    rooms = sorted(rooms, key=lambda room: _preference(room, request.spread))
+    rooms = sorted(rooms, key=lambda room: _preference(room, request))
     if request.gpu_count > 1 and len(set(request.cu_masks)) <= 1:
         return _choose_neighbours(request, rooms, policy)
     allocations: list[Allocation] = []
@@ -170,17 +170,18 @@ def _choose(request: Request, rooms: list[Room], policy: Policy) -> list[Allocat
     return allocations
 
 
-def _preference(room: Room, spread: bool) -> tuple[bool, bool, int, bool, float, int]:
+def _preference(room: Room, request: Request) -> tuple[bool, bool, bool, int, bool, float, int]:
     memory_load = 1 - room.free_bytes / (room.card_bytes or 1)
     cu_load = room.exclusive_cu_mask.bit_count() / room.gpu.cus
     load = memory_load + cu_load
     return (
+        request.best_effort and not has_cus_to_lend(room.gpu, room.rivals),  # it would stay paused there
         room.gpu.is_apu,  # the last resort
         room.outside is not None,  # a program in no slice can grow, and runs on every CU
         -room.free_bytes if room.outside else 0,
         not room.reusable_cu_mask,  # a group does best to overlap itself
-        load if spread else -load,
-        len(room.rivals) * spread,
+        load if request.spread else -load,
+        len(room.rivals) * request.spread,
     )
 
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from vgpu.base.units import MIB
+from vgpu.hardware.geometry import atom_cus
 from vgpu.hardware.topology import Gpu
 from vgpu.placement.allocation import Allocation, Booking, Turn
 from vgpu.placement.outside import Outside
@@ -142,6 +143,12 @@ def crowding_warning(gpu: Gpu, bookings: Sequence[Booking]) -> str | None:
         f"GPU {gpu.index} has {tenants} slices but runs {gpu.process_slots} processes at once,"
         " so they will take turns whatever their CUs"
     )
+
+
+def has_cus_to_lend(gpu: Gpu, bookings: Iterable[Booking]) -> bool:
+    """Whether a best-effort slice could run beside the bookings of one GPU, if they were all idle."""
+    kept_mask = _union(booking for booking in bookings if not booking.lends_cores)
+    return (gpu.all_cus_mask & ~kept_mask).bit_count() >= atom_cus(gpu)
 
 
 def _divide_cus(bookings: Iterable[Booking]) -> tuple[int, int, int]:

@@ -130,7 +130,13 @@ def full_name(name: str, uid: int) -> str:
 def bookings_of(entries: Iterable[Entry], parent: str | None = None) -> list[Booking]:
     """What competes for the machine, or for the slice `parent`. A loan counts if nobody can recall it."""
     return [
-        Booking(entry.name, one if entry.can_be_recalled else one.with_loan_booked(), entry.uid, entry.turn)
+        Booking(
+            entry.name,
+            one if entry.can_be_recalled else one.with_loan_booked(),
+            entry.uid,
+            entry.turn,
+            lends_cores=entry.record is not None and entry.record.lends_cores,
+        )
         for entry in entries
         if entry.parent == parent
         for one in entry.allocations
@@ -218,9 +224,11 @@ def with_usage(allocation: Allocation, usage: Usage | None, loan_bytes: int) -> 
     excess_bytes = use.used_bytes - use.overdraft_bytes - allocation.memory_bytes
     used_cu_mask = 0
     for process in usage.processes if usage else ():
+        ticks = {other_id: one.tick for other_id, one in process.gpus.items() if one.tick}
         # One that has yet to note its CUs, or never will, may be using all that it has ever had.
-        tick = process.gpus[gpu_id].tick if gpu_id in process.gpus else None
-        used_cu_mask |= tick.cu_mask if tick else -1
+        # One with notes for other GPUs alone is in a nested slice that lacks this one.
+        if gpu_id in process.gpus or not ticks:
+            used_cu_mask |= ticks[gpu_id].cu_mask if gpu_id in ticks else -1
     return allocation._replace(
         still_used_bytes=used_bytes if used_bytes > allocation.memory_bytes else 0,
         still_used_cu_mask=allocation.still_used_cu_mask & used_cu_mask,

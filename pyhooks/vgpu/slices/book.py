@@ -20,7 +20,7 @@ from vgpu.placement.fit import check_ceilings, takes_what_is_left
 from vgpu.placement.outside import MeasureOutside
 from vgpu.placement.place import place
 from vgpu.placement.policy import Policy
-from vgpu.placement.room import bookings_by_gpu, crowding_warning, find_room
+from vgpu.placement.room import bookings_by_gpu, crowding_warning, find_room, has_cus_to_lend
 from vgpu.registry import queue, record
 from vgpu.registry.entry import Entry, bookings_of
 from vgpu.registry.record import Record
@@ -263,7 +263,13 @@ def placement_warnings(allocations: Sequence[Allocation], bookings: Sequence[Boo
     """One line for each surprise in store for a new slice. `bookings` are the other slices'."""
     by_gpu = bookings_by_gpu(bookings)
     crowds = (crowding_warning(one.gpu, [*by_gpu[one.gpu.id], Booking("", one)]) for one in allocations)
-    return list(filter(None, crowds))
+    pauses = (
+        f"the slices on GPU {one.gpu.index} have all its CUs and do not lend them, so best-effort work waits"
+        " there (run vgpu resize NAME --lend cores for them)"
+        for one in allocations
+        if one.is_best_effort and not has_cus_to_lend(one.gpu, by_gpu[one.gpu.id])
+    )
+    return [*filter(None, crowds), *pauses]
 
 
 def outside_warnings(
