@@ -76,6 +76,15 @@ def test_the_values_that_operators_expect_reach_every_daemon_set():
     assert (probe["periodSeconds"], "exec" in probe) == (7, True)
 
 
+def test_numbers_and_booleans_become_the_text_that_was_typed():
+    made = render(
+        image={"tag": 20261230}, podLabels={"cost": 12345678}, nodeSelector={"gpu": True}, enabled=True
+    )
+    pod = of_kind(made, "DaemonSet")["vgpu-agent"]["template"]
+    assert pod["spec"]["containers"][0]["image"] == "localhost/vgpu:20261230"
+    assert (pod["metadata"]["labels"]["cost"], pod["spec"]["nodeSelector"]["gpu"]) == ("12345678", "true")
+
+
 def test_the_network_policies_open_only_the_metrics_and_the_api_server():
     scraper, server = (
         [{"podSelector": {"matchLabels": {"app": "scraper"}}}],
@@ -134,6 +143,8 @@ def test_a_layout_may_spell_a_resource_with_or_without_its_prefix():
         ("scheduler=volcano", "schema"),
         ("sheduler=hami", "schema"),
         ("hami.slicesPerGpu=0", "schema"),
+        ("vgpud.enable=false", "'enable' not allowed"),
+        ("agent.nodeSelector.gpu=amd", "'nodeSelector' not allowed"),
         ("elastic.maxCores=200", "schema"),
         ("image.digest=latest", "schema"),
         ("stock.layouts[0].slices.gpu-quater=4", 'names "gpu-quater", which is not in stock.resources'),

@@ -36,10 +36,15 @@ namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "vgpu.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* Takes a value that may be a number or a boolean. toString would make 20261230 into 2.026123e+07. */}}
+{{- define "vgpu.text" -}}
+{{ ternary (toJson .) (toString .) (kindIs "float64" .) }}
+{{- end }}
+
 {{- define "vgpu.image" -}}
 {{- with .Values.image }}
-{{- if .digest }}{{ .repository }}{{ with .tag }}:{{ . }}{{ end }}@{{ .digest }}
-{{- else }}{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}
+{{- if .digest }}{{ .repository }}{{ with .tag }}:{{ include "vgpu.text" . }}{{ end }}@{{ .digest }}
+{{- else }}{{ .repository }}:{{ .tag | default $.Chart.AppVersion | include "vgpu.text" }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -47,7 +52,7 @@ labels: {{- include "vgpu.labels" . | nindent 2 }}
 {{/* Takes a map whose values `--set` may have made numbers or booleans. Labels and annotations are text. */}}
 {{- define "vgpu.texts" -}}
 {{- $texts := dict }}
-{{- range $key, $value := . }}{{ $_ := set $texts $key (toString $value) }}{{ end }}
+{{- range $key, $value := . }}{{ $_ := set $texts $key (include "vgpu.text" $value) }}{{ end }}
 {{- toYaml $texts }}
 {{- end }}
 
@@ -122,7 +127,8 @@ spec:
       # The GPU's driver lists processes by the node's PIDs.
       hostPID: true
       priorityClassName: {{ $top.priorityClassName | quote }}
-      {{- pick $top "imagePullSecrets" "nodeSelector" "tolerations" "affinity" | toYaml | nindent 6 }}
+      nodeSelector: {{- include "vgpu.texts" $top.nodeSelector | nindent 8 }}
+      {{- pick $top "imagePullSecrets" "tolerations" "affinity" | toYaml | nindent 6 }}
       containers:
         - name: {{ .component }}
           image: {{ include "vgpu.image" .root | quote }}
