@@ -10,6 +10,7 @@ from dra.manifests import DRIVER, claim, opaque, own, request, shared, template,
 from placement.machines import Machine
 from support import CHECKOUT
 from vgpu.base.units import format_cu_list
+from vgpu.cli.main import main
 from vgpu.errors import VgpuError
 from vgpu.kubernetes.plan.manifests import read_manifest
 from vgpu.kubernetes.plan.plan import make_plan
@@ -127,6 +128,7 @@ MISTAKES = {
     "unknown key 'memory' in capacity": request(capacity={"memory": "1Gi"}),
     "unknown key 'capacity' in request gpu": request() | {"capacity": {}},
     "put its deviceClassName under exactly": {"name": "gpu", "deviceClassName": DRIVER},
+    "has no deviceClassName": request(deviceClassName=None),
     "Kubernetes allows 1 to 32": request(count=99),
 }
 
@@ -147,6 +149,8 @@ def test_mistakes_in_the_use_of_claims(plan):
         pods(user("app", "gpus"), claims=own(gpu="t")),
         pods(limited, claims=own(a="t")),
         *one_user(template("u", request(**SMALL), parameters={"lent": "cores"})),
+        pods(user("app", "a/gpus"), claims=own(a="t")),
+        *one_user(template("v", request(**SMALL, count=2), constraint=APART)),
         small,
     )
     wanted = [
@@ -154,9 +158,32 @@ def test_mistakes_in_the_use_of_claims(plan):
         "did you mean gpu?",
         "both in its limits and with a claim",
         "did you mean lend?",
+        "has no request 'gpus' (choose from gpu)",
+        "did you mean constraints?",
     ]
     for outcome, words in zip(outcomes, wanted, strict=True):
         assert (outcome.status, words in outcome.problem) == ("mistake", True)
+
+
+def test_a_pod_with_no_namespace_finds_a_template_that_has_one(plan):
+    source = template("t", request(**SMALL)) | {"metadata": {"name": "t", "namespace": "ml"}}
+    (outcome,), notes = plan(*one_user(source))
+    assert (shares(outcome), notes) == ([(0, 1024, "0-7")], "")
+
+
+def test_the_command_shows_a_claims_ceilings(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("VGPU_STATE_DIR", str(tmp_path))
+    monkeypatch.setenv("VGPU_ADMIN_FILE", "/dev/null")
+    objects = [
+        *one_user(template("t", request(memory="1Gi", cus=0), parameters={"bestEffort": True})),
+        *one_user(template("u", request(memory="1Gi", cus=76), parameters={"maxMemory": "2Gi"})),
+    ]
+    (tmp_path / "claims.json").write_text(json.dumps(objects))
+    assert main(["plan", "--simulate=mi300x", f"{tmp_path}/claims.json"]) == 0
+    assert capsys.readouterr().out.splitlines()[1:4:2] == [
+        "  GPU 0: 1 GiB, best effort; with loans, up to 304 CUs",
+        "  GPU 0: 1 GiB, 76 CUs (0-75); with loans, up to 2 GiB",
+    ]
 
 
 def test_what_is_in_doubt_is_noted(plan):
@@ -178,8 +205,8 @@ def test_what_is_in_doubt_is_noted(plan):
 
 
 def test_the_manuals_examples_fit_together(plan):
-    main, *additions = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/dra.md").read_text(), re.DOTALL)
-    source, pod = yaml.safe_load_all(main)
+    first, *additions = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/dra.md").read_text(), re.DOTALL)
+    source, pod = yaml.safe_load_all(first)
     for text in additions:
         source["spec"]["spec"]["devices"] |= yaml.safe_load(text)
     (outcome,), notes = plan(source, pod)

@@ -42,6 +42,11 @@ def test_the_first_layout_that_applies_divides_a_gpu(plugin):
         assert all(part in line for part in parts), line
 
 
+def test_a_pci_address_needs_no_quotes(plugin):
+    layouts = "resources: {all: {cores: 100}}\nlayouts: [{gpus: [0000:06:00.0], slices: {all: 1}}]"
+    assert "amd.com/all: GPU 1 " in plugin(layouts=layouts)[1]
+
+
 def test_a_ceiling_that_does_not_confine_a_shared_slice_gets_one_warning(plugin):
     layouts = "resources: {nb: {memory: 1G, max_cores: 25}}\nlayouts: [{model: mi300x, slices: {nb: 2}}]"
     status, _, error = plugin(layouts=layouts)

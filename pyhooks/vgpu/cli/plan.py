@@ -14,6 +14,7 @@ from rich.text import Text
 
 from vgpu.base.units import format_count
 from vgpu.cli.frame import add_json_argument, console, plain, print_json, say
+from vgpu.cli.slice_options import describe_ceilings
 from vgpu.errors import VgpuError
 from vgpu.hardware.geometry import aligned_count
 from vgpu.host import open_host
@@ -81,7 +82,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _spare_cus(allocation: Allocation) -> int:
     """The CUs that `--align stripe` would leave for others."""
-    return allocation.cus - aligned_count(allocation.gpu, allocation.cus) if allocation.exclusive else 0
+    if not allocation.exclusive or allocation.is_best_effort:
+        return 0
+    return allocation.cus - aligned_count(allocation.gpu, allocation.cus)
 
 
 def _request_notes(outcome: Outcome) -> Sequence[str]:
@@ -118,9 +121,11 @@ def _report(outcomes: Sequence[Outcome], may_want_gpu: bool) -> Iterator[Text]:
             yield Text.assemble("  ", (f"{_VERDICTS[outcome.status]}: ", "red"), plain(outcome.problem))
         for allocation in outcome.allocations:
             line = f"  GPU {allocation.gpu.index}: {describe_holding(Booking(outcome.name, allocation))}"
-            yield Text(
-                line + (f"; --align stripe would free {spare}" if (spare := _spare_cus(allocation)) else "")
-            )
+            line += describe_ceilings(allocation)
+            # A claim has no request, and its CUs are never rounded.
+            if outcome.container.request and (spare := _spare_cus(allocation)):
+                line += f"; --align stripe would free {spare}"
+            yield Text(line)
         for note in _request_notes(outcome):
             yield Text(f"  note: {note}")
     placed = sum(bool(outcome.allocations) for outcome in outcomes)

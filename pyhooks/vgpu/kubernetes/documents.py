@@ -59,8 +59,11 @@ class _Loader(yaml.CSafeLoader):
         node.value = list(unique.values())
 
     def construct_number(self, node: yaml.ScalarNode) -> object:
-        """An endless number stays text, since Python is slow to convert one and refuses to print it."""
-        is_text = len(node.value) > _LONGEST_NUMBER
+        """An endless number stays text, since Python is slow to convert one and refuses to print it.
+
+        So does a PCI address such as 0000:05:00.0, which PyYAML, unlike Kubernetes, reads in base 60.
+        """
+        is_text = len(node.value) > _LONGEST_NUMBER or ":" in node.value
         return (
             self.construct_scalar(node)
             if is_text

@@ -52,6 +52,7 @@ class ClaimSpec(NamedTuple):
     constraints: list[Constraint]
     config: list[dict[str, Any]]
     notes: list[str]
+    request_names: list[str]  # also of those for other devices
     mistake: str | None = None
 
     @property
@@ -70,13 +71,15 @@ def gpu_classes(objects: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 def read_claim_spec(document: dict[str, Any], name: str, classes: Mapping[str, dict[str, Any]]) -> ClaimSpec:
     """A mistake is kept for the containers that use the claim."""
-    spec = ClaimSpec(name, document["kind"] != "ResourceClaim", [], [], [], [])
+    spec = ClaimSpec(name, document["kind"] != "ResourceClaim", [], [], [], [], [])
     path = (*CLAIM_KINDS[document["kind"]], "devices")
     try:
         devices = table_at(document, *path)
         if not isinstance(devices.get("requests"), list):
             raise ManifestError(f"{'.'.join(path)}.requests is no list", "check its indentation")
+        _check_keys(devices, ("requests", "constraints", "config"), "devices")
         for entry in tables_in(devices["requests"]):
+            spec.request_names.append(str(entry.get("name")))
             found = _alternatives(entry, is_v1=document.get("apiVersion") == "resource.k8s.io/v1")
             if ours := [one for key, table in found if (one := _read_request(key, table, classes, spec))]:
                 spec.requests.append(ours)
@@ -105,7 +108,9 @@ def _read_request(
     name: str, table: dict[str, Any], classes: Mapping[str, dict[str, Any]], spec: ClaimSpec
 ) -> DeviceRequest | None:
     """None if it takes nothing of an AMD GPU. It adds to the notes of `spec`."""
-    class_name, where = str(table.get("deviceClassName")), f"{spec.name}: request {name}"
+    if not table.get("deviceClassName"):
+        raise ManifestError(f"request {name} has no deviceClassName", f"write {DRIVER} for an AMD GPU")
+    class_name, where = str(table["deviceClassName"]), f"{spec.name}: request {name}"
     if class_name not in classes:
         if "gpu" in class_name.lower() or "amd" in class_name.lower():
             spec.notes.append(

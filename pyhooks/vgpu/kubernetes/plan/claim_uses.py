@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from vgpu.base.text import did_you_mean
+from vgpu.base.text import did_you_mean, list_names
 from vgpu.kubernetes.documents import ManifestError
 from vgpu.kubernetes.plan.claim_specs import ClaimSpec
 from vgpu.kubernetes.plan.kinds import table_at, tables_in
@@ -36,7 +36,9 @@ class PodClaims:
                 raise ManifestError(problem, "give one")
             kind, name = _REFERENCES[keys[0]], entry[keys[0]]
             # An object with no namespace goes to the one that kubectl is given.
-            names = (f"{kind}/{namespace or 'default'}/{name}", f"{kind}/{name}")
+            names = [f"{kind}/{namespace or 'default'}/{name}", f"{kind}/{name}"]
+            if not namespace:
+                names += [one for one in known if one.split("/")[::2] == [kind, name]]
             spec = self.specs[str(entry.get("name"))] = next(filter(None, map(known.get, names)), None)
             self.missing += [] if spec else [f"{kind}/{name}"]
 
@@ -54,6 +56,9 @@ class PodClaims:
                 continue
             if spec.mistake:
                 raise ManifestError(spec.mistake)
+            if entry.get("request") and str(entry["request"]) not in spec.request_names:
+                problem = f"{spec.name} has no request {show(entry['request'])}"
+                raise ManifestError(problem, f"choose from {list_names(spec.request_names)}")
             names = {choices[0].name.partition("/")[0] for choices in spec.requests}
             if named := names & {str(entry["request"])} if entry.get("request") else names:
                 key = alias if spec.is_template else spec.name
