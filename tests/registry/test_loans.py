@@ -92,6 +92,11 @@ def test_a_best_effort_slice_avoids_a_gpu_whose_cus_are_not_lent(bench, sizing):
     assert gpu_of_a_job() == 0
 
 
+def test_a_slice_inside_a_best_effort_one_is_told_that_it_owns_no_cus(bench):
+    done = bench.vgpu_run("--best-effort", "--memory=2G", "--", "vgpu-run", "--cores=50", "true")
+    assert (done.returncode, "its CUs are not its own" in done.stderr) == (0, True)
+
+
 def test_a_best_effort_slice_fits_where_no_cu_is_free(bench):
     vgpu.create("whole", cores=100, memory="1G")
     (gpu,) = dry_run(bench, "--best-effort", "--memory", "4G", "--max-cores", "50")["gpus"]

@@ -333,10 +333,11 @@ def _sized_for_job(request: Request, host: Host) -> Request:
 def _pooled_ancestor(
     live: Sequence[Entry], parent: str | None, allocations: Sequence[Allocation]
 ) -> Entry | None:
-    """The enclosing slice, if any, that took these allocations' CUs from a shared pool."""
+    """The enclosing slice, if any, that has these allocations' CUs from a shared pool, or only on loan."""
     by_id, gpus = {entry.id: entry for entry in live}, {allocation.gpu.id for allocation in allocations}
     while (outer := by_id.pop(parent or "", None)) and outer.record:
-        if any(not one.exclusive and one.gpu.id in gpus for one in outer.record.allocations):
+        here = [one for one in outer.record.allocations if one.gpu.id in gpus]
+        if any(one.is_best_effort or not one.exclusive for one in here):
             return outer
         parent = outer.parent
     return None
