@@ -143,7 +143,6 @@ def test_a_layout_may_spell_a_resource_with_or_without_its_prefix():
         ("scheduler=volcano", "schema"),
         ("sheduler=hami", "schema"),
         ("hami.slicesPerGpu=0", "schema"),
-        ("vgpud.enable=false", "'enable' not allowed"),
         ("agent.nodeSelector.gpu=amd", "'nodeSelector' not allowed"),
         ("elastic.maxCores=200", "schema"),
         ("image.digest=latest", "schema"),
@@ -153,6 +152,12 @@ def test_a_layout_may_spell_a_resource_with_or_without_its_prefix():
 )
 def test_it_refuses_a_mistaken_value(setting, words):
     assert words in helm("template", f"--set={setting}").stderr
+
+
+def test_a_stray_key_that_a_released_chart_took_gets_only_a_warning():
+    done = helm("install", "vgpu", "--dry-run=client", values={"vgpud": {"enable": False}})
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"Warning: (\S+) does nothing", done.stdout) == ["vgpud.enable"]
 
 
 def test_its_readme_names_every_value():
