@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from agent.programs import entry_of
+from agent.programs import ALL, FIRST, Program, entry_of
 from agent.test_damage import TICK_AT, claim_request
 from cli.commands import host_of
+from support import need_program
 from support.client import GIB
 from usage.scenes import holder, ledger_of, make_slice
 from usage.test_damage import patch
@@ -68,6 +69,19 @@ def test_a_loan_leaves_room_for_outsiders_and_keeps_a_users_cap_across_gpus(benc
     assert second.try_allocate(80 * GIB, second_route) != 0
     second.allocate(60 * GIB, second_route)
     assert [gpu.refusals for gpu in bench.machine.books().gpus] == [0, 0]
+
+
+@pytest.mark.parametrize("most_files", [64, 4096])
+def test_a_ledger_that_is_removed_ends_its_slices_offer_however_few_files_stay_open(
+    bench, start_agent, most_files
+):
+    start_agent(launcher=[need_program("prlimit"), f"--nofile={most_files}"])
+    for name in ("first", "second"):
+        make_slice(bench, name, cus=76, lend="cores")
+    job = Program(bench, "--cus 152 --max-cores 100").work()
+    job.wait_for_cus(ALL)
+    ledger_of(bench, "first").unlink()
+    job.wait_for_cus(ALL - FIRST)
 
 
 def test_the_summary_of_ticks_agrees_with_the_whole_ledger(bench):

@@ -13,7 +13,9 @@ from vgpu.agent import cu_policy, cu_sets
 from vgpu.agent.cu_policy import Borrower, CuState, Holder
 from vgpu.agent.host import FAILURES, AgentHost
 from vgpu.agent.log import Log
+from vgpu.agent.pace import shared_wake_up
 from vgpu.agent.rate_limit import RateLimit
+from vgpu.agent.slice_files import SliceFiles
 from vgpu.agent.slice_state import SliceOnGpu, SliceState
 from vgpu.base.text import list_names
 from vgpu.base.units import format_count
@@ -41,8 +43,9 @@ class _GpuSlices:
 
 
 class CuLoans:
-    def __init__(self, host: AgentHost, log: Log) -> None:
+    def __init__(self, host: AgentHost, log: Log, slice_files: SliceFiles) -> None:
         self._host = host
+        self._files = slice_files
         self._log = log
         self._by_gpu: dict[str, _GpuSlices] = {}
         self._to_recall: set[_GpuSlices] = set()
@@ -144,7 +147,8 @@ class CuLoans:
         seconds = max(
             seconds, here.change_limit.seconds_until(_FEWEST_CHANGES), self._cpu_limit.seconds_until()
         )
-        here.lend_at = min(here.lend_at, time.monotonic() + seconds)
+        now = time.monotonic()
+        here.lend_at = min(here.lend_at, shared_wake_up(now + seconds) if seconds else now)
         self.due_at = min(self.due_at, here.lend_at)
 
     def _state(self, here: _GpuSlices, with_all_borrowers: bool) -> CuState | None:
@@ -190,8 +194,7 @@ class CuLoans:
             if loans[name] == part.loan_mask or loans[name] & stuck_mask:
                 continue
             try:
-                with self._host.open_grant(name) as grant:
-                    changes.set_borrowed_cus(grant, part.gpu_id, loans[name])
+                changes.set_borrowed_cus(self._files.grant(name), part.gpu_id, loans[name])
                 part.set_loan(loans[name])
             except FAILURES:
                 # Its next check reports that. A grant that cannot be written is not renewed either.

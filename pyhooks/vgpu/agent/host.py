@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from vgpu.agent import ledgers
 from vgpu.agent.log import Log
 from vgpu.base import files
 from vgpu.errors import VgpuError
@@ -16,7 +17,7 @@ from vgpu.registry import folder as slice_folder
 from vgpu.registry.entry import Entry
 from vgpu.registry.record import VERSION
 from vgpu.slices.host import Host
-from vgpu_shim import LEDGER_NAME, ShimError, Usage, read_ledger
+from vgpu_shim import ShimError, Usage
 
 FAILURES = (OSError, VgpuError, ShimError)
 """What a slice's files, or a machine in trouble, can cause. The agent goes on, and tries again later."""
@@ -28,7 +29,6 @@ class AgentHost(Host):
         self._log = log
         self._gpus = []
         self._policy: Policy | None = None
-        self._ledger_folders: dict[str, str] = {}
 
     def policy(self) -> Policy:
         return self._policy or Policy()
@@ -37,38 +37,24 @@ class AgentHost(Host):
         """Not before the admin file has been read once, since guessing could lift a cap."""
         return self._policy is not None and not self._policy.excludes(gpu)
 
-    def open_grant(self, slice_id: str) -> files.closing:
-        with self._opened(slice_id) as folder:
-            return files.closing(slice_folder.open_grant(folder, os.O_RDWR))
-
-    def open_ledger(self, entry: Entry) -> files.closing:
-        """Root's lies in a folder with a random name. Only root can change that path, so it is kept."""
-        if entry.uid == 0 and (path := self._ledger_folders.get(entry.id)):
-            with files.unless_absent(), files.closing(files.open_folder(path)) as folder:
-                return files.closing(files.open_file(LEDGER_NAME, folder, uid=0))
+    @contextlib.contextmanager
+    def open_grant(self, slice_id: str) -> Iterator[int]:
         with (
-            self._opened(entry.id) as folder,
-            files.closing_on_error(slice_folder.open_ledger(folder)) as file,
+            self.registry.opened(slice_id) as folder,
+            files.closing(slice_folder.open_grant(folder, os.O_RDWR)) as grant,
         ):
-            if entry.uid == 0:
-                self._ledger_folders[entry.id] = os.path.dirname(os.readlink(f"/proc/self/fd/{file}"))
-        return files.closing(file)
+            yield grant
 
     def read_usage(self, entry: Entry) -> Usage | None:
-        """None if the ledger is damaged or private. No time goes to other GPUs that a wrong one names."""
+        """None if the ledger is damaged or private."""
         with (
             files.unless_absent(or_denied=True),
             contextlib.suppress(ShimError),
-            self.open_ledger(entry) as file,
+            self.registry.opened(entry.id) as folder,
+            files.closing(slice_folder.open_ledger(folder)) as ledger,
         ):
-            return read_ledger(file, [one.gpu.gpu_id or 0 for one in entry.allocations if one.gpu.cus])
+            return ledgers.read_usage(ledger, entry)
         return None
-
-    def forget(self, slice_id: str) -> None:
-        self._ledger_folders.pop(slice_id, None)
-
-    def _opened(self, slice_id: str) -> files.closing:
-        return files.closing(files.open_folder(f"{self.registry.folder}/{slice_id}"))
 
     def scan(self) -> list[Entry]:
         """Reads the GPUs, every slice and the admin file."""

@@ -7,11 +7,17 @@ import time
 import vgpu_shim
 from vgpu.base.units import MIB
 from vgpu.placement.allocation import Allocation
+from vgpu.registry.entry import Entry
 from vgpu_shim import GpuGrant, Usage, Use
 from vgpu_shim.ledger import Tick
 
 # What a lender keeps beyond its use, so that its runtime can start a process or a queue without asking.
 _LENDERS_ROOM_BYTES = 512 * MIB
+
+
+def read_usage(ledger: int, entry: Entry) -> Usage:
+    """No time goes to other GPUs that a wrong ledger names."""
+    return vgpu_shim.read_ledger(ledger, [one.gpu.gpu_id or 0 for one in entry.allocations if one.gpu.cus])
 
 
 def use_on(usage: Usage, gpu_id: int) -> Use:

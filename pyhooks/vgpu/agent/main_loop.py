@@ -20,8 +20,10 @@ from vgpu.agent.log import Log
 from vgpu.agent.logins import LoginWorker
 from vgpu.agent.monitor import Monitor
 from vgpu.agent.occupancy import OccupancyReader
+from vgpu.agent.pace import shared_wake_up
 from vgpu.agent.registry_worker import RegistryWorker
 from vgpu.agent.scanner import Scanner
+from vgpu.agent.slice_files import SliceFiles
 from vgpu.agent.slice_state import SliceState
 from vgpu.agent.threads import Threads
 from vgpu.agent.time_limits import TimeLimitWorker
@@ -77,11 +79,12 @@ def _wait_for_vacancy(host: AgentHost, stop: int) -> None:
 def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop: int) -> None:
     """Returns when `stop` can be read, or the file is no longer this agent's."""
     slices: dict[str, SliceState] = {}
-    cu_loans, occupancy = CuLoans(host, log), OccupancyReader(host)
     worker, scanner = RegistryWorker(host, log, file, slices, grace_seconds), Scanner(host, log, slices)
     with ExitStack() as cleanup:
         watches = cleanup.enter_context(closing(Watches(host.registry.folder, log)))
-        monitor = Monitor(host, log, slices, watches, cu_loans, worker, occupancy, scanner)
+        slice_files = cleanup.enter_context(closing(SliceFiles(host.registry)))
+        cu_loans, occupancy = CuLoans(host, log, slice_files), OccupancyReader(host)
+        monitor = Monitor(host, log, slices, watches, slice_files, cu_loans, worker, occupancy, scanner)
         cleanup.callback(lambda: None if file.is_outranked() else monitor.end_loans())
         threads = cleanup.enter_context(closing(Threads()))
         monitor.read_all()
@@ -110,7 +113,7 @@ def _run(host: AgentHost, log: Log, file: AgentFile, grace_seconds: float, stop:
             if time.monotonic() >= touch_at:
                 if not file.touch():
                     return
-                touch_at = time.monotonic() + _TOUCH_SECONDS
+                touch_at = shared_wake_up(time.monotonic() + _TOUCH_SECONDS)
             if watches.descriptor in ready:
                 monitor.handle_events()
             if threads.descriptor in ready:

@@ -18,8 +18,10 @@ from vgpu.agent.host import FAILURES, AgentHost
 from vgpu.agent.log import Log
 from vgpu.agent.memory_policy import STEP_BYTES
 from vgpu.agent.occupancy import Occupancy, OccupancyReader
+from vgpu.agent.pace import shared_wake_up
 from vgpu.agent.registry_worker import RegistryWorker
 from vgpu.agent.scanner import Scan, Scanner
+from vgpu.agent.slice_files import SliceFiles
 from vgpu.agent.slice_state import SliceOnGpu, SliceState
 from vgpu.agent.watches import Event, Watches
 from vgpu.base import files
@@ -31,8 +33,7 @@ from vgpu_shim.ledger import TickSummary, read_tick_summary
 _CHECK_SECONDS = 0.9
 _SLOW_CHECK_SECONDS = 1.8  # where the bell is heard and no memory is on loan
 _RENEW_NS = 700_000_000
-# Checks that are due at about the same time share a wake-up, since the first after a sleep costs the most.
-_ROUTINE_TURNS, _QUIET_GRID_SECONDS = 6, 0.1
+_ROUTINE_TURNS = 3  # in the slow period. Each falls on a shared wake-up
 # In place of a time, for checks that must not wait behind routine ones.
 _FOR_A_RECALL, _AT_ONCE = -2.0, -1.0
 _NO_LOANS = Loans()
@@ -45,6 +46,7 @@ class Monitor:
         log: Log,
         slices: dict[str, SliceState],
         watches: Watches,
+        slice_files: SliceFiles,
         cu_loans: CuLoans,
         worker: RegistryWorker,
         occupancy: OccupancyReader,
@@ -54,6 +56,7 @@ class Monitor:
         self._log = log
         self._slices = slices
         self._watches = watches
+        self._files = slice_files
         self._cu_loans = cu_loans
         self._worker = worker
         self._occupancy = occupancy
@@ -81,6 +84,7 @@ class Monitor:
             if event is Event.OVERFLOW:
                 self._scanner.scan_soon()
                 for state in self._slices.values():
+                    self._watches.unwatch(state.id, Event.BELL)  # its ledger may have been replaced
                     self._schedule(state, _FOR_A_RECALL if state.offers_cus else time.monotonic())
                 continue
             state = self._state_of(slice_id)
@@ -111,8 +115,11 @@ class Monitor:
         self._cu_loans.note_new_rules()
 
     def note_occupancy(self, reading: Occupancy) -> None:
-        reading.part.note_occupancy(reading.at, reading.is_occupied)
-        self._schedule(reading.part.slice, time.monotonic())
+        """It reads no ledger again: a slice that has woken since its last check has rung the bell."""
+        for part, is_occupied in reading.is_occupied.items():
+            part.note_occupancy(reading.at, is_occupied)
+            self._note_activity(part.slice)
+            self._schedule_next(part.slice)
 
     def end_loans(self) -> None:
         for state in self._slices.values():
@@ -137,8 +144,8 @@ class Monitor:
         if state.needs_checks:
             self._read_and_renew(state)
         else:
-            self._watches.unwatch(state.id, Event.BELL)
-            self._note_activity(state, {})
+            state.ticks = {}
+        self._note_activity(state)
         if state.needs_checks or state.is_stale:
             self._schedule_next(state)
         state.cpu_limit.spend(time.thread_time() - started)
@@ -148,11 +155,13 @@ class Monitor:
         due_at = state.renew_at if state.renew_at > now else _next_turn(state, _CHECK_SECONDS)
         quiet_at = min((part.quiet_at for part in state.parts.values()), default=math.inf) - time.time() + now
         if quiet_at < due_at:
-            due_at = (max(quiet_at, now) // _QUIET_GRID_SECONDS + 1) * _QUIET_GRID_SECONDS
+            due_at = shared_wake_up(max(quiet_at, now))
         self._schedule(state, due_at)
 
     def _read_booking(self, state: SliceState) -> None:
         self._watches.watch_folder(state.id)
+        self._watches.unwatch(state.id, Event.BELL)
+        self._files.forget(state.id)
         try:
             entry = self._host.registry.entry(state.id)
         except FAILURES as error:
@@ -163,9 +172,8 @@ class Monitor:
         if entry is None or entry.grant_inode is None:
             entry = self._stored.get(state.id, entry)
         if entry is None:
-            self._watches.unwatch(state.id, Event.BOOKING, Event.BELL)
+            self._watches.unwatch(state.id, Event.BOOKING)
             self._slices.pop(state.id, None)
-            self._host.forget(state.id)
         earlier = state.entry
         state.set_entry(entry)
         self._cu_loans.note_booking(state)
@@ -173,46 +181,45 @@ class Monitor:
             self._worker.note_booking()
 
     def _read_and_renew(self, state: SliceState) -> None:
-        assert state.entry is not None
-        is_due = time.monotonic() >= state.renew_at
         try:
-            ticks = self._read_ticks(state, is_due)
-            has_request = any(one.has_request for one in ticks.values())
-            if is_due or has_request or state.has_memory_loans:
+            state.ticks = self._read_ticks(state)
+            has_request = any(one.has_request for one in state.ticks.values())
+            if time.monotonic() >= state.renew_at or has_request or state.has_memory_loans:
                 grant = self._renew(state)
                 if not state.loans_hold:
                     self._worker.note_changed_loan(state)
-                if (has_request or state.has_memory_loans) and (usage := self._host.read_usage(state.entry)):
+                if (has_request or state.has_memory_loans) and (usage := self._read_usage(state)):
                     self._note_memory(state, grant, usage)
         except FAILURES as error:
-            ticks, state.is_stale, state.renew_at = {}, True, 0.0
+            state.ticks, state.is_stale, state.renew_at = {}, True, 0.0
             if not isinstance(error, FileNotFoundError):
                 self._log.warn(f"cannot renew the loans of slice {state.name}: {error}")
-        self._note_activity(state, ticks)
 
-    def _read_ticks(self, state: SliceState, renews_watch: bool) -> dict[SliceOnGpu, TickSummary]:
+    def _read_ticks(self, state: SliceState) -> dict[SliceOnGpu, TickSummary]:
         """Empty if the ledger is damaged."""
-        assert state.entry is not None
-        with (
-            files.unless_absent(or_denied=True),
-            contextlib.suppress(ShimError),
-            self._host.open_ledger(state.entry) as ledger,
-        ):
-            # Before the reading, so that no ring falls between the two.
-            if (renews_watch or not self._watches.has_ledger(state.id)) and state.cpu_limit.left() > 0:
-                self._watches.watch_ledger(state.id, ledger)
+        with files.unless_absent(or_denied=True), contextlib.suppress(ShimError):
+            if not self._watches.has_ledger(state.id):
+                self._files.forget(state.id)  # nothing would have told of a replacement
+                # Before the reading, so that no ring falls between the two.
+                if state.cpu_limit.left() > 0:
+                    self._watches.watch_ledger(state.id, self._files.ledger(state.id))
+            ledger = self._files.ledger(state.id)
             return {part: read_tick_summary(ledger, part.gpu_id) for part in state.parts.values()}
         return {}
 
+    def _read_usage(self, state: SliceState) -> Usage | None:
+        with contextlib.suppress(*FAILURES):
+            return state.entry and ledgers.read_usage(self._files.ledger(state.id), state.entry)
+        return None
+
     def _renew(self, state: SliceState) -> Grant:
-        now_ns, loans_hold = time.time_ns(), True
-        with self._host.open_grant(state.id) as file:
-            grant = vgpu_shim.read_grant(file)
-            if not state.has_recall_time:
-                loans_hold = heartbeat.renew(file, grant, now_ns, self._worker.recall_seconds)
-                state.has_recall_time = loans_hold
-            elif abs(now_ns - grant.agent_seen_at_ns) >= _RENEW_NS:
-                loans_hold = heartbeat.renew(file, grant, now_ns)
+        now_ns, loans_hold, file = time.time_ns(), True, self._files.grant(state.id)
+        grant = vgpu_shim.read_grant(file)
+        if not state.has_recall_time:
+            loans_hold = heartbeat.renew(file, grant, now_ns, self._worker.recall_seconds)
+            state.has_recall_time = loans_hold
+        elif abs(now_ns - grant.agent_seen_at_ns) >= _RENEW_NS:
+            loans_hold = heartbeat.renew(file, grant, now_ns)
         state.loans_hold, state.has_memory_loans = loans_hold, False
         granted = {one.gpu_id: one.loans for one in grant.gpus}
         for part in state.parts.values():
@@ -224,15 +231,15 @@ class Monitor:
         state.renew_at = _next_turn(state, _SLOW_CHECK_SECONDS if can_wait else _CHECK_SECONDS)
         return grant
 
-    def _note_activity(self, state: SliceState, ticks: dict[SliceOnGpu, TickSummary]) -> None:
+    def _note_activity(self, state: SliceState) -> None:
         now = time.time()
         is_watched = self._watches.has_ledger(state.id) and state.cpu_limit.left() > 0
         for part in state.parts.values():
             before = part.is_offered, part.wants_cus
-            part.update(ticks.get(part), now, is_watched)
+            part.update(state.ticks.get(part), now, is_watched)
             if before != (part.is_offered, part.wants_cus) or (part.wants_cus and part.is_paused):
                 self._cu_loans.note_activity(part)
-            if part.quiet_at <= now and state.entry and (usage := self._host.read_usage(state.entry)):
+            if part.quiet_at <= now and (usage := self._read_usage(state)):
                 part.awaits_occupancy = True
                 self._occupancy.ask(part, usage)
 

@@ -18,11 +18,13 @@ from vgpu.hardware.pids import PidMap
 from vgpu.hardware.readings import KfdProcesses
 from vgpu_shim import Usage
 
+# By then the main loop has asked all its questions, so the two threads do not fight over Python's lock.
+_GATHER_SECONDS = 0.01
+
 
 class Occupancy(NamedTuple):
-    part: SliceOnGpu
     at: float
-    is_occupied: bool
+    is_occupied: dict[SliceOnGpu, bool]
 
 
 class OccupancyReader:
@@ -41,7 +43,7 @@ class OccupancyReader:
     def run(self, report: Callable[[Occupancy], None]) -> None:
         while True:
             batch = [self._asked.get()]
-            time.sleep(self._cpu_limit.seconds_until())
+            time.sleep(max(_GATHER_SECONDS, self._cpu_limit.seconds_until()))
             batch += [self._asked.get() for _ in range(self._asked.qsize())]
             if None in batch:
                 return
@@ -51,8 +53,7 @@ class OccupancyReader:
             except FAILURES:
                 occupied = set(asked)
             self._cpu_limit.spend(time.thread_time() - started)
-            for part in asked:
-                report(Occupancy(part, at, part in occupied))
+            report(Occupancy(at, {part: part in occupied for part in asked}))
 
     def _occupied(self, asked: dict[SliceOnGpu, Usage]) -> set[SliceOnGpu]:
         """Where the driver has no such figure, as on a Radeon, none is."""

@@ -109,6 +109,8 @@ class SliceState:
         """The ids of those that it books, also if it is nested or has ended."""
         self.needs_checks = False
         """Whether the agent renews its grant and watches its ledger."""
+        self.ticks: dict[SliceOnGpu, TickSummary] = {}
+        """As of the last check. Empty if its ledger could not be read."""
         self.due_at = math.inf
         self.renew_at = 0.0
         self.loans_hold = self.has_memory_loans = False

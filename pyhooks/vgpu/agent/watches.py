@@ -12,10 +12,11 @@ from vgpu.base import files, inotify
 from vgpu.errors import VgpuError
 
 _ENTRIES = inotify.CREATE | inotify.DELETE | inotify.MOVED_TO | inotify.MOVED_FROM | inotify.ONLY_FOLDER
+_REMOVAL = inotify.ATTRIB | inotify.MOVE_SELF  # ATTRIB tells of a file that has lost a link
 
 
 class Event(enum.Enum):
-    BOOKING = enum.auto()  # a slice's folder has come, changed or gone
+    BOOKING = enum.auto()  # a slice's folder has come, changed or gone, or its ledger has gone
     BELL = enum.auto()
     OVERFLOW = enum.auto()  # the kernel has dropped events
 
@@ -43,9 +44,8 @@ class Watches:
     def watch_folder(self, slice_id: str) -> None:
         self._watch((Event.BOOKING, slice_id), self._registry / slice_id, _ENTRIES)
 
-    def watch_ledger(self, slice_id: str, ledger: int) -> bool:
-        """False if it cannot be watched. It follows a ledger that has been replaced."""
-        return self._watch((Event.BELL, slice_id), f"/proc/self/fd/{ledger}", inotify.MODIFY)
+    def watch_ledger(self, slice_id: str, ledger: int) -> None:
+        self._watch((Event.BELL, slice_id), f"/proc/self/fd/{ledger}", inotify.MODIFY | _REMOVAL)
 
     def has_ledger(self, slice_id: str) -> bool:
         return (Event.BELL, slice_id) in self._watches
@@ -65,11 +65,12 @@ class Watches:
                 yield Event.OVERFLOW, ""
             elif watch != self._of_registry:
                 if not name.startswith("."):  # a draft
-                    yield from tuple(self._meanings.get(watch, ()))
+                    for event, slice_id in tuple(self._meanings.get(watch, ())):
+                        yield Event.BOOKING if events & _REMOVAL else event, slice_id
             elif "@" in name:
                 yield Event.BOOKING, name
 
-    def _watch(self, meaning: tuple[Event, str], path: str | Path, events: int) -> bool:
+    def _watch(self, meaning: tuple[Event, str], path: str | Path, events: int) -> None:
         try:
             watch = self._notices.watch(path, events)
         except OSError as error:
@@ -79,9 +80,8 @@ class Watches:
                     " (raise the sysctl fs.inotify.max_user_watches)"
                 )
             self.unwatch(meaning[1], meaning[0])
-            return False
+            return
         if self._watches.get(meaning) != watch:
             self.unwatch(meaning[1], meaning[0])
             self._watches[meaning] = watch
             self._meanings[watch].add(meaning)
-        return True

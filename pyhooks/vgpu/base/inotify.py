@@ -15,6 +15,7 @@ MOVED_FROM = 0x40
 MOVED_TO = 0x80
 CREATE = 0x100
 DELETE = 0x200
+MOVE_SELF = 0x800
 OVERFLOW = 0x4000
 """Notices were lost."""
 ONLY_FOLDER = 0x1000000 | 0x2000000  # and not through a link
