@@ -46,7 +46,7 @@ def truncate():
 
 signal.signal(signal.SIGBUS, lambda *_: print("the program's handler"))
 threading.Thread(target=truncate, daemon=True).start()
-while min(outcomes["stored"], outcomes["refused"]) < 200:
+while min(outcomes["stored"], outcomes["refused"]) < 600:
     try:
         changes.renew_loans(grant, 1)
         outcomes["stored"] += 1

@@ -6,6 +6,7 @@ With a thousand slices that takes a while, so it has its own thread, and holds u
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from vgpu.agent.slice_state import SliceState
 from vgpu.registry.entry import Entry
 
 _SCAN_SECONDS = 5.0
+_MOST_LOAD = 0.02  # of a core. Past a few hundred slices, scans come less often
 
 
 class Scan(NamedTuple):
@@ -30,9 +32,12 @@ class Scanner:
         self._slices = slices
         self._is_due = threading.Event()
         self._is_stopping = False
+        self._cost_seconds = 0.0
 
     def scan(self) -> Scan:
+        started = time.thread_time()
         entries = self._host.scan()
+        self._cost_seconds = time.thread_time() - started
         found = {entry.id: entry for entry in entries}
         known = {state.id: state.entry for state in list(self._slices.values())}
         return Scan(entries, [name for name in found | known if _differ(found.get(name), known.get(name))])
@@ -46,7 +51,7 @@ class Scanner:
 
     def run(self, report: Callable[[Scan], None]) -> None:
         while True:
-            self._is_due.wait(_SCAN_SECONDS)
+            self._is_due.wait(max(_SCAN_SECONDS, self._cost_seconds / _MOST_LOAD))
             self._is_due.clear()
             if self._is_stopping:
                 return
