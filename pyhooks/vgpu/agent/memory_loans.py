@@ -81,7 +81,7 @@ class MemoryLoans:
                 self._balance(gpu, requests, self._outside_bytes(gpu) if any(requests.values()) else 0)
 
     def _lend_unbooked(self, gpu: Gpu, askers: Container[str]) -> bool:
-        """The quick way, which reads only the askers' ledgers. False if it takes a lender or a recall."""
+        """The quick way, which reads few ledgers but the askers'. False if it takes a lender or a recall."""
         entries = self._on(gpu)
         if any(self._allocation(entry, gpu).lent_bytes for entry in entries):
             return False
@@ -92,8 +92,8 @@ class MemoryLoans:
                 more_bytes = max(tick.wanted_bytes for tick in asked) - one.memory_bytes - one.borrowed_bytes
                 wanted_bytes += max(0, more_bytes) + memory_policy.STEP_BYTES
         if requests:
-            outside_bytes = self._most_outside_bytes(gpu, requests)
-            if wanted_bytes > self._free_bytes(gpu) - outside_bytes:
+            spare_bytes = self._free_bytes(gpu) - wanted_bytes
+            if spare_bytes < 0 or (outside_bytes := self._most_outside_bytes(gpu, spare_bytes)) > spare_bytes:
                 return False
             self._balance(gpu, requests, outside_bytes)
         return True
@@ -299,15 +299,19 @@ class MemoryLoans:
             for one in entry.allocations
         )
 
-    def _most_outside_bytes(self, gpu: Gpu, askers: Iterable[str]) -> int:
-        """A quick bound on `_outside_bytes`, which takes all that other slices use for outside too."""
+    def _most_outside_bytes(self, gpu: Gpu, harmless_bytes: int) -> int:
+        """A bound on `_outside_bytes`: the card's use, less the ledgers' one by one until it is harmless."""
         used_bytes = card_used_bytes(self._host.usage_root(), gpu)
         if used_bytes is None:
             return self._outside_bytes(gpu)
-        for usage in filter(None, (self._usage(self._entries[name]) for name in askers)):
-            use = ledgers.use_on(usage, _id(gpu))
-            used_bytes -= use.used_bytes - use.managed_bytes
-        return find_room(gpu, [], self._host.policy(), outside=Outside(used_bytes)).lost_bytes
+        unread = sorted(self._on(gpu), key=lambda entry: self._allocation(entry, gpu).reach_bytes)
+        while True:
+            lost_bytes = find_room(gpu, [], self._host.policy(), outside=Outside(used_bytes)).lost_bytes
+            if lost_bytes <= harmless_bytes or not unread:
+                return lost_bytes
+            if usage := self._usage(unread.pop()):
+                use = ledgers.use_on(usage, _id(gpu))
+                used_bytes -= use.used_bytes - use.managed_bytes
 
     def _outside_bytes(self, gpu: Gpu) -> int:
         policy, live = self._host.policy(), list(self._entries.values())

@@ -40,6 +40,8 @@ def sweep(registry: Registry, folder: int, entries: Sequence[Entry], dead_ids: s
 
 def known_dead(folder: int, entries: Sequence[Entry]) -> set[str]:
     """Another user's dead slice cannot be removed. It is marked, so that it is waited for only once."""
+    if os.geteuid() == 0:  # root removes them all
+        return set()
     marks = {name for name in os.listdir(folder) if name.startswith(_dead_mark(""))}
     dead_ids = {entry.id for entry in entries if entry.seems_dead and not entry.is_ours_to_change}
     for name in marks - set(map(_dead_mark, dead_ids)):
