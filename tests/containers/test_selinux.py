@@ -14,7 +14,7 @@ import pytest
 
 from cli.commands import assert_refused
 from compatibility import stored
-from compatibility.install import Install
+from compatibility.install import FIRST_RELEASE, Install
 from support import DEADLINE_SECONDS, need_module, need_root, unshare
 
 pytestmark = pytest.mark.driver_only
@@ -127,7 +127,7 @@ def run_hook(bench, folder, hook, mounts):
 @pytest.mark.parametrize("route", ["hook", "container-args"])
 def test_what_an_older_release_left_unlabelled(make_bench, folder, route):
     bench = make_bench("mi300x")
-    stored.restore("root", folder)
+    stored.restore(FIRST_RELEASE, "root", folder)
     (device,) = json.loads((folder / "cdi/vgpu-boxed.json").read_text())["devices"]
     (hook,) = device["containerEdits"]["hooks"]
     mounts = [
