@@ -12,8 +12,8 @@ import pytest
 
 import vgpu
 from admin.jobs import Job, end_reasons, listing
-from cli.commands import ALICE, assert_refused, booked, dry_run, folder_of, host_of
-from support import wait_for
+from cli.commands import ALICE, User, assert_refused, booked, dry_run, folder_of, host_of
+from support import need_program, wait_for
 from support.client import GIB
 from usage.scenes import change_record
 from vgpu.errors import VgpuError
@@ -177,6 +177,19 @@ def test_the_agent_ends_what_has_no_supervisor_and_tells_the_owner_s_terminal(be
     with pytest.raises(BlockingIOError):
         os.read(terminals[0][0], 1)
     wait_for(lambda: end_reasons(bench) == {"left": "time-limit", "unused": "idle-timeout"})
+
+
+@pytest.mark.slow
+def test_a_class_whose_slices_expire_together_takes_the_agent_few_threads(bench, start_agent):
+    user = User(bench, 42077)  # no other test's, since the limit counts all of a user's threads
+    names = [f"student{number}" for number in range(14)]
+    for name in names:
+        assert user.vgpu("create", name, "--memory=1G", "--idle-timeout=1").returncode == 0
+    # Half of the systemd unit's TasksMax.
+    agent = start_agent(launcher=[*user.prefix, need_program("prlimit"), "--nproc=16"])
+    wait_for(lambda: agent.process.poll() is not None or len(end_reasons(bench)) == len(names))
+    assert end_reasons(bench) == dict.fromkeys(names, "idle-timeout")
+    assert agent.process.poll() is None
 
 
 @pytest.mark.slow

@@ -23,6 +23,9 @@ from vgpu.slices.members import find_holders
 from vgpu_shim import changes
 
 _LONGEST_SLEEP_SECONDS = 60.0
+# Each takes a thread that scans all processes. More would slow loans, and pass the systemd unit's TasksMax.
+_MOST_ENDINGS = 8
+_RETRY_SECONDS = 0.5
 
 
 class TimeLimitWorker:
@@ -62,6 +65,8 @@ class TimeLimitWorker:
                 return float("inf")
             if (reason := countdown.check(entry)) is None:
                 return countdown.check_at
+            if len(self._endings) >= _MOST_ENDINGS:
+                return time.time() + _RETRY_SECONDS
             # In a thread, so that its grace delays no other slice's warning or end.
             self._endings[entry.id] = threading.Thread(target=self._end, args=(entry, reason), daemon=True)
             self._endings[entry.id].start()
