@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import psutil
@@ -11,10 +12,11 @@ import pytest
 
 import vgpu
 from admin.jobs import STUBBORN, Job, end_reasons, listing
-from cli.commands import ALICE, assert_refused, booked, host_of
+from cli.commands import ALICE, assert_refused, booked, folder_of, host_of
 from support import need_program, unshare
 from support.client import GIB
 from vgpu.registry import queue
+from vgpu_shim import GRANT_NAME
 
 pytestmark = pytest.mark.driver_only
 
@@ -104,6 +106,21 @@ def test_a_program_that_only_reserved_the_slice_is_named_and_spared(bench):
         assert_refused(bench.vgpu("kill", "hub"), f"PID {os.getpid()}", "Python API", status=1)
         assert (child.wait(), reserved.end_reason) == (-signal.SIGTERM, "killed")
         child.stdout.close()
+
+
+def test_a_process_that_is_writing_the_grant_as_the_agent_does_is_not_in_the_slice(bench):
+    job = Job(bench, "--name job --memory 1G").started()
+    script = "import mmap; page = mmap.mmap(0, 0); print(flush=True); import time; time.sleep(100)"
+    with (folder_of(bench, "job") / GRANT_NAME).open("r+b") as grant:
+        writer = subprocess.Popen([sys.executable, "-c", script], stdin=grant, stdout=subprocess.PIPE)
+    with writer:
+        try:
+            writer.stdout.readline()
+            assert bench.vgpu("kill", "job").stdout == "job: ended 1 process\n"
+            assert writer.poll() is None
+        finally:
+            writer.kill()
+    assert job.finish()[0] == 128 + signal.SIGTERM
 
 
 @pytest.mark.slow

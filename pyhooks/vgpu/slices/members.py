@@ -1,6 +1,7 @@
 """Which processes are in a slice, and which others keep it booked. /proc says so, and no ledger has a say.
 
-A process is in a slice if it maps the slice's grant, as the shim makes it do. Only root sees every process.
+A process is in a slice if it maps the slice's grant read-only, as the shim makes it do. The agent and
+`vgpu resize` also map it for a moment, but for writing. Only root sees every process.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ Role = Literal["member", "supervisor", "reserver"]
 
 _GRANT_ENDING = f"/{GRANT_NAME}".encode()
 _MAPPED_GRANT = re.compile(
-    rb"^\S+ \S+ \S+ (\w+):(\w+) (\d+) +(.*)%s(?: \(deleted\))?$" % _GRANT_ENDING, re.MULTILINE
+    rb"^\S+ r-\S+ \S+ (\w+):(\w+) (\d+) +(.*)%s(?: \(deleted\))?$" % _GRANT_ENDING, re.MULTILINE
 )
 
 
