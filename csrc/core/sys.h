@@ -21,7 +21,8 @@
 #define MILLISECOND_NS UINT64_C(1000000)
 #define SECOND_NS (1000 * MILLISECOND_NS)
 
-/* The names differ from libc's so that this header can stand beside libc's in the Python binding. */
+/* The names differ from libc's so that this header can stand beside libc's in the Python binding.
+ * Use only calls in systemd's @system-service, which lacks mincore: a hardened service is killed for any other. */
 enum {
     NR_READ = 0,
     NR_WRITE = 1,
@@ -37,7 +38,7 @@ enum {
     NR_PREAD = 17,
     NR_PWRITE = 18,
     NR_SCHED_YIELD = 24,
-    NR_MINCORE = 27,
+    NR_MSYNC = 26,
     NR_MADVISE = 28,
     NR_NANOSLEEP = 35,
     NR_GETPID = 39,
@@ -167,10 +168,19 @@ static inline void sys_unmap(const void *address, size_t bytes)
     sys_call(NR_MUNMAP, (long)address, (long)bytes, 0, 0);
 }
 
+/* An asynchronous msync does nothing but check the range. */
 static inline bool sys_is_mapped(uintptr_t address)
 {
-    unsigned char is_resident;
-    return sys_call(NR_MINCORE, (long)(address & ~(PAGE_BYTES - 1)), 1, (long)&is_resident, 0) != -ERR_NOMEM;
+    return sys_call(NR_MSYNC, (long)(address & ~(PAGE_BYTES - 1)), 1, 1 /* MS_ASYNC */, 0) != -ERR_NOMEM;
+}
+
+/* The kernel adds 0 to the word there, and fails where a write of ours would crash. It wakes nobody. */
+static inline bool sys_is_writable(uintptr_t address)
+{
+    enum { WAKE_OP_IN_PROCESS = 5 | 128, ADD_ZERO = 1 << 28 };
+    uint32_t unused = 0;
+    long word = (long)(address & ~(sizeof unused - 1));
+    return sys_call6(NR_FUTEX, (long)&unused, WAKE_OP_IN_PROCESS, 0, 0, word, ADD_ZERO) != -ERR_FAULT;
 }
 
 static inline int sys_advise(void *address, size_t bytes, int advice)

@@ -84,8 +84,7 @@ int open_contents(const char *contents, size_t bytes, int flags)
 
 bool is_mapped(u64 address)
 {
-    unsigned char resident;
-    return mincore(pointer_to(address & ~(PAGE_BYTES - 1)), 1, &resident) == 0;
+    return msync(pointer_to(address & ~(PAGE_BYTES - 1)), 1, MS_ASYNC) == 0;
 }
 
 /* The thread blocks all signals: they belong to the program. */

@@ -5,12 +5,13 @@ import re
 import resource
 import signal
 import struct
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import lacking, need_module, need_program, wait_for
+from support import CHECKOUT, lacking, need_module, need_program, wait_for
 from support.checks import LIMIT_BYTES, assert_limited, outcome
 from support.client import MIB
 from support.toolchain import SUPPORT
@@ -166,3 +167,20 @@ def test_a_ledger_in_a_deep_folder_is_found(bench):
         "HIP_DEVICE_MEMORY_SHARED_CACHE": deep / "ledger",
     }
     assert_limited(bench, bench.hami_client(**variables))
+
+
+def calls_in(group):
+    listed = subprocess.check_output([need_program("systemd-analyze"), "syscall-filter", group], text=True)
+    names = re.findall(r"(?m)^ +([@\w-]+)$", listed)
+    return {call for name in names for call in (calls_in(name) if name.startswith("@") else [name])}
+
+
+@pytest.mark.driver_only
+def test_a_hardened_service_may_make_every_system_call_of_the_shim():
+    """It is killed for any other, and with --all-users the shim is in each service of a user."""
+    macros = subprocess.check_output(["cc", "-dM", "-E", "-"], input="#include <sys/syscall.h>", text=True)
+    names = {number: name for name, number in re.findall(r"#define __NR_(\w+) (\d+)", macros)}
+    numbers = re.findall(r"NR_\w+ = (\d+)", (CHECKOUT / "csrc/core/sys.h").read_text())
+    used = {names[number] for number in numbers}
+    assert {"mmap", "futex"} <= used
+    assert used <= calls_in("@system-service") - calls_in("@privileged") - calls_in("@resources")

@@ -95,11 +95,10 @@ void hip_devices_update_at_load(void)
         make_entry(default_entry, sizeof default_entry, DEFAULT_PREFIX HIP_VARIABLE "=", "-1");
 }
 
-/* putenv can put a constant in the environment. So the kernel writes the first byte, and fails where we would crash:
- * mincore is used only because it stores one byte and does nothing else. */
+/* putenv can put a constant in the environment. */
 static bool overwrite(const char *value, const char *replacement)
 {
-    if (sys_call(NR_MINCORE, (long)((uintptr_t)value & ~(PAGE_BYTES - 1)), 1, (long)value, 0) == -ERR_FAULT)
+    if (!sys_is_writable((uintptr_t)value))
         return false;
     __builtin_memcpy((char *)value, replacement, vgpu_length(replacement) + 1);
     return true;
