@@ -4,10 +4,12 @@ import json
 import re
 import shutil
 import signal
+import time
 
 import pytest
 
 import vgpu_shim
+from admin.jobs import end_reasons
 from cli.commands import assert_refused, booked, host_of
 from containers.engine import MUSL, OWN_PRELOAD, STATIC, WORK
 from support import hip, need_prefix, need_program, wait_for
@@ -15,6 +17,7 @@ from support.checks import assert_limited
 from support.client import GIB, MIB, OUT_OF_MEMORY, Out, call_command
 from support.devices import CUDA, HIP, ROCR, hip_devices
 from support.images import CLIENT, USER_ID
+from usage.scenes import change_record
 from vgpu.containers import install
 from vgpu.containers.client import RUN_SWITCHES
 
@@ -344,3 +347,36 @@ def test_vgpu_kill_ends_a_container_whose_first_process_ignores_sigterm(station,
     assert client.process.wait() == 128 + signal.SIGKILL
     station.bench.wait_for_use(0)
     assert booked(station.bench) == ([] if route == "one step" else ["web"])
+
+
+def start_detached(station, script="exec busybox sleep 600"):
+    """A container that its engine restarts whenever it ends."""
+    words = ["podman", "run", "-d", "--name=app", "--restart=always", "--stop-timeout=1", WORK]
+    station.run(*ONE_STEP, *words, "sh", "-c", script, check=True)
+
+
+def is_running(station):
+    return station.run("podman", "inspect", "--format={{.State.Running}}", "app").stdout == "true\n"
+
+
+# vgpu cannot find a static program to signal, as an ordinary user cannot find Docker's.
+@pytest.mark.parametrize(
+    "script", ["exec busybox sleep 600", "busybox sleep 600; true"], ids=["static", "shell"]
+)
+def test_vgpu_kill_has_the_engine_stop_a_detached_container_for_good(station, script):
+    start_detached(station, script)
+    assert station.run("vgpu", "kill", "web", "--grace=0.2", check=True).stdout.startswith("web: ended ")
+    assert (is_running(station), booked(station.bench)) == (False, [])
+    assert end_reasons(station.bench) == {"web": "killed"}
+
+
+def test_a_detached_container_keeps_its_time_limit_with_no_agent(station):
+    start_detached(station)
+    client = station.client_in("app")
+    client.allocate(512 * MIB)
+    change_record(station.bench, "web", created_at=time.time() - 12, time_limit_seconds=12)
+    wait_for(lambda: booked(station.bench) == [], "the time limit")
+    assert "slice 'web' ends this process in" in client.stderr
+    station.bench.wait_for_use(0)
+    assert not is_running(station)
+    assert end_reasons(station.bench) == {"web": "time-limit"}

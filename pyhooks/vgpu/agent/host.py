@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from vgpu.agent import ledgers
 from vgpu.agent.log import Log
@@ -36,14 +36,6 @@ class AgentHost(Host):
     def may_lend(self, gpu: Gpu) -> bool:
         """Not before the admin file has been read once, since guessing could lift a cap."""
         return self._policy is not None and not self._policy.excludes(gpu)
-
-    @contextlib.contextmanager
-    def open_grant(self, slice_id: str) -> Iterator[int]:
-        with (
-            self.registry.opened(slice_id) as folder,
-            files.closing(slice_folder.open_grant(folder, os.O_RDWR)) as grant,
-        ):
-            yield grant
 
     def read_usage(self, entry: Entry) -> Usage | None:
         """None if the ledger is damaged or private."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import queue
 import threading
 import time
@@ -13,14 +12,10 @@ from collections.abc import Callable, Sequence
 from vgpu.agent.host import FAILURES, AgentHost
 from vgpu.agent.log import Log, name_of
 from vgpu.agent.scanner import Scan
-from vgpu.base import files
-from vgpu.base.text import plain
 from vgpu.registry.entry import Entry
-from vgpu.registry.record import IDLE_TIMEOUT
 from vgpu.slices.countdown import Countdown
 from vgpu.slices.ending import end_processes, wait_for_supervisors
 from vgpu.slices.members import find_holders
-from vgpu_shim import changes
 
 _LONGEST_SLEEP_SECONDS = 60.0
 # Each takes a thread that scans all processes. More would slow loans, and pass the systemd unit's TasksMax.
@@ -85,21 +80,11 @@ class TimeLimitWorker:
             self._log.warn(f"cannot end {entry.name}: {error}")
 
     def _warn(self, entry: Entry, text: str) -> None:
-        """A supervisor or the Python API tells the owner itself. Otherwise terminals and programs get it."""
+        """A supervisor or the Python API tells the owner itself."""
         self._log.say(f"{name_of(entry)}: {text}")
         entry = self._host.registry.entry(entry.id) or entry
-        if any(holder.role != "member" for holder in find_holders([entry])[entry.id]):
-            return
-        due = self._countdowns[entry.id].latest_warning()
-        with contextlib.suppress(*FAILURES), self._host.open_grant(entry.id) as grant:
-            changes.warn_of_end(grant, due.at, due.reason == IDLE_TIMEOUT)
-        for terminal in (self._host.sysroot / "dev/pts").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                if terminal.stat().st_uid != entry.uid:
-                    continue
-                with files.closing(os.open(terminal, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)) as opened:
-                    if os.isatty(opened):
-                        os.write(opened, f"\r\nvgpu: warning: {plain(text)}\r\n".encode())
+        if all(holder.role == "member" for holder in find_holders([entry])[entry.id]):
+            self._countdowns[entry.id].tell_owner(entry, text)
 
 
 def _is_timed(entry: Entry) -> bool:

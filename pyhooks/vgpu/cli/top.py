@@ -23,6 +23,7 @@ from rich.control import Control
 from rich.screen import Screen
 from rich.text import Text
 
+from vgpu.base.signals import signal_descriptor
 from vgpu.base.users import find_uid, owner_name
 from vgpu.cli.frame import UsageError, console, print_json
 from vgpu.cli.top_keys import Keyboard
@@ -68,7 +69,10 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if not (os.isatty(0) and os.isatty(1)) or console().is_dumb_terminal:
         raise UsageError("vgpu top needs a terminal", "add --json, or use vgpu ps")
-    with contextlib.closing(Killer(arguments.simulate)) as killer, _signals() as signals:
+    with (
+        contextlib.closing(Killer(arguments.simulate)) as killer,
+        signal_descriptor(*_ENDING_SIGNALS, signal.SIGWINCH, signal.SIGTSTP) as signals,
+    ):
         view = _View(Observer(host, with_holders=True), arguments.interval, settings, killer)
         while True:
             with _whole_terminal():
@@ -152,23 +156,6 @@ class _View:
 def _page_lines(terminal: Console) -> int:
     """Those between the title and the footer."""
     return max(terminal.height - 2, 1)
-
-
-@contextlib.contextmanager
-def _signals() -> Iterator[int]:
-    """A descriptor from which to read the numbers of the signals that concern the screen."""
-    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    numbers = (*_ENDING_SIGNALS, signal.SIGWINCH, signal.SIGTSTP)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
-    earlier = signal.set_wakeup_fd(writer)
-    try:
-        yield reader
-    finally:
-        signal.set_wakeup_fd(earlier)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        os.close(reader)
-        os.close(writer)
 
 
 @contextlib.contextmanager

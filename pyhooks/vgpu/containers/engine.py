@@ -75,6 +75,10 @@ class Engine:
         status, _, pid = answer.partition(" ")
         return int(pid) if pid.isdigit() and status not in _NOT_RUNNING else None
 
+    def stop(self, container: str, at_once: bool) -> None:
+        """Otherwise it gets its own stop signal and timeout."""
+        self._ask("stop", *(["-t", "0"] if at_once else []), container)
+
     def _check_program(self, container: str) -> None:
         try:
             (details,) = json.loads(self._ask("container", "inspect", container))

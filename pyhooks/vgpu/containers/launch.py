@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import select
-import signal
-import time
 from collections.abc import Callable, Mapping
 
-from vgpu.base import files
-from vgpu.containers import install
+from vgpu.containers import background, install
 from vgpu.containers.client import ClientCommand, engine_arguments
 from vgpu.containers.edits import container_edits
 from vgpu.containers.engine import Engine
@@ -22,9 +17,6 @@ from vgpu.slices.lease import Lease
 from vgpu.supervisor.child import Child, Outcome
 from vgpu.supervisor.supervise import only_reported, release, run_watched
 from vgpu_shim import GpuUsage
-
-# A container that is being restarted counts as stopped for a moment.
-_RESTART_SECONDS = 3.0
 
 
 def launch(
@@ -49,7 +41,10 @@ def launch(
             engine = Engine(command, environ)
             container = engine.find_labelled(label)
             if container and (pid := engine.running_pid(container)) is not None:
-                _hold_in_background(lease, engine, container, pid)
+                if background.is_ended(lease):  # only its client could be ended, or it has restarted
+                    engine.stop(container, at_once=True)
+                else:
+                    background.supervise_in_background(lease, engine, container, pid)
         return outcome, usage
     finally:
         # A container has the shim in its own mount, so the slice's link to the shim need not stay.
@@ -76,40 +71,3 @@ def _slice_arguments(host: Host, lease: Lease, command: ClientCommand, images_pr
 
 def _runs_as_root(command: ClientCommand) -> bool:
     return any(os.path.basename(word) in ("sudo", "doas") for word in command.wrappers)
-
-
-def _hold_in_background(lease: Lease, engine: Engine, container: str, pid: int) -> None:
-    """Forks a process that holds the slice until the container ends, and returns once it does hold it.
-
-    The shim's own hold is not enough: a container may for a while have no process that has loaded it.
-    """
-    reader, writer = os.pipe()
-    if os.fork() == 0:
-        try:
-            own_lease = lease.held_again()
-            lease.release(processes_may_remain=False)
-            _detach()
-            os.close(writer)
-            _wait_for_end(engine, container, pid)
-            own_lease.release(processes_may_remain=False)
-        finally:
-            os._exit(0)
-    os.close(writer)
-    os.read(reader, 1)
-    os.close(reader)
-
-
-def _detach() -> None:
-    os.setsid()
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in (0, 1, 2):
-        os.dup2(null, descriptor)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-
-def _wait_for_end(engine: Engine, container: str, pid: int | None) -> None:
-    while pid is not None:
-        with contextlib.suppress(OSError), files.closing(os.pidfd_open(pid)) as process:
-            select.select([process], [], [])
-        time.sleep(_RESTART_SECONDS)
-        pid = engine.running_pid(container)

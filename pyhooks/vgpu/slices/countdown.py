@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import psutil
 
+from vgpu.base import files
+from vgpu.base.text import plain
 from vgpu.base.units import format_duration
+from vgpu.errors import VgpuError
 from vgpu.hardware.pids import PidMap
 from vgpu.hardware.readings import KfdProcesses
 from vgpu.registry import record
@@ -21,7 +25,7 @@ from vgpu.registry.entry import Entry
 from vgpu.registry.record import Record
 from vgpu.slices.ending import end_processes
 from vgpu.slices.host import Host
-from vgpu_shim import ProcessUsage
+from vgpu_shim import ProcessUsage, ShimError, changes
 
 # The warning comes this long before the end, or a quarter of a short limit.
 _WARNING_SECONDS = 300.0
@@ -66,10 +70,18 @@ class Countdown:
                 self.check_at = min(self.check_at, end_at)
         return None
 
-    def latest_warning(self) -> Due:
-        """With the time at which its notice runs out."""
+    def tell_owner(self, entry: Entry, text: str) -> None:
+        """Gives the latest warning to the slice's GPU programs and its owner's terminals."""
         due, warned_at = next(reversed(self._warned_at.items()))
-        return due._replace(at=warned_at + due.warning_seconds)
+        with contextlib.suppress(OSError, VgpuError, ShimError), self._host.open_grant(entry.id) as grant:
+            changes.warn_of_end(grant, warned_at + due.warning_seconds, due.reason == record.IDLE_TIMEOUT)
+        for terminal in (self._host.sysroot / "dev/pts").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if terminal.stat().st_uid != entry.uid:
+                    continue
+                with files.closing(os.open(terminal, os.O_WRONLY | os.O_NOCTTY | os.O_NONBLOCK)) as opened:
+                    if os.isatty(opened):
+                        os.write(opened, f"\r\nvgpu: warning: {plain(text)}\r\n".encode())
 
     def _dues(self, entry: Entry, content: Record) -> list[Due]:
         dues = []
@@ -107,10 +119,11 @@ class Countdown:
 class TimeKeeper:
     """Ends the slice when its countdown says so."""
 
-    def __init__(self, host: Host, slice_id: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, host: Host, slice_id: str, warn: Callable[[str], None] | None) -> None:
+        """`warn` is None in a process whose stderr nobody reads."""
         self._host = host
         self._slice_id = slice_id
-        self._countdown = Countdown(host, warn)
+        self._countdown = Countdown(host, warn or self._tell_owner)
 
     @property
     def check_at(self) -> float:
@@ -126,6 +139,10 @@ class TimeKeeper:
             end_processes(self._host, entry, reason)
             return None
         return max(0.01, min(self._countdown.check_at - time.time(), _RECHECK_SECONDS))
+
+    def _tell_owner(self, text: str) -> None:
+        if entry := self._host.registry.entry(self._slice_id):
+            self._countdown.tell_owner(entry, text)
 
 
 def _warning(name: str, due: Due) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 
 from vgpu.base.options import option
@@ -12,6 +13,7 @@ from vgpu.placement.allocation import Allocation, Booking
 from vgpu.placement.policy import Policy
 from vgpu.placement.room import shortfall_bytes
 from vgpu.registry import agents
+from vgpu.registry.entry import full_name
 from vgpu.registry.record import Record
 from vgpu.request.parse import Request
 from vgpu.slices.host import Host
@@ -58,12 +60,18 @@ def recall_warnings(
         for one in allocations:
             if short_bytes := shortfall_bytes(one, others, policy):
                 names = ", ".join(
-                    other.slice_name for other in borrowers if other.allocation.gpu.id == one.gpu.id
+                    _name_of(other) for other in borrowers if other.allocation.gpu.id == one.gpu.id
                 )
                 yield (
                     f"{format_size(short_bytes)} of its memory on GPU {one.gpu.index} is on loan"
                     f" (to {names}): the agent may end borrowers to get it back, and an allocation may wait"
                 )
+
+
+def _name_of(booking: Booking) -> str:
+    if booking.uid is None or booking.uid == os.geteuid():
+        return booking.slice_name
+    return full_name(booking.slice_name, booking.uid)
 
 
 def warnings(host: Host, content: Record, uid: int, policy: Policy) -> Iterator[str]:

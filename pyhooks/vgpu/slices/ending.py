@@ -24,8 +24,10 @@ GRACE_SECONDS = 10.0
 _POLL_SECONDS = 0.03
 # A stopped holder of the registry's lock must not keep a slice from being ended.
 _LOCK_SECONDS = 2.0
-# For processes to go after SIGKILL, and for a container's client to clean up.
+# For processes to go after SIGKILL.
 _LEAVING_SECONDS = 3.0
+# For a supervisor to have its container stopped, which by default takes up to 10 s, and to see it stay so.
+_ENGINE_SECONDS = 20.0
 _MOST_KILL_ROUNDS = 5
 _HELPERS = (SUPERVISOR_NAME, WITNESS_NAME)
 
@@ -60,7 +62,7 @@ def wait_for_supervisors(entry: Entry) -> list[Holder]:
     holders = find_holders([entry])[entry.id]
     supervisors = [one.process for one in holders if one.role == "supervisor"]
     _signal(supervisors, signal.SIGCONT)
-    left = _wait_for(supervisors, time.monotonic() + _LEAVING_SECONDS)
+    left = _wait_for(supervisors, time.monotonic() + _ENGINE_SECONDS)
     return [one for one in holders if one.role != "supervisor" or one.process in left]
 
 

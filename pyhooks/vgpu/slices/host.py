@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from vgpu.base import files
 from vgpu.base.options import option
 from vgpu.errors import VgpuError
 from vgpu.hardware.sysfs import read_generation
@@ -14,6 +15,7 @@ from vgpu.hardware.topology import Gpu, read_gpus
 from vgpu.placement.admin_file import load_policy
 from vgpu.placement.allocation import Booking
 from vgpu.placement.policy import Policy
+from vgpu.registry import folder as slice_folder
 from vgpu.registry.entry import bookings_of
 from vgpu.registry.locations import State
 from vgpu.registry.store import Registry
@@ -94,6 +96,15 @@ class Host:
     def bookings(self) -> list[Booking]:
         """What is booked on the machine now."""
         return bookings_of(self.registry.live_entries())
+
+    @contextmanager
+    def open_grant(self, slice_id: str) -> Iterator[int]:
+        """For writing."""
+        with (
+            self.registry.opened(slice_id) as folder,
+            files.closing(slice_folder.open_grant(folder, os.O_RDWR)) as grant,
+        ):
+            yield grant
 
     def transaction(self, wait_seconds: float | None = None) -> AbstractContextManager[Transaction]:
         return transaction(self.registry, wait_seconds)

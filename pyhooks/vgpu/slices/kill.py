@@ -50,11 +50,13 @@ def kill(host: Host, name: str, grace_seconds: float) -> Ended | None:
             f"slice {entry.name!r} is still held by a process that {user_name(os.geteuid())} cannot see",
             "run this as root, on the host",
         )
+    if not ended.process_count and not (current and current.is_held):
+        return Ended(1, 0)  # its supervisor, which has had the engine stop its container
     return ended
 
 
 def _describe(holder: Holder) -> str:
     command = ""
     with contextlib.suppress(psutil.Error):
-        command = f" ({shlex.join(holder.process.cmdline())[:80]})"
+        command = f" ({shlex.join(filter(None, holder.process.cmdline()))[:80]})"
     return f"PID {holder.process.pid}{command}, {_ROLES[holder.role]}"
