@@ -18,7 +18,7 @@ from vgpu.slices.ending import end_processes, wait_for_supervisors
 from vgpu.slices.members import find_holders
 
 _LONGEST_SLEEP_SECONDS = 60.0
-# Each takes a thread that scans all processes. More would slow loans, and pass the systemd unit's TasksMax.
+# Each takes a thread, and the systemd unit's TasksMax bounds those.
 _MOST_ENDINGS = 8
 _RETRY_SECONDS = 0.5
 

@@ -10,6 +10,7 @@ import contextlib
 import os
 import re
 import signal
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,12 @@ Role = Literal["member", "supervisor", "reserver"]
 _GRANT_ENDING = f"/{GRANT_NAME}".encode()
 _MAPPED_GRANT = re.compile(
     rb"^\S+ r-\S+ \S+ (\w+):(\w+) (\d+) +(.*)%s(?: \(deleted\))?$" % _GRANT_ENDING, re.MULTILINE
+)
+
+# Scans side by side take several times as long in all, and starve a thread that holds the registry's lock.
+_scanning = threading.Lock()
+os.register_at_fork(
+    before=_scanning.acquire, after_in_parent=_scanning.release, after_in_child=_scanning.release
 )
 
 
@@ -50,6 +57,11 @@ class Holder(NamedTuple):
 
 def find_holders(entries: Sequence[Entry]) -> dict[str, list[Holder]]:
     """By the slices' ids. It reads every process, once."""
+    with _scanning:
+        return _scan(entries)
+
+
+def _scan(entries: Sequence[Entry]) -> dict[str, list[Holder]]:
     by_inode = {entry.grant_inode[1]: entry for entry in entries if entry.grant_inode}
     found: dict[str, list[Holder]] = {entry.id: [] for entry in entries}
     for pid in psutil.pids() if by_inode else ():
