@@ -380,3 +380,15 @@ def test_a_detached_container_keeps_its_time_limit_with_no_agent(station):
     station.bench.wait_for_use(0)
     assert not is_running(station)
     assert end_reasons(station.bench) == {"web": "time-limit"}
+
+
+def test_it_warns_if_nothing_could_stop_a_detached_container_at_its_time_limit(station):
+    # As sudo does when it needs a password, this fails once its caller has left the terminal's session.
+    (sudo := station.bench.folder / "sudo").write_text(
+        '#!/bin/sh\n[ "$(readlink /proc/$PPID/fd/2)" != /dev/null ] && exec "$@"\n'
+    )
+    sudo.chmod(0o755)
+    words = [sudo, "podman", "run", "-d", WORK, "sh", "-c", "exec busybox sleep 600"]
+    done = station.run("vgpu-run", *QUARTER, "--time=1h", "--", *words, check=True)
+    assert "only root's agent can keep the time limits" in done.stderr
+    assert station.run("vgpu-run", *QUARTER, "--time=1h", "--", *words[1:], check=True).stderr == ""

@@ -30,6 +30,7 @@ class TimeLimitWorker:
         self._scans: queue.SimpleQueue[Sequence[Entry] | None] = queue.SimpleQueue()
         self._countdowns: dict[str, Countdown] = {}
         self._endings: dict[str, threading.Thread] = {}
+        self._tried_at: dict[str, float] = {}
 
     def note_scan(self, scan: Scan) -> None:
         self._scans.put([entry for entry in scan.entries if _is_timed(entry)])
@@ -42,7 +43,10 @@ class TimeLimitWorker:
         while entries is not None:
             self._countdowns = {one.id: self._countdowns.get(one.id) or self._start(one) for one in entries}
             self._endings = {name: thread for name, thread in self._endings.items() if thread.is_alive()}
-            check_at = min(map(self._check, entries), default=float("inf"))
+            # Slices that cannot be ended go last, or they would take every thread again and again.
+            self._tried_at = {one.id: self._tried_at.get(one.id, 0) for one in entries}
+            in_turn = sorted(entries, key=lambda one: self._tried_at[one.id])
+            check_at = min(map(self._check, in_turn), default=float("inf"))
             with contextlib.suppress(queue.Empty):
                 seconds = min(max(check_at - time.time(), 0), _LONGEST_SLEEP_SECONDS)
                 entries = self._scans.get(timeout=seconds)
@@ -62,6 +66,7 @@ class TimeLimitWorker:
                 return countdown.check_at
             if len(self._endings) >= _MOST_ENDINGS:
                 return time.time() + _RETRY_SECONDS
+            self._tried_at[entry.id] = time.monotonic()
             # In a thread, so that its grace delays no other slice's warning or end.
             self._endings[entry.id] = threading.Thread(target=self._end, args=(entry, reason), daemon=True)
             self._endings[entry.id].start()

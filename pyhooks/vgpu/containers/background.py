@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
 
 from vgpu.base import files
 from vgpu.base.signals import signal_descriptor
@@ -26,14 +27,27 @@ _RESTART_SECONDS = 3.0
 _RETRY_SECONDS = 5.0
 
 
-def is_ended(lease: Lease) -> bool:
+def supervise_rest(
+    lease: Lease, engine: Engine, container: str, pid: int, report: Callable[[str], None]
+) -> None:
+    """Call it when the client has ended and the container has not."""
+    if _is_ended(lease):  # only its client could be ended, or it has restarted
+        engine.stop(container, at_once=True)
+    elif not _fork_supervisor(lease, engine, container, pid) and engine.running_pid(container) is not None:
+        report(
+            "the engine does not answer without a terminal, so only root's agent can keep the time limits"
+            " (run sudo vgpu-run instead)"
+        )
+
+
+def _is_ended(lease: Lease) -> bool:
     """A recall does not count: the container may start again, within its guarantee."""
     lease.refresh()
     return lease.end_reason not in (None, record.RECALLED)
 
 
-def supervise_in_background(lease: Lease, engine: Engine, container: str, pid: int) -> None:
-    """Forks the supervisor, and returns once it holds the slice."""
+def _fork_supervisor(lease: Lease, engine: Engine, container: str, pid: int) -> bool:
+    """Returns once that holds the slice. False if it has a time limit to keep and cannot see the container."""
     load_late_modules()
     reader, writer = os.pipe()
     if os.fork() == 0:
@@ -42,14 +56,17 @@ def supervise_in_background(lease: Lease, engine: Engine, container: str, pid: i
             lease.release(processes_may_remain=False)
             _detach()
             with signal_descriptor(signal.SIGCONT) as wake_up:
+                # With no terminal, a sudo that needs a password fails.
+                if lease.record.has_time_limits and engine.running_pid(container) is None:
+                    os.write(writer, b"!")
                 os.close(writer)
                 _supervise(own_lease, engine, container, pid, wake_up)
             own_lease.release(processes_may_remain=False)
         finally:
             os._exit(0)
     os.close(writer)
-    os.read(reader, 1)
-    os.close(reader)
+    with files.closing(reader):
+        return not os.read(reader, 1)
 
 
 def _detach() -> None:
@@ -66,20 +83,23 @@ def _supervise(lease: Lease, engine: Engine, container: str, pid: int | None, wa
     while pid is not None:
         with contextlib.suppress(OSError), files.closing(os.pidfd_open(pid)) as process:
             ready: list[int] = []
+            is_woken, has_asked = True, False  # a SIGCONT may have come before the fork
             while process not in ready:
-                is_woken = wake_up in ready and os.read(wake_up, select.PIPE_BUF)
                 seconds = _keep_time(keeper)
-                if (is_woken or seconds is None) and is_ended(lease):
+                if (is_woken or (keeper.was_first and not has_asked)) and _is_ended(lease):
                     # An ordinary user may not signal Docker's processes, but may ask the engine.
                     engine.stop(container, at_once=False)
-                ready = select.select([process, wake_up], [], [], seconds or _RETRY_SECONDS)[0]
-        if is_ended(lease):
+                    has_asked = True
+                ready = select.select([process, wake_up], [], [], seconds)[0]
+                is_woken = wake_up in ready and bool(os.read(wake_up, select.PIPE_BUF))
+        _keep_time(keeper)  # a container that keeps crashing is seldom seen running
+        if _is_ended(lease):
             engine.stop(container, at_once=True)  # or a restart policy would bring it back
         time.sleep(_RESTART_SECONDS)
         pid = engine.running_pid(container)
 
 
-def _keep_time(keeper: TimeKeeper) -> float | None:
+def _keep_time(keeper: TimeKeeper) -> float:
     with contextlib.suppress(OSError, VgpuError, ShimError):
-        return keeper.keep()
+        return keeper.keep() or _RETRY_SECONDS
     return _RETRY_SECONDS

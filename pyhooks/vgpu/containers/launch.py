@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 
-from vgpu.containers import background, install
+from vgpu.containers import install
+from vgpu.containers.background import supervise_rest
 from vgpu.containers.client import ClientCommand, engine_arguments
 from vgpu.containers.edits import container_edits
 from vgpu.containers.engine import Engine
@@ -41,10 +42,7 @@ def launch(
             engine = Engine(command, environ)
             container = engine.find_labelled(label)
             if container and (pid := engine.running_pid(container)) is not None:
-                if background.is_ended(lease):  # only its client could be ended, or it has restarted
-                    engine.stop(container, at_once=True)
-                else:
-                    background.supervise_in_background(lease, engine, container, pid)
+                supervise_rest(lease, engine, container, pid, report)
         return outcome, usage
     finally:
         # A container has the shim in its own mount, so the slice's link to the shim need not stay.

@@ -124,6 +124,8 @@ class TimeKeeper:
         self._host = host
         self._slice_id = slice_id
         self._countdown = Countdown(host, warn or self._tell_owner)
+        self.was_first = False
+        """It has ended the slice, and no other supervisor or agent had just begun to."""
 
     @property
     def check_at(self) -> float:
@@ -136,7 +138,7 @@ class TimeKeeper:
         if entry is None or entry.grant_inode is None:
             return None
         if (reason := self._countdown.check(entry)) is not None:
-            end_processes(self._host, entry, reason)
+            self.was_first = end_processes(self._host, entry, reason).is_first
             return None
         return max(0.01, min(self._countdown.check_at - time.time(), _RECHECK_SECONDS))
 

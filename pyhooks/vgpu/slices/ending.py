@@ -36,6 +36,8 @@ class Ended(NamedTuple):
     process_count: int
     killed_count: int
     """Those that needed SIGKILL."""
+    is_first: bool = True
+    """False if another supervisor or the agent had just begun the same."""
 
 
 def end_processes(host: Host, entry: Entry, reason: str, grace_seconds: float = GRACE_SECONDS) -> Ended:
@@ -54,7 +56,9 @@ def end_processes(host: Host, entry: Entry, reason: str, grace_seconds: float = 
             break
         killed |= _signal(targets, signal.SIGKILL)
         targets = _wait_for(targets, time.monotonic() + _LEAVING_SECONDS)
-    return Ended(len(seen | killed), len(killed))
+    # With no other process in reach, it is the supervisors that end, once they have stopped their containers.
+    count = len(seen | killed) or sum(one.role == "supervisor" for one in holders)
+    return Ended(count, len(killed), is_first)
 
 
 def wait_for_supervisors(entry: Entry) -> list[Holder]:

@@ -19,7 +19,7 @@ from vgpu.slices.members import Holder
 
 _ROLES = {
     "member": "which did not end",
-    "supervisor": "its supervisor",
+    "supervisor": "its supervisor, which may be stopping a container",
     "reserver": "which holds it through the Python API and is not in it",
 }
 
@@ -41,7 +41,8 @@ def kill(host: Host, name: str, grace_seconds: float) -> Ended | None:
     ended = end_processes(host, entry, record.KILLED, grace_seconds)
     holders = [one for one in wait_for_supervisors(entry) if one.process.pid != os.getpid()]
     if holders:
-        raise VgpuError(f"slice {entry.name!r} is still held by {_describe(holders[0])}", "end that process")
+        hint = "try again" if holders[0].role == "supervisor" else "end that process"
+        raise VgpuError(f"slice {entry.name!r} is still held by {_describe(holders[0])}", hint)
     with contextlib.suppress(VgpuError), host.transaction(settle.LET_GO_SECONDS) as change:
         settle.settle(change)  # the sweep before it has cleared the slice, and woken the waiters
     current = host.registry.entry(entry.id)
@@ -50,8 +51,6 @@ def kill(host: Host, name: str, grace_seconds: float) -> Ended | None:
             f"slice {entry.name!r} is still held by a process that {user_name(os.geteuid())} cannot see",
             "run this as root, on the host",
         )
-    if not ended.process_count and not (current and current.is_held):
-        return Ended(1, 0)  # its supervisor, which has had the engine stop its container
     return ended
 
 

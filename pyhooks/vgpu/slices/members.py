@@ -29,7 +29,7 @@ _MAPPED_GRANT = re.compile(
 )
 
 # Scans side by side take several times as long in all, and starve a thread that holds the registry's lock.
-_scanning = threading.Lock()
+_scanning = threading.RLock()
 os.register_at_fork(
     before=_scanning.acquire, after_in_parent=_scanning.release, after_in_child=_scanning.release
 )
