@@ -47,7 +47,7 @@ def _is_ended(lease: Lease) -> bool:
 
 
 def _fork_supervisor(lease: Lease, engine: Engine, container: str, pid: int) -> bool:
-    """Returns once that holds the slice. False if it has a time limit to keep and cannot see the container."""
+    """Returns once that holds the slice. False if it has time limits but cannot see the container."""
     load_late_modules()
     reader, writer = os.pipe()
     if os.fork() == 0:
