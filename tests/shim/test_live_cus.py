@@ -95,6 +95,9 @@ def test_a_loan_is_noted_without_waking_the_agent_and_lapses_by_itself(bench):
     hip.stream(client)
     grant.renew()
     wait_for_masks(bench, FIRST | SECOND)
+    # Making the stream was work, which rings the bell at the tick that first sees it.
+    client.check("hipDeviceSynchronize")
+    let_it_tick(grant, client)
     assert (grant.tick(client).cu_mask, counts(client)) == (bits(FIRST | SECOND), {32})
     with grant.bell() as has_rung:
         grant.renew().set(borrowed_cus=bits(THIRD))
